@@ -1,0 +1,2 @@
+name: uniform
+kind: uniform

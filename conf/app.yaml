@@ -1,0 +1,23 @@
+# Hydra's own settings, shared by every verb.
+hydra:
+  run:
+    dir: ${geoalloc_path:${root}}/logs/${now:%Y-%m-%d_%H-%M-%S.%f}-${hydra.job.name}
+  sweep:
+    dir: ${hydra.run.dir}
+    subdir: ${hydra.job.num}
+  output_subdir: null
+  job:
+    chdir: false
+  callbacks:
+    preflight:
+      _target_: geoalloc.cli.app.Preflight
+  help:
+    template: |
+      ${hydra.help.header}
+
+      Choose with GROUP=OPTION:
+
+      $APP_CONFIG_GROUPS
+      Set with KEY=VALUE. With -m, KEY=A,B sweeps over the values.
+
+      $CONFIG

@@ -1,0 +1,2 @@
+kind: hub
+path: Skylion007/openwebtext

@@ -1,0 +1,1 @@
+source: google/gemma-2-2b

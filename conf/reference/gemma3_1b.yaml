@@ -1,0 +1,1 @@
+source: google/gemma-3-1b-pt

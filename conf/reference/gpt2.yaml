@@ -1,0 +1,1 @@
+source: openai-community/gpt2

@@ -1,0 +1,1 @@
+source: meta-llama/Llama-3.1-8B

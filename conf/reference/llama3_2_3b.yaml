@@ -1,0 +1,1 @@
+source: meta-llama/Llama-3.2-3B

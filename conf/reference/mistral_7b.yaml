@@ -1,0 +1,1 @@
+source: mistralai/Mistral-7B-v0.3

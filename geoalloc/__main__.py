@@ -1,0 +1,31 @@
+"""`geoalloc VERB` is `python -m geoalloc.VERB`."""
+
+import runpy
+import sys
+
+VERBS = {
+    "train": "Train one rule, size and seed; with -m, a sweep of them.",
+    "prepare": "Fetch and build all that a run or an experiment needs, so that it runs offline.",
+    "measure": "Measure a reference model's work profile.",
+    "allocate": "Show a rule's widths without training.",
+    "diagnose": "Test the method's assumptions on a reference model.",
+    "report": "Compare the finished runs, seed by seed.",
+}
+
+
+def main() -> None:
+    verb = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if verb in ("-h", "--help"):
+        print("usage: geoalloc VERB [KEY=VALUE ...]\n")
+        for name, about in VERBS.items():
+            print(f"  {name:<10}{about}")
+        print("\n`geoalloc VERB --help` lists the settings.")
+    elif verb in VERBS:
+        del sys.argv[1]
+        runpy.run_module(f"geoalloc.{verb}", run_name="__main__", alter_sys=True)
+    else:
+        sys.exit(f"Error: Unknown verb {verb!r}. Choose from {', '.join(VERBS)}.")
+
+
+if __name__ == "__main__":
+    main()

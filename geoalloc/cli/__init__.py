@@ -1,0 +1,1 @@
+"""The Hydra glue under every verb."""

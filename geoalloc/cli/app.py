@@ -1,0 +1,171 @@
+"""Run a verb as a Hydra app: checked settings in, one-line errors and an exit code out."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from geoalloc.cli import sweep
+from geoalloc.cli.settings import checked, job_config, one_line, sweep_jobs
+from geoalloc.config.root import Config
+from geoalloc.errors import Stopped, UserError, require
+from geoalloc.logs import log, log_failure, log_to_file, log_to_terminal
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds conf/ inside the package; a checkout holds it beside.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+_CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
+
+
+@dataclass
+class Verb:
+    name: str
+    about: str | None
+    # Does one job. What it returns, if anything, is the job's status in a sweep's summary.
+    job: Callable[[Any], str | None] | None = None
+    # Or takes all the jobs of a sweep in one call, in this process, with or without -m.
+    all_jobs: Callable[[list[Any]], None] | None = None
+    # Stands in for the jobs under dry_run=true.
+    preview: Callable[[list[Any]], None] | None = None
+    schema: type = Config
+
+
+class _Failed(SystemExit):
+    """Hydra turns a callback's `Exception` into a warning, so failures pass it as this."""
+
+    def __init__(self, message: str) -> None:
+        log.error("Error: %s", message)
+        super().__init__(1)
+
+
+@dataclass
+class _Launch:
+    verb: Verb
+    sweep: "sweep.Sweep | None" = None
+
+
+_launch: _Launch
+
+
+def register(verb: Verb) -> None:
+    """Make `verb.name` a primary config."""
+    store = ConfigStore.instance()
+    store.store(name="schema", node=verb.schema)
+    own_logging = [{"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]
+    base = ["config"] if verb.schema is Config else ["schema", "app"]
+    about = {"job": {"name": verb.name}, "help": {"header": (verb.about or "").strip()}}
+    store.store(name=verb.name, node={"defaults": [*base, "_self_", *own_logging], "hydra": about})
+    OmegaConf.register_new_resolver("geoalloc_path", os.path.expanduser, replace=True)
+
+
+def run(verb: Verb) -> None:
+    global _launch
+    _launch = _Launch(verb)
+    log_to_terminal()
+    register(verb)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit
+    # argparse rejects overrides on both sides of a flag.
+    sys.argv[1:] = sorted(sys.argv[1:], key=lambda argument: argument not in ("-m", "--multirun"))
+
+    def task(composed: DictConfig) -> None:
+        _run_job(verb, composed)
+
+    try:
+        hydra.main(config_path=str(CONF), config_name=verb.name, version_base="1.3")(task)()
+    except KeyboardInterrupt:
+        raise Stopped(signal.SIGINT) from None
+    except Exception as error:
+        raise _Failed(_describe(error, verb)) from None
+    finally:
+        complete = _launch.sweep is None or _launch.sweep.summarise()
+    sys.exit(0 if complete else 1)
+
+
+def _describe(error: Exception, verb: Verb) -> str:
+    return one_line(error, verb.schema) if isinstance(error, _CONFIG_ERRORS) else log_failure(error)
+
+
+def _run_job(verb: Verb, composed: DictConfig) -> None:
+    assert verb.job is not None
+    log_to_terminal()
+    settings = HydraConfig.get()
+    folder = Path(settings.runtime.output_dir)
+    in_sweep = settings.mode == RunMode.MULTIRUN
+    status, detail = sweep.STOPPED, ""
+    with log_to_file(folder / f"{verb.name}.log"):
+        try:
+            if in_sweep:
+                log.info("\nJob %d: %s", settings.job.num + 1, " ".join(settings.overrides.task))
+            status = verb.job(checked(composed, verb.schema)) or "done"
+        except Exception as error:
+            status, detail = sweep.FAILED, _describe(error, verb)
+            if not in_sweep:
+                raise _Failed(detail) from None
+            log.error("Error: %s", detail)
+        finally:
+            if in_sweep:
+                sweep.record_outcome(folder, settings.job.num, status, detail)
+    if status == "diverged" and not in_sweep:
+        sys.exit(1)
+
+
+class Preflight(Callback):
+    """Checks the settings before Hydra writes or launches anything."""
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._start(config, multirun=False)
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._start(config, multirun=True)
+
+    def _start(self, composed: DictConfig, multirun: bool) -> None:
+        try:
+            _preflight(_launch.verb, composed, multirun)
+        except Exception as error:
+            raise _Failed(_describe(error, _launch.verb)) from None
+
+
+def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
+    experiment = composed.get("experiment")
+    require(
+        multirun or not experiment or verb.all_jobs,
+        f"experiment={experiment} is a sweep of many jobs. Add -m.",
+    )
+    dry_run = composed.get("dry_run")
+    require(not dry_run or verb.preview, f"dry_run=true is for train, not for {verb.name}.")
+    at_once = verb.preview if dry_run else verb.all_jobs
+    if not (multirun or experiment):
+        config = checked(composed, verb.schema)
+        if at_once:
+            at_once([config])
+            sys.exit(0)
+        return
+    jobs = sweep_jobs(composed)
+    if at_once:
+        at_once([job_config(composed, job, verb.schema) for job in jobs])
+        sys.exit(0)
+    # A fault of one job fails that job, in its turn. A fault of them all stops here.
+    faults = []
+    for job in jobs:
+        try:
+            job_config(composed, job, verb.schema)
+        except UserError as fault:
+            faults.append(fault)
+        else:
+            _launch.sweep = sweep.Sweep(Path(composed.hydra.sweep.dir), jobs)
+            log.info("%d jobs, with logs in %s", len(jobs), _launch.sweep.folder)
+            return
+    raise faults[0]

@@ -1,0 +1,42 @@
+"""What became of each job of a sweep. Jobs may run on other nodes, so they report by file."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from geoalloc.logs import log
+from geoalloc.store import read_json, write_json
+
+FAILED = "failed"
+STOPPED = "stopped"
+_NO_WORD = "not run"
+
+
+def record_outcome(job_folder: Path, number: int, status: str, detail: str = "") -> None:
+    outcome = {"job": number, "status": status, "detail": detail, "log": str(job_folder)}
+    write_json(job_folder / "outcome.json", outcome, format=1)
+
+
+def distinguishing(jobs: list[list[str]]) -> list[str]:
+    """For each job, the overrides that not every job shares."""
+    shared = set.intersection(*map(set, jobs)) if len(jobs) > 1 else set()
+    return [" ".join(override for override in job if override not in shared) for job in jobs]
+
+
+@dataclass
+class Sweep:
+    folder: Path
+    jobs: list[list[str]]
+
+    def summarise(self) -> bool:
+        """Log one line for each job, and say whether all of them ran to their end."""
+        recorded = [read_json(path, format=1) for path in self.folder.rglob("outcome.json")]
+        outcomes = {outcome["job"]: outcome for outcome in recorded}
+        statuses = [outcomes.get(n, {}).get("status", _NO_WORD) for n in range(len(self.jobs))]
+        counts = ", ".join(f"{count} {status}" for status, count in Counter(statuses).items())
+        log.info("\nSweep of %d jobs: %s.", len(statuses), counts)
+        for number, label in enumerate(distinguishing(self.jobs)):
+            log.info("  %-9s %s", statuses[number], label)
+            if statuses[number] == FAILED:
+                log.info("            %(detail)s (log in %(log)s)", outcomes[number])
+        return not {FAILED, STOPPED, _NO_WORD} & set(statuses)

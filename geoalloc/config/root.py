@@ -1,0 +1,56 @@
+"""The settings that every verb but `report` takes."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from geoalloc.config import trainer
+from geoalloc.config.allocation import Allocation
+from geoalloc.config.data import Data
+from geoalloc.config.diagnose import Diagnose
+from geoalloc.config.fields import at_least, unhashed
+from geoalloc.config.measure import Measure, Reference
+from geoalloc.config.size import Size
+from geoalloc.config.train import Logger, Train
+from geoalloc.config.trainer import check_trainer
+
+
+@dataclass
+class Config:
+    root: str = unhashed("outputs")
+    seed: int = unhashed(0)  # names the run's folder, as `replicate` does
+    replicate: int = unhashed(0)
+    dry_run: bool = unhashed(False)
+    experiment: str | None = unhashed(None)
+    allocation: Allocation = field(default_factory=Allocation)
+    size: Size = field(default_factory=Size)
+    data: Data = field(default_factory=Data)
+    reference: Reference = field(default_factory=Reference)
+    measure: Measure = field(default_factory=Measure)
+    diagnose: Diagnose = field(default_factory=Diagnose)
+    train: Train = field(default_factory=Train)
+    trainer: dict[str, Any] = unhashed(trainer.DEFAULTS)  # the protocol holds the precision
+    logger: Logger = field(default_factory=Logger)
+
+    def __post_init__(self) -> None:
+        at_least("seed", self.seed, 0)
+        at_least("replicate", self.replicate, 0)
+        check_trainer(self.trainer)
+
+    @property
+    def root_path(self) -> Path:
+        return Path(self.root).expanduser()
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.train.batch_size * self.size.context
+
+    @property
+    def steps(self) -> int:
+        return self.train.steps or math.ceil(self.train.tokens / self.tokens_per_step)
+
+    @property
+    def budget(self) -> int:
+        """Tokens that the run predicts: the request, rounded up to whole steps."""
+        return self.steps * self.tokens_per_step

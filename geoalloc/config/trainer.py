@@ -1,0 +1,61 @@
+"""Which of Lightning's Trainer arguments `trainer.*` may set, checked without importing it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from geoalloc.config.fields import one_of
+from geoalloc.errors import UserError, require
+
+DEFAULTS = {"accelerator": "auto", "devices": 1, "strategy": "auto", "precision": "auto"}
+
+SWITCHES = (
+    "benchmark",
+    "detect_anomaly",
+    "enable_autolog_hparams",
+    "enable_model_summary",
+    "enable_progress_bar",
+    "inference_mode",
+    "sync_batchnorm",
+)
+PASSED = (*DEFAULTS, *SWITCHES, "deterministic", "log_every_n_steps", "num_nodes", "profiler")
+
+_INSTEAD = {
+    "train.steps or train.tokens": "max_steps min_steps max_epochs min_epochs max_time "
+    "limit_train_batches fast_dev_run overfit_batches reload_dataloaders_every_n_epochs",
+    "train.batch_size and train.microbatch": "accumulate_grad_batches use_distributed_sampler",
+    "train.clip": "gradient_clip_val gradient_clip_algorithm",
+    "train.val_every": "val_check_interval check_val_every_n_epoch num_sanity_val_steps",
+    "train.val_tokens": "limit_val_batches limit_test_batches limit_predict_batches",
+    "train.checkpoint_minutes": "enable_checkpointing",
+    "logger=": "logger",
+    "root=": "default_root_dir",
+}
+REFUSED = {key: instead for instead, keys in _INSTEAD.items() for key in keys.split()}
+
+
+def check_trainer(trainer: Mapping[str, Any]) -> None:
+    for key, value in trainer.items():
+        if key in REFUSED:
+            raise UserError(f"trainer.{key} is set by geoalloc. Use {REFUSED[key]} instead.")
+        require(key in PASSED, f"Unknown key trainer.{key}. Choose from {', '.join(PASSED)}.")
+        require(
+            key not in SWITCHES or isinstance(value, bool), f"trainer.{key} must be true or false."
+        )
+    for key in DEFAULTS:
+        require(key in trainer, f"trainer.{key} cannot be removed.")
+    one_of("trainer.accelerator", trainer["accelerator"], ("auto", "cpu", "gpu", "cuda"))
+    one_of("trainer.strategy", trainer["strategy"], ("auto", "ddp"))
+    one_of("trainer.precision", str(trainer["precision"]), ("auto", "bf16-mixed", "32-true", "32"))
+    require(trainer.get("num_nodes", 1) == 1, "trainer.num_nodes must be 1: a run uses one node.")
+    devices = trainer["devices"]
+    is_count = isinstance(devices, int) and (devices >= 1 or devices == -1)
+    is_list = isinstance(devices, list) and devices and all(isinstance(d, int) for d in devices)
+    require(
+        is_count or is_list or devices == "auto",
+        f"trainer.devices must be a count, a list of GPU indices or auto, not {devices!r}.",
+    )
+
+
+def asked_precision(trainer: Mapping[str, Any]) -> str:
+    precision = str(trainer["precision"])
+    return "32-true" if precision == "32" else precision

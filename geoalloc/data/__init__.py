@@ -1,0 +1,1 @@
+"""Documents, tokenizers, token files and batch order."""

@@ -1,0 +1,1 @@
+"""Geometry of point clouds: arrays in, numbers out."""

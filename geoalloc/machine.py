@@ -1,0 +1,24 @@
+"""What this process may use, and for how long."""
+
+import os
+import threading
+import time
+
+
+def cores() -> int:
+    """The cores that this job was given: by affinity, cgroup, Slurm or OMP_NUM_THREADS."""
+    from joblib import cpu_count
+
+    limits = (os.environ.get(name, "") for name in ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS"))
+    return max(1, min([cpu_count(), *(int(limit) for limit in limits if limit.isdigit())]))
+
+
+def exit_with_parent(parent: int) -> None:
+    """End this process once `parent` is gone, even if it went by SIGKILL."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

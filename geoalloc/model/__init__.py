@@ -1,0 +1,1 @@
+"""The variable-width decoder: construction, initialisation, loss and saving."""

@@ -1,0 +1,1 @@
+"""Forward-pass measurements of a decoder."""

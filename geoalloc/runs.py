@@ -1,0 +1,88 @@
+"""The one reader of run folders: `root/runs/SIZE-PROTOCOL/RULE-FP/seedN/`."""
+
+import csv
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypedDict, cast
+
+from geoalloc.errors import require
+from geoalloc.store import read_json
+
+FORMAT = 1
+
+RUN = "run.json"
+RESULT = "result.json"
+METRICS = "metrics.csv"
+CHECKPOINT = "checkpoint.ckpt"
+WEIGHTS = "model.safetensors"  # with config.json and the tokenizer's files beside it
+
+
+class Identity(TypedDict):
+    """run.json, written before the first step."""
+
+    allocation: str
+    variant: str  # the fingerprint of the widths
+    rule: dict[str, Any]  # the settings behind the widths, the reference among them
+    size: str
+    seed: int
+    replicate: int
+    widths: list[int]
+    parameters: int
+    protocol: str  # the fingerprint of `protocol_settings`
+    protocol_settings: dict[str, Any]  # flat, by dotted key
+
+
+class Result(Identity):
+    """result.json, written last."""
+
+    status: Literal["finished", "diverged"]
+    steps: int
+    tokens: int
+    val_loss: float | None  # None if the run diverged
+    val_tokens: int
+    precision: str  # the one that ran
+    microbatch: int
+    hardware: str
+    git_commit: str | None
+    versions: dict[str, str]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    identity: Identity
+    result: Result | None
+
+    @property
+    def status(self) -> str:
+        """finished, diverged or unfinished."""
+        return self.result["status"] if self.result else "unfinished"
+
+    def metrics(self) -> list[dict[str, float | None]]:
+        """The rows of metrics.csv; an empty cell is None."""
+        if not (self.folder / METRICS).exists():
+            return []
+        with (self.folder / METRICS).open(newline="", encoding="utf-8-sig") as file:
+            return [
+                {key: float(cell) if cell else None for key, cell in row.items()}
+                for row in csv.DictReader(file)
+            ]
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / RUN).exists() or (folder / RESULT).exists()
+
+
+def read_run(folder: Path) -> Run:
+    require(is_run(folder), f"{folder} is not a run folder: it holds no {RUN} or {RESULT}.")
+    finished = (folder / RESULT).exists()
+    path = folder / (RESULT if finished else RUN)
+    payload = read_json(path, format=FORMAT)
+    missing = sorted((Result if finished else Identity).__required_keys__ - payload.keys())
+    require(not missing, f"{path} is damaged: it lacks {', '.join(missing)}.")
+    return Run(folder, cast(Identity, payload), cast(Result, payload) if finished else None)
+
+
+def find_runs(root: Path) -> list[Run]:
+    return [read_run(folder) for folder in sorted(root.glob("runs/*/*/seed*")) if is_run(folder)]

@@ -1,0 +1,1 @@
+"""The Lightning loop and its callbacks."""

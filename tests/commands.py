@@ -1,0 +1,43 @@
+"""Compose configs and run commands as a user would."""
+
+import os
+import subprocess
+import sys
+
+from hydra import compose, initialize_config_dir
+
+from geoalloc.cli import app
+from geoalloc.cli.settings import checked
+from geoalloc.config.root import Config
+
+
+def make_config(*overrides):
+    app.register(app.Verb("train", None))
+    with initialize_config_dir(str(app.CONF), version_base="1.3"):
+        return checked(compose("train", [str(override) for override in overrides]), Config)
+
+
+def command(verb, *arguments):
+    return [sys.executable, "-m", f"geoalloc.{verb}", *map(str, arguments)]
+
+
+def geoalloc(verb, *arguments, succeeds=True, env=None, cwd=None):
+    """Run a verb in a real process. `output` holds both of its streams."""
+    process = subprocess.run(
+        command(verb, *arguments),
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        cwd=cwd,
+        timeout=600,
+    )
+    process.output = process.stdout + process.stderr
+    assert (process.returncode == 0) == succeeds, process.output
+    return process
+
+
+def imported_by(verb, *arguments):
+    """The top-level packages that a command imports, in any of its processes."""
+    process = geoalloc(verb, *arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    lines = (line for line in process.stderr.splitlines() if "import time:" in line)
+    return {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
