@@ -1,2 +1,1 @@
-name: uniform
 kind: uniform

@@ -1,0 +1,3 @@
+# The paper's spelling.
+defaults:
+  - anti_topo_raw

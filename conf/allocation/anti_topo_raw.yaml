@@ -1,0 +1,4 @@
+defaults:
+  - topo_raw
+  - _self_
+reverse_work: true

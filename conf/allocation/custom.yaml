@@ -1,0 +1,2 @@
+# Give allocation.statistic=NAME, one of your measure.statistics.
+kind: measured

@@ -1,0 +1,3 @@
+kind: measured
+statistic: gromov
+space: sphere

@@ -1,0 +1,2 @@
+# Give 'allocation.widths=[...]', one for each layer.
+kind: manual

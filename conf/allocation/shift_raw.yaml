@@ -1,0 +1,3 @@
+kind: measured
+statistic: shift
+space: raw

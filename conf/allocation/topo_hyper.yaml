@@ -1,0 +1,3 @@
+kind: measured
+statistic: topo
+space: hyper

@@ -1,0 +1,4 @@
+defaults:
+  - topo_hyper
+  - _self_
+order: permuted

@@ -1,0 +1,143 @@
+"""From work and dimension by layer to whole widths: smooth, transfer, solve and round."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from geoalloc.allocation.solver import layer_values, solve
+from geoalloc.config.allocation import Allocation
+from geoalloc.errors import require
+
+_DEFAULT = Allocation()
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`layers` × `width` neurons, to be shared out in steps of `multiple`."""
+
+    layers: int
+    width: int
+    multiple: int
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            require(
+                isinstance(value, Integral) and int(value) >= 1,
+                f"{name} must be a whole number above 0, not {value!r}.",
+            )
+        require(
+            self.width % self.multiple == 0,
+            f"The uniform width {self.width} must be a multiple of {self.multiple}.",
+        )
+
+    @property
+    def total(self) -> int:
+        return self.layers * self.width
+
+    def floor(self, share: float) -> int:
+        """The least width: `share` of the uniform one, rounded up to a multiple above 0."""
+        require(
+            share <= 1,
+            f"The budget is below the floor: allocation.floor={share:g} asks every layer for "
+            f"more than the uniform width, {self.width}. It is a share, so use at most 1.",
+        )
+        return self.multiple * max(1, math.ceil(round(share * self.width / self.multiple, 9)))
+
+    def round(self, widths: np.ndarray) -> np.ndarray:
+        """Multiples that sum to the total, by largest remainder; ties go to the earlier layer."""
+        # Nine decimals, so that the last bits of a float, which vary by machine, decide nothing.
+        steps = np.round(widths / self.multiple, 9)
+        whole = np.floor(steps).astype(np.int64)
+        by_remainder = np.argsort(-np.round(steps - whole, 9), axis=-1, kind="stable")
+        spare = self.total // self.multiple - whole.sum(axis=-1, keepdims=True)
+        return (whole + (np.argsort(by_remainder, axis=-1) < spare)) * self.multiple
+
+
+def schedule(
+    work: ArrayLike,
+    dimension: ArrayLike,
+    layers: int,
+    width: int,
+    multiple: int,
+    *,
+    smoothing: float = _DEFAULT.smoothing,
+    sensitivity: ArrayLike | None = None,
+    regularity: float = _DEFAULT.regularity,
+    exponent: str = _DEFAULT.exponent,
+    width_unit: str = _DEFAULT.width_unit,
+    floor: float = _DEFAULT.floor,
+) -> list[int]:
+    """FFN widths for `layers` layers: multiples of `multiple` that sum to `layers * width`.
+
+    `work` and `dimension` run over the layers of a reference model of any depth. The keywords
+    are the `allocation.*` settings of the same names.
+    """
+    if sensitivity is not None:
+        sensitivity = layer_values("sensitivity", sensitivity).tolist()
+    rule = Allocation(
+        smoothing=smoothing,
+        sensitivity=sensitivity,
+        regularity=regularity,
+        exponent=exponent,
+        width_unit=width_unit,
+        floor=floor,
+    )
+    works = layer_values("work", work)
+    dimensions = layer_values("dimension", dimension, above_zero=True)
+    require(
+        works.size == dimensions.size,
+        f"work has {works.size} layers and dimension has {dimensions.size}. They must agree.",
+    )
+    return solve_schedule(works, dimensions, Budget(layers, width, multiple), rule).tolist()
+
+
+def solve_schedule(
+    work: np.ndarray, dimension: np.ndarray, budget: Budget, rule: Allocation
+) -> np.ndarray:
+    """Shape (..., reference layers) in, (..., target layers) out."""
+    floor = budget.floor(rule.floor)
+    # μ absorbs any common factor of c, so a unit peak serves as well as a unit mean.
+    peak = work.max(axis=-1, keepdims=True)
+    cost = smooth(work / np.where(peak > 0, peak, 1), rule.smoothing)
+    if rule.sensitivity is not None:
+        require(
+            len(rule.sensitivity) == work.shape[-1],
+            f"allocation.sensitivity has {len(rule.sensitivity)} values. Give one for each of "
+            f"the reference's {work.shape[-1]} layers.",
+        )
+        cost = cost * rule.sensitivity
+    dimension = transfer(dimension, budget.layers)
+    if rule.exponent == "mean":
+        dimension = np.broadcast_to(dimension.mean(axis=-1, keepdims=True), dimension.shape)
+    unit = budget.width if rule.width_unit == "uniform" else 1
+    widths = solve(
+        transfer(cost, budget.layers),
+        rule.regularity / dimension,
+        budget.total / unit,
+        floor / unit,
+    )
+    return budget.round(widths * unit)
+
+
+def relative_depth(layers: int) -> np.ndarray:
+    """l / L for l = 1 … L."""
+    return np.arange(1, layers + 1) / layers
+
+
+def smooth(values: np.ndarray, sigma: float) -> np.ndarray:
+    """A Gaussian kernel over relative depth, its weights renormalised at the ends."""
+    if sigma == 0:
+        return values
+    depth = relative_depth(values.shape[-1])
+    with np.errstate(over="ignore"):
+        kernel = np.exp(-0.5 * (np.subtract.outer(depth, depth) / sigma) ** 2)
+    return values @ (kernel / kernel.sum(axis=0))
+
+
+def transfer(values: np.ndarray, layers: int) -> np.ndarray:
+    """Interpolate linearly to the relative depths of `layers` layers, holding the end values."""
+    source, target = relative_depth(values.shape[-1]), relative_depth(layers)
+    return values @ np.array([np.interp(target, source, row) for row in np.eye(source.size)])
