@@ -24,7 +24,7 @@ _READS = {
 
 @dataclass
 class Allocation:
-    name: str = unhashed("")  # by default it follows the settings, so that it cannot mislead
+    label: str | None = unhashed(None)  # your own name for the rule
     kind: str = unhashed("uniform")
     statistic: str | None = unhashed(None)  # topo, gromov, shift, or one of measure.statistics
     space: str = unhashed("raw")
@@ -69,7 +69,22 @@ class Allocation:
             f"This rule needs allocation.statistic=, one of {', '.join(STATISTICS)} or a name "
             "in measure.statistics.",
         )
-        self.name = self.name or self._default_name()
+
+    @property
+    def name(self) -> str:
+        """The label, or else a name that follows the settings, so that no override belies it."""
+        read = self.settings()
+        parts = [
+            "anti" if read.get("reverse_work") else None,
+            read.get("statistic", self.kind),
+            read.get("space"),
+            *(
+                read.get(key)
+                for key in ("exponent", "width_unit", "order")
+                if getattr(self, key) != getattr(Allocation(), key)
+            ),
+        ]
+        return self.label or "_".join(filter(None, parts))
 
     @property
     def needs_profile(self) -> bool:
@@ -88,20 +103,9 @@ class Allocation:
 
     def ignored(self) -> dict[str, Any]:
         """The settings that were moved from their defaults, and that this rule does not read."""
-        read, default = {"name", *self.settings()}, Allocation()
+        read, default = {"label", *self.settings()}, Allocation()
         return {
             key.name: getattr(self, key.name)
             for key in fields(self)
             if key.name not in read and getattr(self, key.name) != getattr(default, key.name)
         }
-
-    def _default_name(self) -> str:
-        read = self.settings()
-        parts = [
-            "anti" if read.get("reverse_work") else None,
-            read.get("statistic", self.kind),
-            read.get("space"),
-            *(read.get(key) for key in ("exponent", "width_unit", "order")),
-        ]
-        suffixes = [part for part in parts[2:] if part not in ("layer", "uniform", "original")]
-        return "_".join(filter(None, [*parts[:2], *suffixes]))
