@@ -31,7 +31,7 @@ def twonn(points: ArrayLike) -> float:
     nearest = np.partition(distances[np.ix_(kept, kept)], (1, 2), axis=1)
     fitted = 9 * n // 10
     x = np.sort(np.log(nearest[:, 2] / nearest[:, 1]))[:fitted]
-    y = -np.log1p(-np.arange(fitted) / n)
+    y = -np.log1p(-np.arange(1, fitted + 1) / n)
     require(
         x[-1] > _TIE,
         "The cloud is too regular for TwoNN, since its points' two nearest neighbours are equally "
