@@ -1,0 +1,19 @@
+"""Tell things of one name apart, by the settings in which they differ."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def differences(names: Sequence[str], settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """For each item, `key=value, ...` for its settings that a namesake does not share."""
+    labels = []
+    for name, own in zip(names, settings, strict=True):
+        namesakes = [other for each, other in zip(names, settings, strict=True) if each == name]
+        keys = [key for key in own if any(other.get(key) != own[key] for other in namesakes)]
+        labels.append(", ".join(f"{key}={_text(own[key])}" for key in keys))
+    return labels
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
