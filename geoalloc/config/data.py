@@ -1,9 +1,13 @@
 """`data.*`: where text comes from, and how it is split."""
 
+import re
 from dataclasses import dataclass
 
-from geoalloc.config.fields import at_least, hashed, one_of, positive, unhashed
+from geoalloc.config.fields import at_least, between, hashed, one_of, positive, unhashed
 from geoalloc.errors import require
+
+# A URL, user:password@host, or a query such as ?token=...
+_ADDRESS = re.compile(r"://|^[^/]*:[^/]*@|\?[\w-]+=")
 
 
 @dataclass
@@ -14,6 +18,7 @@ class Data:
     split: str = hashed("train")
     revision: str | None = unhashed(None)
     column: str = hashed("text")
+    document_chars: int = hashed(4000)  # plain text is cut at the next blank line after this
     seed: int = hashed(0)
     validation_share: float = hashed(0.05)
     probe_share: float = hashed(0.03)
@@ -22,6 +27,20 @@ class Data:
     def __post_init__(self) -> None:
         one_of("data.kind", self.kind, ("sample", "files", "hub"))
         require(self.kind == "sample" or self.path, f"data={self.kind} needs data.path=.")
+        require(
+            self.kind != "sample" or not self.path,
+            "data=sample reads no data.path. Use data=files or data=hub.",
+        )
+        require(
+            not _ADDRESS.search(self.path or ""),
+            "data.path takes a local path or a hub id, never a URL or credentials. Download the "
+            "files, or run `hf auth login` for a private dataset.",
+        )
+        require(
+            self.kind == "hub" or (self.subset, self.split, self.revision) == (None, "train", None),
+            "data.subset, data.split and data.revision are for data=hub.",
+        )
+        between("data.document_chars", self.document_chars, 100, 2_000_000)
         at_least("data.seed", self.seed, 0)
         positive("data.validation_share", self.validation_share)
         positive("data.probe_share", self.probe_share)
@@ -29,4 +48,4 @@ class Data:
             self.validation_share + self.probe_share < 1,
             "data.validation_share and data.probe_share leave nothing to train on.",
         )
-        positive("data.max_tokens", self.max_tokens)
+        at_least("data.max_tokens", self.max_tokens, 1)

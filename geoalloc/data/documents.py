@@ -1,0 +1,93 @@
+"""A corpus as one ordered stream of documents, each on a side that its content decides."""
+
+import hashlib
+import logging
+import re
+import sys
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+from tqdm import tqdm
+
+from geoalloc.config.data import Data
+
+log = logging.getLogger(__name__)
+
+TRAIN, VALIDATION, PROBE = "train", "validation", "probe"
+
+# A place in the stream: the index of a part, and how many of its records lie before.
+Position = tuple[int, int]
+START: Position = (0, 0)
+
+LEADING_BLANK_LINES = re.compile(r"\s*\n")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file or a shard: the unit that reading can jump to."""
+
+    rule: str  # what a document is here, as the user is told
+    records: Callable[[], Iterator[str]]
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    identity: str  # a hash of the content, or a hub id and commit
+    parts: Callable[[], Sequence[Part]]  # may need the network
+    streamed: bool = False  # read only as far as it is needed
+
+
+class Document(NamedTuple):
+    text: str
+    digest: bytes
+    side: str
+    end: Position  # where the next record starts
+
+
+def normalised(text: str) -> str:
+    """`text` without what depends on how it was saved: BOM, line endings, outer blank lines."""
+    text = text.removeprefix("\ufeff").rstrip()
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    blank = LEADING_BLANK_LINES.match(text)
+    return text[blank.end() :] if blank else text
+
+
+def digest_of(text: str, seed: int) -> bytes:
+    return hashlib.sha256(f"{seed}\n{text}".encode()).digest()
+
+
+def side_of(digest: bytes, data: Data) -> str:
+    """The two held-out sides lie at opposite ends, so one's share never moves the other."""
+    draw = int.from_bytes(digest[-8:], "big") / 2**64
+    if draw < data.probe_share:
+        return PROBE
+    return VALIDATION if draw >= 1 - data.validation_share else TRAIN
+
+
+def documents(source: Source, data: Data, start: Position) -> Generator[Document, None, None]:
+    """The documents of `source` from `start` on, with progress shown."""
+    parts = source.parts()
+    rules = " or ".join(dict.fromkeys(part.rule for part in parts))
+    verb = "Reading" if start == START else "Continuing"
+    log.info("%s %s (%d files). A document is %s.", verb, source.label, len(parts), rules)
+    empty = 0
+    interval = 0.2 if sys.stderr.isatty() else 30
+    try:
+        with tqdm(unit="char", unit_scale=True, mininterval=interval, leave=False) as bar:
+            for index in range(start[0], len(parts)):
+                bar.set_description(f"File {index + 1}/{len(parts)}", refresh=False)
+                skip = start[1] if index == start[0] else 0
+                for count, record in islice(enumerate(parts[index].records(), 1), skip, None):
+                    if text := normalised(record):
+                        bar.update(len(text))
+                        digest = digest_of(text, data.seed)
+                        yield Document(text, digest, side_of(digest, data), (index, count))
+                    else:
+                        empty += 1
+    finally:
+        if empty:
+            log.warning("%d records of %s hold no text, and give no document.", empty, source.label)

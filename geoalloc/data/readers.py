@@ -1,0 +1,224 @@
+"""The records of one file, exactly as written, or an error that names the place and the cause.
+
+`datasets` is not used for these formats: it retypes cells such as `NA`, `007` and dates.
+"""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from pathlib import PurePath
+from typing import IO, Any
+
+from geoalloc.config.data import Data
+from geoalloc.data.documents import LEADING_BLANK_LINES
+from geoalloc.errors import UserError, require
+
+MAX_DOCUMENT_CHARS = 10_000_000
+_MAX_LINE_CHARS = 6 * MAX_DOCUMENT_CHARS + 100_000  # JSON may spend six characters on one
+_TOO_LONG = f"a document may hold at most {MAX_DOCUMENT_CHARS:,} characters. Split it."
+
+TEXT, JSONL, CSV, PARQUET = "text", "jsonl", "csv", "parquet"
+FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), TEXT),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), JSONL),
+    ".csv": CSV,
+    ".parquet": PARQUET,
+}
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+
+# Where plain text is cut, best first.
+_BREAKS = (re.compile(r"\n[^\S\n]*\n"), re.compile(r"\n"), re.compile(r"\s"))
+# Undecodable bytes arrive as surrogates; UTF-16 and binary files show as NUL.
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def format_of(name: str) -> str | None:
+    path = PurePath(name.lower())
+    return FORMATS.get(path.with_suffix("").suffix if path.suffix in _COMPRESSIONS else path.suffix)
+
+
+def rule_of(format: str, data: Data) -> str:
+    if format == TEXT:
+        return f"a text file, cut at the next blank line every {data.document_chars:,} characters"
+    return f"the {data.column!r} value of one {'line' if format == JSONL else 'row'}"
+
+
+def read_records(file: IO[bytes], name: str, format: str, data: Data) -> Iterator[str]:
+    try:
+        if format == PARQUET:
+            yield from _parquet_cells(file, name, data.column)
+            return
+        if compression := _COMPRESSIONS.get(PurePath(name).suffix.lower()):
+            # Unlike the zstandard package, pyarrow notices a truncated stream.
+            import pyarrow
+
+            file = pyarrow.CompressedInputStream(file, compression)
+        with io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as text:
+            yield from _TEXT_READERS[format](text, name, data)
+    except OSError as error:
+        # pyarrow reports bad data as a bare OSError; the system's and the network's are not ours.
+        if type(error) is not OSError or error.errno is not None:
+            raise
+        raise _damaged(name, error) from error
+
+
+def checked_text(value: Any, place: str, column: str) -> str:
+    """One cell of a table, which must be a string within the size limit."""
+    if not isinstance(value, str):
+        found = "null" if value is None else f"of type {type(value).__name__}"
+        raise UserError(
+            f"{place}: {column!r} is {found}, not text. Correct it, or choose another data.column."
+        )
+    if len(value) > MAX_DOCUMENT_CHARS:
+        raise UserError(f"{place}: {_TOO_LONG}")
+    return value
+
+
+def missing_column(place: str, column: str, found: Iterable[str]) -> UserError:
+    names = ", ".join(repr(name) for name in found)[:200] or "nothing"
+    return UserError(f"{place}: expected one column {column!r}, found {names}. Set data.column=.")
+
+
+def _damaged(name: str, error: Exception) -> UserError:
+    return UserError(
+        f"{name} is damaged, or is not what its name says ({error}). Fetch or save it again."
+    )
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _check_encoding(text: str, name: str, first_line: int) -> None:
+    # The search alone would do, at several times the cost.
+    if ("\0" in text or not _is_unicode(text)) and (bad := _NOT_TEXT.search(text)):
+        line = first_line + text.count("\n", 0, bad.start())
+        raise UserError(f"{name}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+
+
+def _pieces(text: IO[str], name: str, data: Data) -> Iterator[str]:
+    """Plain text in pieces of 1 to 4 times `document_chars`; the last may be shorter."""
+    shortest, longest = data.document_chars, 4 * data.document_chars
+    held, line, any_text = "", 1, False
+    while True:
+        more = text.read(longest - len(held))
+        _check_encoding(more, name, line)
+        line += more.count("\n")
+        held += more
+        if blank := LEADING_BLANK_LINES.match(held):
+            held = held[blank.end() :]
+            continue
+        if not held:
+            break
+        breaks = _BREAKS if len(held) == longest else _BREAKS[:1]
+        found = (pattern.search(held, shortest) for pattern in breaks)
+        cut = next((match.start() for match in found if match), len(held))
+        yield held[:cut]
+        held, any_text = held[cut:], True
+    if not any_text:
+        yield ""  # so that an empty file is counted
+
+
+def _lines(text: IO[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE_CHARS), ""), 1):
+        if len(line) == _MAX_LINE_CHARS:
+            raise UserError(f"{name}, line {number}: {_TOO_LONG}")
+        _check_encoding(line, name, number)
+        yield line.removeprefix("\ufeff")  # joining files with `cat` leaves BOMs inside
+
+
+def _json_values(text: IO[str], name: str, data: Data) -> Iterator[str]:
+    for number, line in enumerate(_lines(text, name), 1):
+        if not line.strip():
+            continue
+        place = f"{name}, line {number}"
+        advice = "Write one JSON object on each line."
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", error)
+            raise UserError(f"{place}: this is not JSON ({cause}). {advice}") from error
+        require(isinstance(record, dict), f"{place}: this is not a JSON object. {advice}")
+        if data.column not in record:
+            raise missing_column(place, data.column, record)
+        value = checked_text(record[data.column], place, data.column)
+        require(_is_unicode(value), f"{place}: half of a \\u surrogate pair is missing. Remove it.")
+        yield value
+
+
+def _csv_cells(text: IO[str], name: str, data: Data) -> Iterator[str]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS + 1))
+    lines = _lines(text, name)
+    top = next(((n, line) for n, line in enumerate(lines, 1) if line.strip(',;" \t\n')), None)
+    if top is None:
+        yield ""
+        return
+    header_line, first = top
+    number = header_line
+    try:
+        # Spreadsheets separate by the locale's mark: take the one under which the column exists.
+        splits = {mark: next(csv.reader([first], delimiter=mark)) for mark in ",;\t"}
+        marks = [mark for mark, names in splits.items() if data.column in map(str.strip, names)]
+        rows = csv.reader(chain([first], lines), delimiter=(marks or [","])[0], strict=True)
+        header = [cell.strip() for cell in next(rows)]
+        if header.count(data.column) != 1:
+            raise missing_column(f"{name}, line {number}", data.column, header)
+        index = header.index(data.column)
+        number = header_line + rows.line_num
+        for row in rows:
+            place = f"{name}, line {number}"
+            if any(cell.strip() for cell in row):
+                require(
+                    len(row) == len(header),
+                    f"{place}: {len(row)} cells under a header of {len(header)}. Give each row "
+                    "every column, and put double quotes around text that holds the separator.",
+                )
+                require(
+                    [cell.strip() for cell in row] != header or len(header) == 1,
+                    f"{place}: the header appears again. Remove it.",
+                )
+                yield checked_text(row[index], place, data.column)
+            number = header_line + rows.line_num
+    except csv.Error as error:
+        cause = _TOO_LONG if "field limit" in str(error) else f"{error}."
+        raise UserError(
+            f"{name}, line {number}: {cause} Check that each quote is closed, or doubled."
+        ) from error
+
+
+def _parquet_cells(file: IO[bytes], name: str, column: str) -> Iterator[str]:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
+    row = 0
+    try:
+        # Buffered reads keep memory flat even if the file is one row group.
+        table = ParquetFile(
+            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        if table.schema_arrow.names.count(column) != 1:
+            raise missing_column(name, column, table.schema_arrow.names)
+        for batch in table.iter_batches(256, columns=[column], use_threads=False):
+            for cell in batch.column(0):
+                row += 1
+                yield checked_text(cell.as_py(), f"{name}, row {row}", column)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{name}, row {row}: this is not UTF-8 text. Save it as UTF-8.") from error
+    except pyarrow.ArrowException as error:
+        raise _damaged(name, error) from error
+    if not row:
+        yield ""
+
+
+_TEXT_READERS: dict[str, Callable[[IO[str], str, Data], Iterator[str]]] = {
+    TEXT: _pieces,
+    JSONL: _json_values,
+    CSV: _csv_cells,
+}

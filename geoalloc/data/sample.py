@@ -1,0 +1,51 @@
+"""`data=sample`: the running Python's own documentation and standard library."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from io import BytesIO
+from pathlib import Path
+
+from geoalloc.config.data import Data
+from geoalloc.data.documents import Part, Source
+from geoalloc.data.files import content_identity, file_part
+from geoalloc.data.readers import TEXT, read_records, rule_of
+from geoalloc.errors import require
+
+_TESTS = {"test", "tests", "idle_test", "__pycache__"}
+_TABLES = {"encodings", "pydoc_data", "entities.py", "_casefix.py", "stringprep.py"}
+
+
+def sample_source(data: Data, root: Path) -> Source:
+    library = Path(sysconfig.get_path("stdlib"))
+    topics = library / "pydoc_data" / "topics.py"
+    require(
+        topics.is_file(), f"data=sample needs {topics}. Install all of Python, or use data=files."
+    )
+    modules = _modules(library)
+    parts = [Part(rule_of(TEXT, data), lambda: _topics(data))]
+    parts += [file_part(module, data) for module in modules]
+    files = [topics, *modules]
+    return Source("sample", content_identity(root, files, [TEXT] * len(files)), lambda: parts)
+
+
+def _modules(library: Path) -> list[Path]:
+    found = []
+    for folder, subfolders, files in os.walk(library):
+        for names in (subfolders, files):
+            names[:] = set(names) - _TESTS - _TABLES
+            if folder == str(library):
+                names[:] = [n for n in names if n.removesuffix(".py") in sys.stdlib_module_names]
+        found += [Path(folder, name) for name in files if name.endswith(".py")]
+    return [path for path in sorted(found, key=str) if path.stat().st_size]
+
+
+def _topics(data: Data) -> Iterator[str]:
+    from pydoc_data.topics import topics
+
+    texts = sorted({text.strip() for text in topics.values()})
+    for text in texts:
+        # A section that is also part of a chapter would be cut differently, and leak across sides.
+        if not any(text in other for other in texts if other != text):
+            yield from read_records(BytesIO(text.encode()), "pydoc topics", TEXT, data)

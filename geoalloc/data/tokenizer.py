@@ -1,0 +1,88 @@
+"""Make or fetch a tokenizer, and encode documents with it."""
+
+import json
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from geoalloc import hub
+from geoalloc.errors import UserError, require
+
+END_OF_TEXT = "<|endoftext|>"
+
+
+def train_bpe(texts: Sequence[str], vocab: int, folder: Path) -> int:
+    """Save a byte-level BPE of at most `vocab` entries; return its end-of-text id."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    # Merging takes time quadratic in the length of a word, and a document may be one word.
+    pieces = (text[at : at + 16_000] for text in texts for at in range(0, len(text), 16_000))
+    tokenizer.train_from_iterator(pieces, trainer)
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": END_OF_TEXT,
+        "split_special_tokens": True,
+    }
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1), encoding="utf-8")
+    return int(tokenizer.token_to_id(END_OF_TEXT))
+
+
+def copy_pretrained(name: str, commit: str | None, folder: Path) -> int:
+    """Save the tokenizer of a hub model or a folder; return its end-of-text id."""
+    from transformers import AutoTokenizer
+
+    advice = "Set size.tokenizer= to a hub id, a folder with a tokenizer.json, or bpe."
+    try:
+        with hub.explained(name, "model"):
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, revision=commit, trust_remote_code=False
+            )
+    except UserError:
+        raise
+    except Exception as error:  # tokenizers raises the base class on a file that it cannot parse
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(f"Cannot load a tokenizer from {name} ({cause}). {advice}") from error
+    # Given a model's config and no vocabulary, transformers makes up an empty tokenizer.
+    usable = tokenizer.is_fast and len(tokenizer) > len(tokenizer.added_tokens_decoder)
+    require(usable, f"{name} holds no vocabulary that `tokenizers` can run. {advice}")
+    require(tokenizer.eos_token_id is not None, f"{name} has no end-of-text token. {advice}")
+    tokenizer.save_pretrained(folder)
+    return int(tokenizer.eos_token_id)
+
+
+class Encoder:
+    """Documents to ids: nothing cut, nothing padded, and one end-of-text id after each."""
+
+    def __init__(self, folder: Path, end_of_text: int) -> None:
+        self._end_of_text = end_of_text
+        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        if isinstance(self._tokenizer.model, models.BPE):
+            self._tokenizer.model.dropout = None
+        self._tokenizer.encode_special_tokens = True  # a literal <|endoftext|> stays text
+        self.vocab_size: int = max(self._tokenizer.get_vocab().values()) + 1
+        self.dtype = "<u2" if self.vocab_size <= 2**16 else "<u4"
+
+    def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of all `texts` end to end, and the offset at which each text's ids stop."""
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        stops = np.cumsum([len(encoding) for encoding in encodings], dtype=np.int64)
+        ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), self.dtype)
+        require(
+            not (ids == self._end_of_text).any(),
+            "This tokenizer turns some of the text into its end-of-text token, which would split "
+            "documents. Choose a byte-level size.tokenizer, such as bpe.",
+        )
+        return np.insert(ids, stops, self._end_of_text), stops + np.arange(1, len(texts) + 1)
