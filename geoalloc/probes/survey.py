@@ -1,0 +1,183 @@
+"""A model's profile: the work, dimension and residual norm of every layer, over several clouds."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, cast
+
+import numpy as np
+from tqdm import tqdm
+
+from geoalloc.allocation.profile import FORMAT, Profile, summarise
+from geoalloc.config.fields import hashed_settings
+from geoalloc.config.measure import SPACES, STATISTICS, Measure, check_statistic_name
+from geoalloc.errors import UserError, require
+from geoalloc.geometry.dimension import twonn
+from geoalloc.geometry.pool import geometry_pool
+from geoalloc.geometry.work import CloudWork, cloud_work
+from geoalloc.probes.capture import LayerStates, capture
+from geoalloc.probes.sequences import Sample, draw_samples
+from geoalloc.probes.sites import ffn_sites
+
+Statistic = Callable[[np.ndarray, np.ndarray], float]
+
+HELD_BYTES = 2**29  # of states, beyond which no further sequence is run until they are measured
+
+
+@dataclass(frozen=True)
+class _Cloud:
+    sequence: int
+    layer: int
+    states: LayerStates
+
+    @property
+    def where(self) -> str:
+        return f"Layer {self.layer + 1}, sequence {self.sequence + 1}"
+
+
+def measure_profile(
+    model: Any,
+    tokenizer: Any,
+    texts: Iterable[str],
+    *,
+    sequences: int = 8,
+    length: int = 512,
+    points: int = 256,
+    epsilon: float = 1e-4,
+    distinct_tokens: bool = False,
+    seed: int = 0,
+    statistics: Mapping[str, Statistic] | None = None,
+    progress: bool = True,
+) -> Profile:
+    """Measure a live transformers decoder on held-out `texts`, and return what profile.json holds.
+
+    Each of `sequences` sequences of `length` tokens gives one cloud of `points` tokens. `epsilon`
+    is Gromov-Wasserstein's entropic weight, and `distinct_tokens` keeps one token for each id.
+    `statistics` maps names to further functions of (z, h), stored as `work[name]["raw"]`.
+    The model runs on its own device and in its own dtype, and is left as it was found.
+    """
+    settings = Measure(sequences, length, points, epsilon, distinct_tokens, seed)
+    own = dict(statistics or {})
+    for name, function in own.items():
+        check_statistic_name(name)
+        require(callable(function), f"The statistic {name} must be a function of (z, h).")
+    ffn_sites(model)
+    samples = draw_samples(model, tokenizer, texts, settings)
+    own_work = survey_statistics(model, samples, own, progress=progress) if own else {}
+    profile = survey(model, samples, settings, progress=progress)
+    profile["clouds"]["work"] |= {name: {"raw": clouds} for name, clouds in own_work.items()}
+    return cast(Profile, {**profile, **summarise(profile["clouds"])})
+
+
+def survey(
+    model: Any, samples: Sequence[Sample], settings: Measure, *, progress: bool = True
+) -> Profile:
+    """The profile of `model` on sequences that are already drawn."""
+    dimensions, works, norms = [], [], []
+    with _progress_bar(model, samples, progress) as bar, geometry_pool() as pool:
+        # The model and the pool take turns, so that each has all the cores and no more.
+        for clouds in _batches(model, samples):
+            jobs = [_submit(pool, cloud.states, settings.epsilon, bar) for cloud in clouds]
+            for cloud, (dimension, work) in zip(clouds, jobs, strict=True):
+                try:
+                    dimensions.append(dimension.result())
+                    works.append(work.result())
+                except ValueError as error:
+                    raise UserError(f"{cloud.where}: {error}") from error
+                norms.append(np.linalg.norm(cloud.states.z.astype(np.float64), axis=1).mean())
+
+    def by_cloud(values: Iterable[float]) -> list[list[float]]:
+        return np.reshape(list(values), (len(samples), -1)).tolist()
+
+    def by_space(field: str) -> dict[str, list[float]]:
+        return {
+            space: np.mean(by_cloud(getattr(work, field)[space] for work in works), axis=0).tolist()
+            for space in SPACES
+        }
+
+    work_by_cloud = {
+        name: {space: by_cloud(work.values[name][space] for work in works) for space in SPACES}
+        for name in STATISTICS
+    }
+    others = {"dimension": by_cloud(dimensions), "residual_norm": by_cloud(norms)}
+    profile = {
+        "format": FORMAT,
+        "model": model.config.name_or_path or type(model).__name__,
+        "revision": None,
+        "text": None,
+        "settings": hashed_settings(settings) | what_ran(model, samples),
+        **summarise({"work": work_by_cloud, **others}),
+        "gromov": {field: by_space(field) for field in ("converged", "floor_share")},
+    }
+    return cast(Profile, profile)
+
+
+def survey_statistics(
+    model: Any,
+    samples: Sequence[Sample],
+    statistics: Mapping[str, Statistic],
+    *,
+    progress: bool = True,
+) -> dict[str, list[list[float]]]:
+    """The user's own `statistics` on the clouds that `survey` sees, as [name][cloud][layer]."""
+    values: dict[str, list[list[float]]] = {name: [[] for _ in samples] for name in statistics}
+    with _progress_bar(model, samples, progress) as bar:
+        for clouds in _batches(model, samples):
+            for cloud in clouds:
+                for name, function in statistics.items():
+                    values[name][cloud.sequence].append(_apply(name, function, cloud))
+                bar.update()
+    return values
+
+
+def what_ran(model: Any, samples: Sequence[Sample]) -> dict[str, Any]:
+    return {
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "length": len(samples[0].ids),
+        "cloud_sizes": [len(sample.cloud) for sample in samples],
+    }
+
+
+def _progress_bar(model: Any, samples: Sequence[Sample], shown: bool) -> tqdm:
+    clouds = len(samples) * len(ffn_sites(model))
+    return tqdm(total=clouds, desc="Measuring", unit="cloud", disable=not shown)
+
+
+def _batches(model: Any, samples: Sequence[Sample]) -> Iterator[list[_Cloud]]:
+    """The clouds in order, in lists of bounded size. Each list is emptied to make the next."""
+    clouds: list[_Cloud] = []
+    for sequence, sample in enumerate(samples):
+        clouds += (_Cloud(sequence, *layer) for layer in enumerate(capture(model, sample)))
+        held = sum(array.nbytes for cloud in clouds for array in vars(cloud.states).values())
+        if held >= HELD_BYTES or sequence == len(samples) - 1:
+            yield clouds
+            clouds.clear()
+
+
+def _submit(
+    pool: Executor, states: LayerStates, epsilon: float, bar: tqdm
+) -> tuple[Future[float], Future[CloudWork]]:
+    dimension = pool.submit(twonn, states.all_z)
+    work = pool.submit(cloud_work, states.z, states.h, epsilon=epsilon)
+    work.add_done_callback(lambda _: bar.update())
+    return dimension, work
+
+
+def _apply(name: str, function: Statistic, cloud: _Cloud) -> float:
+    # Fresh copies, so a function that works in place changes no other value.
+    z, h = cloud.states.z.astype(np.float64), cloud.states.h.astype(np.float64)
+    try:
+        value: Any = function(z, h)
+    except Exception as error:
+        raise UserError(
+            f"{cloud.where}: the statistic {name} raised {type(error).__name__}: {error}"
+        ) from error
+    if getattr(value, "shape", None) == ():  # a scalar of NumPy's or torch's
+        value = value.item()
+    require(
+        isinstance(value, Real) and 0 <= float(value) < np.inf,
+        f"{cloud.where}: the statistic {name} returned {value!r:.40}. "
+        "It must return one finite, non-negative number.",
+    )
+    return float(value)
