@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from geoalloc.allocation.profile import Profile, read_profile, write_profile
 from geoalloc.config.fields import hashed_settings
@@ -56,6 +56,14 @@ def ensure_profile(config: Config) -> Profile:
     return cast(Profile, profile)
 
 
+def stored_profiles(root: Path) -> list[Profile]:
+    """Every profile under `root`, each with all the statistics ever measured beside it."""
+    return [
+        statistics.merged(read_profile(path), statistics.stored_files(path.parent))
+        for path in sorted(root.glob(f"profiles/*/{PROFILE}"))
+    ]
+
+
 def _fingerprint(config: Config, source: Source) -> str:
     if source.kind == "profile":
         return source.revision
@@ -98,5 +106,5 @@ def _measure(config: Config, source: Source) -> None:
         if missing:
             log.info("Measuring %s in %s.", ", ".join(missing), source.label)
             for name, clouds in survey_statistics(model, samples, functions).items():
-                about: dict[str, Any] = {"name": name, "entry": settings.statistics[name]}
-                statistics.write_statistic(missing[name], clouds, about | what_ran(model, samples))
+                ran = what_ran(model, samples)
+                statistics.write_statistic(missing[name], settings, name, clouds, ran)

@@ -1,6 +1,7 @@
 """The reference model: what `reference.source` names, and how it is loaded."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 _MODEL_FILES = (
     "config.json *.safetensors *.safetensors.index.json pytorch_model*.bin* *.py tokenizer* "
     "special_tokens_map.json added_tokens.json vocab.* merges.txt *.model *.tiktoken"
-).split()
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ def identify(config: Config) -> Source:
             f"reference.source={source} is a file but no profile. For a model, name its folder.",
         )
         return Source("profile", str(path), read_profile(path)["model"], _digest(root, [path]))
-    files = sorted({file for name in _MODEL_FILES for file in path.glob(name) if file.is_file()})
+    files = sorted(
+        {file for name in _MODEL_FILES.split() for file in path.glob(name) if file.is_file()}
+    )
     if runs.is_run(path):
         run = runs.read_run(path)
         require(
@@ -195,6 +198,8 @@ def _architecture(config: Config, source: Source) -> Any:
 def _load(config: Config, source: Source, dtype: Any) -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    # Given pickled weights, transformers would ask a bot on the hub to open a pull request.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     options = _options(config, source)
     if source.kind == "run":
         from geoalloc.model.saving import load_run

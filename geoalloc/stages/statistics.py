@@ -4,6 +4,7 @@ import ast
 import inspect
 import sys
 import sysconfig
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib import import_module, util
@@ -30,9 +31,7 @@ def statistic_files(settings: Measure, folder: Path) -> dict[str, Path]:
             "it, or put that folder on PYTHONPATH.",
         )
         sources = {key: file_digest(path) for key, path in _sources(module).items()}
-        # As text, since JSON has no infinity, and an option may well be one.
-        options = {key: repr(value) for key, value in entry.items()}
-        key = fingerprint({"recipe": RECIPE, "entry": options, "sources": sources})
+        key = fingerprint({"recipe": RECIPE, "entry": _as_text(entry), "sources": sources})
         files[name] = folder / f"statistic-{key}.json"
     return files
 
@@ -53,7 +52,23 @@ def load_statistic(settings: Measure, name: str) -> Callable[..., float]:
     return partial(function, **options)
 
 
-def write_statistic(path: Path, clouds: list[list[float]], about: Mapping[str, Any]) -> None:
+def stored_files(folder: Path) -> dict[str, Path]:
+    """The statistics in `folder`, by name. Versions of one name get their fingerprints added."""
+    names = {
+        path: read_json(path, format=FORMAT)["name"]
+        for path in sorted(folder.glob("statistic-*.json"))
+    }
+    versions = Counter(names.values())
+    return {
+        name if versions[name] == 1 else path.stem.replace("statistic", name): path
+        for path, name in names.items()
+    }
+
+
+def write_statistic(
+    path: Path, settings: Measure, name: str, clouds: list[list[float]], ran: Mapping[str, Any]
+) -> None:
+    about = {"name": name, "entry": _as_text(settings.statistics[name]), "settings": ran}
     write_json(path, {**about, "clouds": clouds}, format=FORMAT)
 
 
@@ -64,6 +79,11 @@ def merged(profile: Profile, files: Mapping[str, Path]) -> Profile:
     own = {name: {"raw": read_json(path, format=FORMAT)["clouds"]} for name, path in files.items()}
     clouds = profile["clouds"] | {"work": profile["clouds"]["work"] | own}
     return cast(Profile, {**profile, **summarise(clouds)})
+
+
+def _as_text(entry: Mapping[str, Any]) -> dict[str, str]:
+    """Our files hold no infinity, and an option may well be one."""
+    return {key: repr(value) for key, value in entry.items()}
 
 
 def _source_file(module: str) -> Path | None:

@@ -1,0 +1,6 @@
+# @package _global_
+measure:
+  statistics:
+    turnover:
+      _target_: examples.neighbours.turnover
+      k: 10

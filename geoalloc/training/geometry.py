@@ -1,0 +1,167 @@
+"""A Lightning callback that follows a model's geometry while it trains."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from transformers import PreTrainedModel
+
+from geoalloc.allocation.profile import Profile, write_profile
+from geoalloc.config.fields import at_least
+from geoalloc.config.measure import Measure
+from geoalloc.errors import UserError, require
+from geoalloc.probes.sequences import Sample, draw_samples
+from geoalloc.probes.sites import ffn_sites
+from geoalloc.probes.survey import survey
+
+log = logging.getLogger(__name__)
+
+Curves = dict[str, list[float]]  # by name, such as topo_hyper, a value for each layer
+
+CHART_CURVES = 8  # measurements in one chart at most, spread evenly from the first to the latest
+
+
+class GeometryCallback(Callback):
+    """Measure the model every `every_n_steps` optimizer steps, and at the end of training.
+
+    The same sequences of the held-out `texts` serve every measurement. Each is written as a
+    profile to `folder/geometry/step-N.json`, and logged to any `WandbLogger`. `folder` defaults to
+    the trainer's log folder, and `model` to the one transformers model in the LightningModule.
+    The other options are those of `measure_profile`. Training computes exactly what it would
+    without the callback.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        texts: Iterable[str],
+        *,
+        every_n_steps: int,
+        folder: str | Path | None = None,
+        model: Any = None,
+        sequences: int = 8,
+        length: int = 512,
+        points: int = 256,
+        epsilon: float = 1e-4,
+        distinct_tokens: bool = False,
+        seed: int = 0,
+    ) -> None:
+        at_least("every_n_steps", every_n_steps, 1)
+        self._settings = Measure(sequences, length, points, epsilon, distinct_tokens, seed)
+        self._tokenizer = tokenizer
+        self._texts = [texts] if isinstance(texts, str) else list(texts)
+        self._every = every_n_steps
+        self._folder = folder
+        self._model = model
+        self._samples: list[Sample] = []
+        self._history: dict[int, Curves] = {}
+        self._last_tried = 0
+        self._failed: set[int] = set()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format": 1, "history": dict(self._history)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._history = dict(state_dict["history"])
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Every rank comes here: they then fail together, and `log_dir` is a collective call.
+        require(
+            not isinstance(
+                trainer.strategy, FSDPStrategy | DeepSpeedStrategy | ModelParallelStrategy
+            ),
+            "GeometryCallback needs the whole model on one rank. Use a single device or DDP.",
+        )
+        folder = self._folder or trainer.log_dir or trainer.default_root_dir
+        self._destination = Path(folder) / "geometry"
+        self._measured = _find_model(pl_module) if self._model is None else self._model
+        ffn_sites(self._measured)
+        self._samples = draw_samples(self._measured, self._tokenizer, self._texts, self._settings)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        start = self._last_tried = trainer.global_step
+        self._history = {step: curves for step, curves in self._history.items() if step <= start}
+        self._failed.clear()
+        # A checkpoint can be written just before the measurement of its own step.
+        if start and start % self._every == 0:
+            self._measure(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        # `global_step` stands still while gradients accumulate, and skips with several optimizers.
+        if trainer.global_step // self._every > self._last_tried // self._every:
+            self._measure(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._measure(trainer)
+
+    def _measure(self, trainer: Trainer) -> None:
+        step = self._last_tried = trainer.global_step
+        if not trainer.is_global_zero or step in self._history or step in self._failed:
+            return
+        try:
+            profile = survey(self._measured, self._samples, self._settings, progress=False)
+        except UserError as error:
+            self._failed.add(step)
+            log.warning("No geometry at step %d, and training goes on. %s", step, error)
+            return
+        curves = self._history[step] = _curves(profile)
+        first = min(self._history)
+        drift = {name: _drift(self._history[first][name], curve) for name, curve in curves.items()}
+        profile["model"] += f" at step {step}"
+        extras = {"step": step, "drift": drift, "drift_since": first}
+        write_profile(self._destination / f"step-{step}.json", cast(Profile, {**profile, **extras}))
+        for logger in trainer.loggers:
+            if isinstance(logger, WandbLogger):
+                logger.log_metrics(_wandb_metrics(self._history, drift), step=step)
+
+
+def _find_model(module: LightningModule) -> Any:
+    models = {name: m for name, m in module.named_modules() if isinstance(m, PreTrainedModel)}
+    outermost = [
+        name for name in models if not any(name.startswith(f"{other}.") for other in models)
+    ]
+    require(
+        len(outermost) == 1,
+        f"{type(module).__name__} holds {len(outermost)} transformers models {outermost}. "
+        "Pass the one to measure as GeometryCallback(..., model=).",
+    )
+    return models[outermost[0]]
+
+
+def _curves(profile: Profile) -> Curves:
+    work = {
+        f"{statistic}_{space}": curve
+        for statistic, spaces in profile["work"].items()
+        for space, curve in spaces.items()
+    }
+    return work | {"dimension": profile["dimension"], "residual_norm": profile["residual_norm"]}
+
+
+def _drift(first: list[float], now: list[float]) -> float:
+    """How far a curve's shape has moved: the RMS difference over layers, each at unit mean."""
+    before, after = (np.asarray(curve) / (np.mean(curve) or 1.0) for curve in (first, now))
+    return float(np.sqrt(np.mean((after - before) ** 2)))
+
+
+def _wandb_metrics(history: Mapping[int, Curves], drift: Mapping[str, float]) -> dict[str, Any]:
+    import wandb
+
+    steps = sorted(history)
+    shown = [steps[i] for i in np.unique(np.linspace(0, len(steps) - 1, CHART_CURVES, dtype=int))]
+    metrics: dict[str, Any] = {}
+    for name, curve in history[steps[-1]].items():
+        metrics[f"geometry_mean/{name}"] = float(np.mean(curve))
+        metrics[f"geometry_drift/{name}"] = drift[name]
+        metrics[f"geometry/{name}"] = wandb.plot.line_series(
+            xs=[layer / len(curve) for layer in range(1, len(curve) + 1)],
+            ys=[history[step][name] for step in shown],
+            keys=[f"step {step}" for step in shown],
+            title=name,
+            xname="relative depth",
+        )
+    return metrics
