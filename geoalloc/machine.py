@@ -1,8 +1,17 @@
 """What this process may use, and for how long."""
 
 import os
+import signal
 import threading
 import time
+
+# Slurm warns of its time limit with SIGUSR1 (launch/sweep.sbatch) or SIGUSR2 (submitit).
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def is_leader() -> bool:
+    """False in the extra processes that Lightning starts for DDP."""
+    return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def cores() -> int:

@@ -3,7 +3,7 @@
 import csv
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict, cast
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 from geoalloc.errors import require
 from geoalloc.store import read_json
@@ -11,6 +11,7 @@ from geoalloc.store import read_json
 FORMAT = 1
 
 RUN = "run.json"
+SETTINGS = "config.yaml"
 RESULT = "result.json"
 METRICS = "metrics.csv"
 CHECKPOINT = "checkpoint.ckpt"
@@ -45,7 +46,10 @@ class Result(Identity):
     hardware: str
     git_commit: str | None
     versions: dict[str, str]
-    seconds: float
+    seconds: float  # in training steps
+    weights_sha256: NotRequired[str | None]
+    compiled: NotRequired[bool]
+    tokens_per_second: NotRequired[float]
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,10 @@ class Run:
                 {key: float(cell) if cell else None for key, cell in row.items()}
                 for row in csv.DictReader(file)
             ]
+
+
+def seed_folder_name(seed: int, replicate: int) -> str:
+    return f"seed{seed}-replicate{replicate}" if replicate else f"seed{seed}"
 
 
 def is_run(folder: Path) -> bool:

@@ -36,6 +36,8 @@ class Verb:
     about: str | None
     # Does one job. What it returns, if anything, is the job's status in a sweep's summary.
     job: Callable[[Any], str | None] | None = None
+    # Stands in for `job` under -m.
+    sweep_job: Callable[[Any], str | None] | None = None
     # Or takes all the jobs of a sweep in one call, in this process, with or without -m.
     all_jobs: Callable[[list[Any]], None] | None = None
     # Stands in for the jobs under dry_run=true.
@@ -99,17 +101,18 @@ def _describe(error: Exception, verb: Verb) -> str:
 
 
 def _run_job(verb: Verb, composed: DictConfig) -> None:
-    assert verb.job is not None
     log_to_terminal()
     settings = HydraConfig.get()
     folder = Path(settings.runtime.output_dir)
     in_sweep = settings.mode == RunMode.MULTIRUN
+    job = (in_sweep and verb.sweep_job) or verb.job
+    assert job is not None
     status, detail = sweep.STOPPED, ""
     with log_to_file(folder / f"{verb.name}.log"):
         try:
             if in_sweep:
                 log.info("\nJob %d: %s", settings.job.num + 1, " ".join(settings.overrides.task))
-            status = verb.job(checked(composed, verb.schema)) or "done"
+            status = job(checked(composed, verb.schema)) or "done"
         except Exception as error:
             status, detail = sweep.FAILED, _describe(error, verb)
             if not in_sweep:

@@ -34,7 +34,7 @@ class Size:
         positive("size.norm_eps", self.norm_eps)
         require(
             self.hidden % (2 * self.heads) == 0,
-            f"size.hidden={self.hidden} must split into size.heads={self.heads} heads of even size.",
+            f"size.hidden={self.hidden} must split into {self.heads} heads of even size.",
         )
         require(
             self.width % self.multiple == 0,
@@ -45,3 +45,9 @@ class Size:
         """Tied embedding, final norm, and per layer: attention, two norms and a gated FFN."""
         per_layer = 4 * self.hidden + 2
         return self.hidden * (self.vocab + 1 + self.layers * per_layer + 3 * sum(widths))
+
+    @property
+    def flops_per_token(self) -> int:
+        """Of a forward and backward pass: the matrix products, with attention counted as causal."""
+        per_layer = 4 * self.hidden + 3 * self.width + self.context
+        return 6 * self.hidden * (self.vocab + self.layers * per_layer)

@@ -1,0 +1,28 @@
+"""Initial weights that all rules share within a seed."""
+
+import hashlib
+import math
+
+import numpy as np
+import torch
+
+_INTO_RESIDUAL = ("o_proj.weight", "down_proj.weight")
+
+
+@torch.no_grad()
+def initialise(model: torch.nn.Module, layers: int, seed: int, std: float) -> None:
+    """Fill each tensor from its own stream, keyed by `seed` and the tensor's name.
+
+    FFN tensors are drawn neuron by neuron, so neuron j gets the same weights at any width.
+    """
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            weight.fill_(1.0)
+            continue
+        by_neuron = weight.T if name.endswith("down_proj.weight") else weight
+        key = hashlib.sha256(f"{seed}/{name}".encode()).digest()
+        # NumPy draws one value after another. torch's bits vary with the length and the CPU.
+        stream = np.random.Generator(np.random.PCG64(int.from_bytes(key, "big")))
+        values = stream.standard_normal(tuple(by_neuron.shape), dtype=np.float32)
+        scale = std / math.sqrt(2 * layers) if name.endswith(_INTO_RESIDUAL) else std
+        by_neuron.copy_(torch.from_numpy(values).mul_(scale))

@@ -1,0 +1,84 @@
+"""Next-token cross-entropy, a few rows of logits at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from geoalloc.model.decoder import hidden_states, run_block
+
+# A CPU wants a chunk that stays in cache; a GPU wants one that fills a matrix product.
+_CHUNK_ROWS = {"cpu": 512, "cuda": 2048}
+
+
+def loss_and_slope(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's cross-entropy, and its gradient in the logits: softmax minus one-hot."""
+    log_p = logits.log_softmax(dim=-1, dtype=torch.float32)
+    losses = -log_p.gather(1, targets[:, None])[:, 0]
+    slope = log_p.exp_()
+    if torch.compiler.is_compiling():
+        # A comparison fuses into the softmax kernel. A scatter would store float32 first.
+        is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+        slope = torch.where(is_target, slope - 1, slope)
+    else:
+        slope.scatter_(1, targets[:, None], slope.gather(1, targets[:, None]) - 1)
+    return losses, slope.to(logits.dtype)
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradients while its logits exist, so none is kept or recomputed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, weight: Tensor, targets: Tensor, softmax: Any, train: bool
+    ) -> Tensor:
+        device = states.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        cast_states, cast_weight = states.to(dtype), weight.to(dtype)
+        total = states.new_zeros((), dtype=torch.float64)
+        if train:
+            by_states, by_weight = torch.empty_like(states), torch.zeros_like(weight)
+            ctx.save_for_backward(by_states, by_weight)
+        for start in range(0, len(states), _CHUNK_ROWS[device]):
+            rows = slice(start, start + _CHUNK_ROWS[device])
+            losses, slope = softmax(cast_states[rows] @ cast_weight.T, targets[rows])
+            total += losses.sum(dtype=torch.float64)
+            if train:
+                by_states[rows] = slope @ cast_weight
+                if dtype is None:
+                    by_weight.addmm_(slope.T, cast_states[rows])
+                else:
+                    by_weight += slope.T @ cast_states[rows]
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        by_states, by_weight = ctx.saved_tensors
+        return by_states * scale, by_weight * scale, None, None, None
+
+
+class SummedLoss:
+    """The float64 sum of the losses of `rows[:, 1:]`, each predicted from the tokens before."""
+
+    def __init__(self, *, compile: bool = False, backend: Any = "inductor") -> None:
+        self._block: Callable[..., Any] = run_block
+        self._softmax: Callable[..., Any] = loss_and_slope
+        if compile:
+            # Each distinct width and microbatch is one graph. Past its default limit of 8,
+            # torch would run the other layers eagerly and say next to nothing.
+            torch._dynamo.config.recompile_limit = 1024
+            torch._dynamo.config.accumulated_recompile_limit = 1024
+            torch._dynamo.config.optimize_ddp = False  # a block is smaller than its splits
+            # The embedding stays eager: compiled, its backward adds in no fixed order.
+            self._block, self._softmax = (
+                torch.compile(part, backend=backend, fullgraph=True, dynamic=False)
+                for part in (run_block, loss_and_slope)
+            )
+
+    def __call__(self, model: Any, rows: Tensor) -> Tensor:
+        states = hidden_states(model, rows[:, :-1], self._block).flatten(0, 1)
+        targets = rows[:, 1:].flatten()
+        return _ChunkedCrossEntropy.apply(
+            states, model.lm_head.weight, targets, self._softmax, torch.is_grad_enabled()
+        )

@@ -1,0 +1,11 @@
+"""Build the token files and profiles that a run or an experiment needs, so that it runs offline.
+
+geoalloc prepare data=files data.path=corpus/ size=small
+geoalloc prepare experiment=paper_440m
+"""
+
+from geoalloc.cli.app import Verb, run
+from geoalloc.stages.prepare import prepare
+
+if __name__ == "__main__":
+    run(Verb("prepare", __doc__, all_jobs=prepare))

@@ -1,0 +1,113 @@
+"""Run a job in a fresh process, so that its memory, compiled code and crashes stay its own."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from geoalloc.config.root import Config
+from geoalloc.errors import Stopped, UserError
+from geoalloc.logs import current_log_file, log_failure, log_to_file, log_to_terminal
+from geoalloc.machine import STOP_SIGNALS, exit_with_parent, is_leader
+
+log = logging.getLogger("geoalloc.stages.isolation")  # __name__ is __main__ in the worker
+
+# Lightning would take these, left by an outer launcher, to mean that the ranks already exist.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE")
+
+
+def run_isolated(function: Callable[..., Any], config: Config, *arguments: Any) -> Any:
+    """`function(config, *arguments)` in a new process. The rest travels as JSON, both ways.
+
+    A stop signal is passed on. Once the worker has saved and left, `Stopped` is raised.
+    """
+    with tempfile.TemporaryDirectory(prefix="geoalloc-") as scratch:
+        request = {
+            "function": [function.__module__, function.__name__],
+            "config": asdict(config),
+            "arguments": arguments,
+            "log": current_log_file() or os.devnull,
+            "parent": os.getpid(),
+        }
+        Path(scratch, "request.json").write_text(json.dumps(request))
+        code = _supervise([sys.executable, "-m", "geoalloc.stages.isolation", scratch])
+        replies = [json.loads(path.read_text()) for path in sorted(Path(scratch).glob("reply-*"))]
+    for reply in replies:
+        if "error" in reply:
+            raise UserError(reply["error"])
+    for number in STOP_SIGNALS:
+        if code in (-number, 128 + number):
+            raise Stopped(number)
+    if code == -signal.SIGKILL:
+        raise UserError(
+            "The job was killed (SIGKILL), most likely for using too much memory. Lower "
+            "train.microbatch and run the command again."
+        )
+    if code != 0 or not replies:
+        raise UserError(f"The job's process ended with status {code}.")
+    return replies[0]["value"]
+
+
+def _supervise(command: list[str]) -> int:
+    received: list[int] = []
+    worker: subprocess.Popen[bytes] | None = None
+
+    def relay(number: int, frame: Any) -> None:
+        impatient = number == signal.SIGINT and number in received
+        received.append(number)
+        if worker is not None:
+            worker.send_signal(signal.SIGKILL if impatient else number)
+
+    previous = {number: signal.signal(number, relay) for number in STOP_SIGNALS}
+    try:
+        environment = {k: v for k, v in os.environ.items() if k not in _RANK_VARIABLES}
+        worker = subprocess.Popen(command, env=environment)
+        if received:
+            worker.terminate()
+        code = worker.wait()
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    for number in dict.fromkeys(received):
+        # submitit requeues from its handler, which must wait until the checkpoint is safe.
+        if callable(handler := previous[signal.Signals(number)]):
+            handler(number, None)
+    if received:
+        raise Stopped(received[0])
+    return code
+
+
+def _work(scratch: Path) -> int:
+    request = json.loads((scratch / "request.json").read_text())
+    exit_with_parent(request["parent"] if is_leader() else os.getppid())
+    log_to_terminal()
+    if not is_leader():
+        logging.getLogger("geoalloc").setLevel(logging.ERROR)
+    reply = scratch / f"reply-{os.environ.get('LOCAL_RANK', 0)}.json"
+    with log_to_file(Path(request["log"])):
+        try:
+            module, name = request["function"]
+            config = OmegaConf.to_object(OmegaConf.merge(Config, request["config"]))
+            value = getattr(import_module(module), name)(config, *request["arguments"])
+        except (KeyboardInterrupt, Stopped) as stop:
+            # Lightning kills the first rank, saving or not, if another exits with a failure.
+            return int(getattr(stop, "code", 128 + signal.SIGINT)) if is_leader() else 0
+        except Exception as error:
+            reply.write_text(json.dumps({"error": log_failure(error)}))
+            return 1
+    reply.write_text(json.dumps({"value": value}))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(_work(Path(sys.argv[1])))

@@ -1,0 +1,111 @@
+"""What a run will use on this machine: device, precision, threads and compiler."""
+
+import os
+import platform
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from geoalloc.config.root import Config
+from geoalloc.config.trainer import asked_precision
+from geoalloc.errors import require
+from geoalloc.machine import cores
+
+# Compiling costs a CPU about a minute and saves it about a tenth, so it pays from some ten
+# minutes of work on a few cores.
+_CPU_FLOPS_WORTH_COMPILING = 5e13
+
+
+@dataclass(frozen=True)
+class Hardware:
+    accelerator: str  # cpu or cuda
+    devices: int | list[int]
+    precision: str
+    threads: int  # for each process
+    compile: bool
+
+    @property
+    def processes(self) -> int:
+        return self.devices if isinstance(self.devices, int) else len(self.devices)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16-mixed" else torch.float32
+
+    @property
+    def name(self) -> str:
+        first = 0 if isinstance(self.devices, int) else self.devices[0]
+        if self.accelerator == "cuda":
+            device = torch.cuda.get_device_name(first)
+        else:
+            device = f"{_processor()}, {self.threads} thread{'s' * (self.threads > 1)}"
+        return device if self.processes == 1 else f"{self.processes} x {device}"
+
+    def activate(self) -> None:
+        torch.set_num_threads(self.threads)
+        if self.accelerator == "cuda":
+            torch.cuda.empty_cache()  # a reference model may just have been measured
+            # Whoever asks for 32-true gets it; under autocast few float32 products remain.
+            torch.set_float32_matmul_precision("high" if self.dtype.itemsize == 2 else "highest")
+
+
+def choose_hardware(config: Config) -> Hardware:
+    asked = config.trainer["accelerator"]
+    gpus = 0 if asked == "cpu" else torch.cuda.device_count() * torch.cuda.is_available()
+    require(
+        gpus or asked in ("auto", "cpu"),
+        f"trainer.accelerator={asked}, but torch {torch.__version__} finds no CUDA GPU.",
+    )
+    require(
+        gpus or asked == "cpu" or not config.size.needs_gpu,
+        f"size={config.size.name} needs a GPU, and torch {torch.__version__} finds none. Try "
+        "launch/quickstart.sh (size=tiny data=sample), or insist with trainer.accelerator=cpu.",
+    )
+    devices = config.trainer["devices"]
+    if devices in ("auto", -1):
+        devices = gpus or 1
+    indices = range(devices) if isinstance(devices, int) else devices
+    require(
+        all(0 <= index < gpus for index in indices) if gpus else isinstance(devices, int),
+        f"trainer.devices={devices} does not fit this machine, which has {gpus} usable GPUs.",
+    )
+    require(
+        len(indices) <= config.train.batch_size,
+        f"train.batch_size={config.train.batch_size} cannot be split over {len(indices)} devices.",
+    )
+    # Older cards only emulate bfloat16, slowly; float32 is right on all of them.
+    has_bf16 = gpus and all(torch.cuda.get_device_capability(index)[0] >= 8 for index in indices)
+    precision = asked_precision(config.trainer)
+    require(
+        precision != "bf16-mixed" or has_bf16 or not gpus,
+        "This GPU has no bfloat16. Use trainer.precision=auto or 32-true.",
+    )
+    if precision == "auto":
+        precision = "bf16-mixed" if has_bf16 else "32-true"
+    return Hardware(
+        accelerator="cuda" if gpus else "cpu",
+        devices=devices,
+        precision=precision,
+        threads=max(1, min(torch.get_num_threads(), cores()) // len(indices)),
+        compile=_should_compile(config, indices[0] if gpus else None),
+    )
+
+
+def _should_compile(config: Config, gpu: int | None) -> bool:
+    if config.train.compile is not None:
+        return config.train.compile
+    if gpu is not None:
+        # Triton needs Volta or newer, and a C compiler for its launchers.
+        has_compiler = shutil.which(os.environ.get("CC", "gcc"))
+        return bool(has_compiler) and torch.cuda.get_device_capability(gpu)[0] >= 7
+    worthwhile = config.size.flops_per_token * config.budget >= _CPU_FLOPS_WORTH_COMPILING
+    return worthwhile and bool(shutil.which(os.environ.get("CXX", "g++")))
+
+
+def _processor() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())

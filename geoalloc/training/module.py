@@ -1,0 +1,156 @@
+"""The LightningModule. One Lightning batch is one optimizer step, split into microbatches."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import lightning
+import numpy as np
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from geoalloc.config.train import Train
+from geoalloc.errors import UserError
+from geoalloc.model.loss import SummedLoss
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def learning_rate(step: int, steps: int, train: Train) -> float:
+    """The rate of step 1…`steps`: a linear rise to the peak, then a cosine fall to the end."""
+    warmup = round(train.warmup * steps)
+    if step <= warmup:
+        return train.lr * step / warmup
+    fall = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+    return train.lr * (train.final_lr + (1 - train.final_lr) * fall)
+
+
+class LossPerToken(Metric):
+    """A float64 token-weighted mean over all processes. A NaN stays a NaN."""
+
+    loss: Tensor
+    tokens: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.add_state("loss", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("tokens", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, summed_loss: Tensor, tokens: int) -> None:
+        self.loss += summed_loss
+        self.tokens += tokens
+
+    def compute(self) -> Tensor:
+        return self.loss / self.tokens
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+class PairedTraining(lightning.LightningModule):
+    def __init__(self, model: Any, settings: Train, steps: int, *, compile: bool) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.model = model
+        self.settings = settings
+        self.steps = steps
+        self.microbatch = min(settings.microbatch, settings.batch_size)
+        self.training_loss = SummedLoss(compile=compile)
+        # Eager, so that the endpoint is computed the same way however the run was trained.
+        self.validation_loss = SummedLoss()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        weights = list(self.model.parameters())
+        return torch.optim.AdamW(
+            [
+                {"params": [weight for weight in weights if weight.ndim > 1]},
+                {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0},
+            ],
+            lr=self.settings.lr,
+            betas=(self.settings.beta1, self.settings.beta2),
+            weight_decay=self.settings.weight_decay,
+            fused=True,
+        )
+
+    def training_step(self, rows: Tensor) -> dict[str, Any]:
+        """One optimizer step on this process's share of the batch. It never waits for the GPU."""
+        optimizer: Any = self.optimizers()
+        lr = learning_rate(self.global_step + 1, self.steps, self.settings)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        loss = self._within_memory(lambda: self._accumulate(rows))
+        try:
+            norm = torch.nn.utils.clip_grad_norm_(self.parameters(), self.settings.clip)
+            optimizer.step()
+        except RuntimeError as error:
+            if _is_out_of_memory(error):
+                raise UserError(
+                    "Out of memory for the optimizer's state, which no microbatch changes. "
+                    "Free the device, or choose a smaller size."
+                ) from error
+            raise
+        self.zero_grad()
+        return {"loss": self.trainer.strategy.reduce(loss), "grad_norm": norm, "lr": lr}
+
+    def _accumulate(self, rows: Tensor) -> Tensor:
+        # DDP averages over processes, whose shares of the batch may differ in size.
+        scale = self.trainer.world_size / (self.settings.batch_size * (rows.shape[1] - 1))
+        strategy: Any = self.trainer.strategy
+        parts = rows.split(self.microbatch)
+        total = torch.zeros((), dtype=torch.float64, device=rows.device)
+        for part in parts:
+            defer = self.trainer.world_size > 1 and part is not parts[-1]
+            with strategy.block_backward_sync() if defer else nullcontext():
+                loss = self.training_loss(self.model, part) * scale
+                # Lightning wraps the whole step in autocast, which is for forward passes only.
+                with torch.autocast(rows.device.type, enabled=False):
+                    self.manual_backward(loss)
+            total += loss.detach()
+        return total
+
+    @torch.no_grad()
+    def evaluate(self, rows: np.ndarray) -> float:
+        """The mean loss of `rows`. Processes split them, and no row is padded or repeated."""
+        own = rows[self.global_rank :: self.trainer.world_size]
+
+        def run() -> float:
+            mean = LossPerToken().to(self.device)
+            mean.update(torch.zeros((), device=self.device), 0)  # this process may have no rows
+            for start in range(0, len(own), self.microbatch):
+                part = torch.from_numpy(own[start : start + self.microbatch].astype(np.int64))
+                with self.trainer.precision_plugin.val_step_context():
+                    loss = self.validation_loss(self.model, part.to(self.device))
+                mean.update(loss, part[:, 1:].numel())
+            return float(mean.compute())
+
+        return self._within_memory(run)
+
+    def _within_memory(self, work: Callable[[], T]) -> T:
+        """Do `work`, from its start again at half the microbatch whenever memory runs out."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if not _is_out_of_memory(error):
+                    raise
+                if self.trainer.world_size > 1 and self.microbatch > 1:
+                    raise UserError(
+                        "Out of memory, which DDP cannot recover from. Run the command again "
+                        f"with train.microbatch={self.microbatch // 2}; it resumes."
+                    ) from error
+                if self.microbatch == 1:
+                    raise UserError(
+                        "Out of memory at train.microbatch=1. Free the device, use one with "
+                        "more memory, or choose a smaller size."
+                    ) from error
+            # Only here, outside the handler, are the failed pass's activations released.
+            self.zero_grad()
+            torch.cuda.empty_cache()
+            self.microbatch //= 2
+            log.warning("Out of memory: going on at microbatch %d.", self.microbatch)

@@ -1,0 +1,155 @@
+"""The callback that validates, and writes each step to metrics.csv, W&B and the screen."""
+
+import csv
+import io
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import lightning
+import numpy as np
+from tqdm import tqdm
+
+from geoalloc.config.root import Config
+from geoalloc.store import write_text
+from geoalloc.training.hardware import Hardware
+from geoalloc.training.throughput import matmul_peak, speed_figures
+
+COLUMNS = (
+    "step",
+    "tokens",
+    "train_loss",
+    "val_loss",
+    "final_val_loss",
+    "lr",
+    "grad_norm",
+    "tokens_per_second",
+    "share_of_peak",
+    "peak_memory_gib",
+    "run_hours",
+)
+_MUST_BE_FINITE = ("train_loss", "grad_norm", "val_loss", "final_val_loss")
+
+Row = dict[str, float]
+
+
+def check_rows(validation: np.ndarray) -> np.ndarray:
+    """What checks during training read: every tenth window, or more to make 64 of them."""
+    return validation[:: min(10, max(1, len(validation) // 64))]
+
+
+def _csv(rows: list[Row], *, header: bool) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
+    if header:
+        writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+class Record(lightning.Callback):
+    """Its rows travel in the checkpoint, so metrics.csv is whole after any resume.
+
+    Validation runs from here and not from Lightning's loop, which is not sure to run at the
+    last step, nor exactly once at the step where a run resumes.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        hardware: Hardware,
+        validation: np.ndarray,
+        path: Path,
+        origin: dict[str, Any],
+    ) -> None:
+        self.config = config
+        self.hardware = hardware
+        self.validation = validation
+        self.path = path
+        self.origin = origin
+        self.origins: list[dict[str, Any]] = []  # one for each stretch between resumes
+        self.rows: list[Row] = []
+        self.every = config.train.val_every or math.ceil(config.steps / 10)
+        self.bar: Any = None
+
+    @property
+    def diverged(self) -> bool:
+        last = self.rows[-1] if self.rows else {}
+        return not all(math.isfinite(last.get(column, 0)) for column in _MUST_BE_FINITE)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows": self.rows, "origins": self.origins}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.rows, self.origins = state_dict["rows"], state_dict["origins"]
+
+    def on_fit_start(self, trainer: lightning.Trainer, module: Any) -> None:
+        if trainer.is_global_zero:
+            write_text(self.path, _csv(self.rows, header=True))
+
+    def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
+        self.origins.append(self.origin)
+        self.peak = matmul_peak(module.device, self.hardware.dtype) * trainer.world_size
+        shown = trainer.is_global_zero and self.config.trainer.get("enable_progress_bar", True)
+        self.bar = tqdm(
+            desc="Training",
+            unit="step",
+            initial=trainer.global_step,
+            total=self.config.steps,
+            disable=not shown,
+            mininterval=0.5 if sys.stderr.isatty() else 30,
+            dynamic_ncols=True,
+        )
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.started = time.perf_counter()
+
+    def on_train_batch_end(
+        self, trainer: lightning.Trainer, module: Any, outputs: Any, *_: Any
+    ) -> None:
+        step = trainer.global_step
+        row: Row = {
+            "step": step,
+            "tokens": step * self.config.tokens_per_step,
+            "train_loss": float(outputs["loss"]),  # the one wait for the GPU, between steps
+            "lr": outputs["lr"],
+            "grad_norm": float(outputs["grad_norm"]),
+        }
+        row |= speed_figures(
+            self.config, time.perf_counter() - self.started, self.peak, module.device
+        )
+        self.rows.append(row)
+        is_last = step == self.config.steps
+        if (is_last or step % self.every == 0) and not self.diverged:
+            checked = check_rows(self.validation)
+            row["val_loss"] = module.evaluate(checked)
+            if is_last:
+                is_all = len(checked) == len(self.validation)
+                final = row["val_loss"] if is_all else module.evaluate(self.validation)
+                row["final_val_loss"] = final
+        if self.diverged:
+            trainer.should_stop = True
+        if trainer.is_global_zero:
+            self._write(trainer, row)
+
+    def _write(self, trainer: lightning.Trainer, row: Row) -> None:
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.write(_csv([row], header=False))
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from error
+        if "val_loss" in row or row["step"] % trainer.log_every_n_steps == 0:
+            for logger in trainer.loggers:
+                logger.log_metrics(row, step=int(row["step"]))
+        self.bar.set_postfix_str(
+            f"loss {row['train_loss']:.3f}, {row['tokens_per_second']:,.0f} tokens/s", refresh=False
+        )
+        self.bar.update()
+
+    def teardown(self, *_: Any, **__: Any) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+    on_exception = teardown

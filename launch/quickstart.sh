@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Measures GPT-2, trains three rules on three seeds at a toy size, and prints the paired table.
+# It needs no GPU and no account. Arguments are passed on, for example root=/tmp/quickstart.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+
+sweep_and_report seed=0,1,2 allocation=uniform,cosine,topo_hyper size=tiny data=sample "$@"

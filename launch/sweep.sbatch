@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# A whole sweep in one Slurm allocation, which requeues itself at the time limit. From the checkout:
+#   .venv/bin/geoalloc prepare experiment=paper_440m     # where there is a network
+#   sbatch launch/sweep.sbatch experiment=paper_440m
+#SBATCH --job-name=geoalloc
+#SBATCH --nodes=1
+#SBATCH --ntasks=1
+#SBATCH --gpus-per-node=1
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=48G
+#SBATCH --time=24:00:00
+#SBATCH --requeue
+#SBATCH --signal=B:USR1@300
+#SBATCH --open-mode=append
+set -uo pipefail
+python="${GEOALLOC_PYTHON:-.venv/bin/python}"
+
+"$python" -m geoalloc.train --multirun "$@" &
+sweep=$!
+warned=false
+trap 'warned=true; kill -USR1 "$sweep"' USR1
+trap 'kill -TERM "$sweep"' TERM INT
+
+# A trapped signal ends `wait` at once, while the run is still saving.
+until
+  wait "$sweep"
+  status=$?
+  ! kill -0 "$sweep" 2>/dev/null
+do :; done
+
+if "$warned" && [ "$status" -gt 1 ]; then
+  scontrol requeue "$SLURM_JOB_ID"
+elif [ "$status" -le 1 ]; then
+  root=outputs
+  for argument in "$@"; do
+    case "$argument" in root=*) root="${argument#root=}" ;; esac
+  done
+  "$python" -m geoalloc.report "root=$root" || status=1
+fi
+exit "$status"
