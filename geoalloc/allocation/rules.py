@@ -54,8 +54,10 @@ def _tapered(rule: Allocation, budget: Budget) -> np.ndarray:
 
 def measured_widths(rule: Allocation, budget: Budget, profile: Profile) -> list[int]:
     """The widths of a rule that reads a profile."""
-    layer_values(f"The dimension of {profile['model']}", profile["dimension"], above_zero=True)
-    return widths_from_curves(rule, budget, *curves(rule, profile)).tolist()
+    work, dimension = curves(rule, profile)
+    layer_values(f"The {rule.statistic} work of {profile['model']}", work)
+    layer_values(f"The dimension of {profile['model']}", dimension, above_zero=True)
+    return widths_from_curves(rule, budget, work, dimension).tolist()
 
 
 def curves(rule: Allocation, source: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:

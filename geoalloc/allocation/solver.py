@@ -1,6 +1,7 @@
 """Lemma 1: the widths that minimise Σ c w^(-a) within a budget."""
 
 import math
+from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,8 +22,12 @@ def optimal_widths(c: ArrayLike, a: ArrayLike, budget: float, floor: float) -> n
         exponents.shape == costs.shape,
         f"a must be one number or {costs.size}, as many as c, not {exponents.size}.",
     )
-    require(math.isfinite(budget) and budget > 0, f"budget must be above 0, not {budget}.")
-    require(math.isfinite(floor) and floor >= 0, f"floor must be at least 0, not {floor}.")
+    for name, value in (("budget", budget), ("floor", floor)):
+        require(
+            isinstance(value, Real) and 0 <= float(value) < math.inf,
+            f"{name} must be a finite, non-negative number, not {value!r}.",
+        )
+    require(budget > 0, "budget must be above 0.")
     require(
         # 3 × 0.1 exceeds 0.3 in floating point.
         costs.size * floor <= budget * (1 + 1e-12),

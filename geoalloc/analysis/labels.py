@@ -15,5 +15,13 @@ def differences(names: Sequence[str], settings: Sequence[Mapping[str, Any]]) -> 
     return labels
 
 
+def numbered(names: Sequence[str]) -> list[str]:
+    """`names`, with #1, #2, ... after any that occurs more than once."""
+    return [
+        f"{name} #{names[: index + 1].count(name)}" if names.count(name) > 1 else name
+        for index, name in enumerate(names)
+    ]
+
+
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from geoalloc.allocation.profile import Profile
 from geoalloc.allocation.widths import relative_depth
 from geoalloc.analysis.figures import save_figure
-from geoalloc.analysis.labels import differences
+from geoalloc.analysis.labels import differences, numbered
 from geoalloc.config.measure import SPACES
 
 _STATISTICS = {"shift": "Shift", "gromov": "Gromov-Wasserstein", "topo": "Topological"}
@@ -61,24 +61,34 @@ def profile_grid(profiles: Sequence[Profile]) -> Figure:
 def profile_labels(profiles: Sequence[Profile]) -> list[str]:
     """Each model's name, and whatever tells its profiles apart."""
     models = [profile["model"] for profile in profiles]
-    settings = [
-        {"revision": (each["revision"] or "")[:10] or None, "text": each["text"]} | each["settings"]
-        for each in profiles
-    ]
-    labels = [
-        f"{model} ({detail})" if detail else model
-        for model, detail in zip(models, differences(models, settings), strict=True)
-    ]
-    return [
-        f"{label} #{labels[: index + 1].count(label)}" if labels.count(label) > 1 else label
-        for index, label in enumerate(labels)
-    ]
+    details = differences(models, [_settings(profile) for profile in profiles])
+    return numbered(
+        [
+            f"{model} ({detail})" if detail else model
+            for model, detail in zip(models, details, strict=True)
+        ]
+    )
+
+
+def _settings(profile: Profile) -> dict[str, Any]:
+    # Lists, such as each cloud's size, follow from the rest and would swamp a legend.
+    scalars = {key: value for key, value in profile["settings"].items() if np.isscalar(value)}
+    return {
+        "revision": (profile["revision"] or "")[:10] or None,
+        "text": profile["text"],
+        **scalars,
+    }
 
 
 def _style(number: int) -> dict[str, Any]:
     lap, colour = divmod(number, 10)
     line = ("-", "--", ":", "-.")[lap % 4]
-    return {"color": colormaps["tab10"](colour), "linestyle": line, "marker": "o", "markersize": 2.5}
+    return {
+        "color": colormaps["tab10"](colour),
+        "linestyle": line,
+        "marker": "o",
+        "markersize": 2.5,
+    }
 
 
 def _draw_curve(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from geoalloc.allocation.profile import Profile
-from geoalloc.allocation.rules import fixed_widths, measured_widths, share_moved
+from geoalloc.allocation.rules import fixed_widths, measured_widths
 from geoalloc.allocation.widths import Budget
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.fields import hashed_settings
@@ -60,13 +60,15 @@ def ensure_widths(config: Config) -> Widths:
 
 
 def describe(config: Config, widths: Widths) -> str:
-    """Two lines: the rule with its parameter count, and the widths."""
+    """Two lines: the rule with its parameter count, and its widths."""
+    return f"{headline(config, widths)}\nWidths: {' '.join(map(str, widths.values))}"
+
+
+def headline(config: Config, widths: Widths) -> str:
     reference = f" from {widths.rule['reference']}" if "reference" in widths.rule else ""
+    parameters = config.size.parameters(widths.values)
     return (
-        f"{config.allocation.name}{reference} at size {config.size.name}: "
-        f"{config.size.parameters(widths.values):,} parameters, "
-        f"{share_moved(widths.values):.1%} of the FFN budget moved\n"
-        f"Widths: {' '.join(map(str, widths.values))}"
+        f"{config.allocation.name}{reference}, size {config.size.name}: {parameters:,} parameters"
     )
 
 
@@ -95,15 +97,13 @@ def _provenance(config: Config, profile: Profile) -> dict[str, Any]:
     statistic = config.allocation.settings().get("statistic")
     # Only Gromov work has an ε, and the dimension is fitted before points are drawn.
     idle = {"epsilon": statistic != "gromov", "points": statistic is None}
+    names = {key: f"measure.{key}" for key in hashed_settings(config.measure) if not idle.get(key)}
+    names |= {"dtype": "reference.dtype", "text_fingerprint": "text.fingerprint"}
     return {
         "reference": profile["model"],
         "reference.revision": profile["revision"],
         "text": profile["text"],
-        **{
-            f"measure.{key}": profile["settings"][key]
-            for key in hashed_settings(config.measure)
-            if key in profile["settings"] and not idle.get(key)
-        },
+        **{names[key]: value for key, value in profile["settings"].items() if key in names},
     }
 
 

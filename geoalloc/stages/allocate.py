@@ -1,0 +1,66 @@
+"""Show a config's widths, with their uncertainty and beside the dimension's own."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from geoalloc import hub
+from geoalloc.allocation.bootstrap import width_intervals
+from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.rules import measured_widths, share_moved
+from geoalloc.analysis.terminal import console, print_notes
+from geoalloc.analysis.width_table import print_widths
+from geoalloc.config.allocation import Allocation
+from geoalloc.config.root import Config
+from geoalloc.errors import UserError
+from geoalloc.stages.profile import ensure_profile, find_profile
+from geoalloc.stages.widths import budget_of, ensure_widths, headline
+
+
+def show_widths(config: Config) -> None:
+    rule, budget = config.allocation, budget_of(config)
+    widths = ensure_widths(config)
+    notes = [
+        f"This rule moves {share_moved(widths.values):.1%} of the FFN budget, "
+        f"{budget.layers} × {budget.width} neurons."
+    ]
+    profile = ensure_profile(config) if rule.needs_profile else _stored_profile(config, notes)
+    intervals = control = None
+    if profile and rule.needs_profile:
+        intervals = width_intervals(rule, budget, profile)
+        notes.append(
+            "No interval: the profile holds fewer than two clouds."
+            if intervals is None
+            else f"The intervals are a bootstrap over {len(profile['clouds']['dimension'])} clouds."
+        )
+    if profile and (control_rule := _control(rule)).settings() != rule.settings():
+        control = measured_widths(control_rule, budget, profile)
+        apart = sum(abs(a - b) for a, b in zip(widths.values, control, strict=True))
+        notes.append(
+            f"dimension_only, from {profile['model']}, moves {share_moved(control):.1%}. "
+            f"The two rules place {apart / (2 * budget.total):.1%} differently."
+        )
+    out = console()
+    out.print(headline(config, widths), end="\n\n")
+    print_widths(out, widths.values, intervals, control)
+    out.print()
+    print_notes(out, notes)
+
+
+def _stored_profile(config: Config, notes: list[str]) -> Profile | None:
+    """For a rule that needs no profile: nothing is fetched, and no fault stops the command."""
+    reason = "The reference is not measured yet: run geoalloc.measure."
+    try:
+        with hub.recorded_only(), suppress(hub.NotRecorded):
+            if profile := find_profile(config):
+                return profile
+    except UserError as error:
+        reason = str(error)
+    notes.append(f"dimension_only is not shown, since it needs a profile. {reason}")
+    return None
+
+
+def _control(rule: Allocation) -> Allocation:
+    """dimension_only, under the solver settings of `rule` if it has any."""
+    control = Allocation(kind="dimension_only")
+    shared = control.settings().keys() & rule.settings().keys() - {"kind", "order"}
+    return replace(control, **{key: getattr(rule, key) for key in shared})

@@ -1,0 +1,39 @@
+"""Everything under `root`, to tables and figures."""
+
+import logging
+
+from geoalloc.allocation.profile import read_profile
+from geoalloc.analysis.comparison import compare
+from geoalloc.analysis.delta_table import LEGEND, print_comparison
+from geoalloc.analysis.sheets import write_deltas, write_runs
+from geoalloc.analysis.terminal import console
+from geoalloc.config.report import ReportConfig
+from geoalloc.errors import require
+from geoalloc.runs import find_runs
+
+log = logging.getLogger(__name__)
+
+
+def write_report(config: ReportConfig) -> None:
+    root, folder = config.root_path, config.out_path
+    comparisons = compare(find_runs(root), config.baseline)
+    profiles = [read_profile(path) for path in sorted(root.glob("profiles/*/profile.json"))]
+    require(
+        comparisons or profiles,
+        f"There are no runs and no profiles under {root}. Train or measure first, or set root=.",
+    )
+
+    # Written even when empty, so that no older table outlives its runs.
+    written = [folder / "deltas.csv", folder / "runs.csv"]
+    write_deltas(written[0], comparisons)
+    write_runs(written[1], comparisons)
+    out = console()
+    for comparison in comparisons:
+        print_comparison(out, comparison, config.baseline)
+    out.print(LEGEND if comparisons else "There are no runs yet, only profiles.")
+
+    if profiles:
+        from geoalloc.analysis.profile_figure import draw_profiles
+
+        written.append(draw_profiles(profiles, folder / "profiles"))
+    log.info("Wrote %s to %s", ", ".join(path.name for path in written), folder)
