@@ -1,71 +1,128 @@
-"""Entropic Gromov-Wasserstein work (Eq. 9)."""
+"""Entropic Gromov-Wasserstein work: the lowest value of Eq. 9 that three descents find."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from geoalloc.errors import require
-from geoalloc.geometry.clouds import Array, pairwise_distances
-from geoalloc.geometry.transport import entropic_transport
+from geoalloc.geometry.clouds import Array
+from geoalloc.geometry.matching import annealed_matching
+from geoalloc.geometry.objective import Iterate, Objective
+from geoalloc.geometry.transport import Matching, assignment, entropic_transport
 
-MAX_STEPS = 500
-TOLERANCE = 1e-7
+MAX_STEPS = 1000
+TOLERANCE = 1e-7  # a descent has settled when a step gains less than this share of the value
+
+# A descent is dropped once it trails the best by this factor and would need this many more steps,
+# at its present pace, to draw level; or once no row of its plan is further than this from the best.
+_TRAILING, _PATIENCE, _JOINED = 1.02, 10, 0.05
+# While a descent trails by this many times ε log N, the entropy term is too small to steer it.
+_FAR_BEHIND = 10
+# The range of the marginal error that a step's transport problem is solved to.
+_COARSEST, _FINEST = 1e-3, 1e-12
+_LARGEST_DISTANCE = 1e140
 
 
 @dataclass(frozen=True)
 class Gromov:
-    value: float
+    value: float  # the objective at `coupling`
     coupling: Array
-    converged: bool
-    floor_share: float
+    converged: bool  # whether the best descent settled
+    floor_share: float  # ε log N over the objective at the identity coupling
 
 
 def gromov_wasserstein(a: Array, b: Array, epsilon: float) -> Gromov:
-    require(max(a.max(), b.max()) < 1e140, "Distances are too large to square: scale them down.")
+    """The best feasible coupling found between distance matrices `a` and `b`, both (N, N).
+
+    It is never worse than the identity coupling or the product coupling.
+    """
     n = len(a)
-    ranked = np.zeros((n, n))
-    ranked[np.argsort(a.mean(axis=1)), np.argsort(b.mean(axis=1))] = 1.0
-    descents = [_descend(a, b, epsilon, start) for start in (np.eye(n), ranked)]
-    plans = [plan for plan, _ in descents] + [np.full((n, n), 1 / n)]
-    gaps = pairwise_distances(a) ** 2, pairwise_distances(b) ** 2
-    values = [
-        (
-            np.sum((a @ p - p @ b) ** 2)
-            + np.vdot(p @ p.T, gaps[0]) / 2
-            + np.vdot(p.T @ p, gaps[1]) / 2
-        )
-        / n**2
-        + epsilon * _divergence(p)
-        for p in plans
-    ]
-    floor = epsilon * np.log(n)
-    best = int(np.argmin(values))
-    return Gromov(
-        float(values[best]),
-        plans[best] / n,
-        all(converged for _, converged in descents),
-        float(floor / (floor + np.mean((a - b) ** 2))),
+    require(
+        max(a.max(), b.max(), epsilon**0.5) < _LARGEST_DISTANCE,
+        f"Gromov work would overflow: scale the distances below {_LARGEST_DISTANCE:g}, "
+        "and epsilon below its square.",
     )
+    distortion = float(np.mean((a - b) ** 2))
+    product_bound = float(a.var() + b.var() + (a.mean() - b.mean()) ** 2)
+
+    # Sorted by mean distance, the clouds look the same in whatever order they came.
+    rows, columns = (np.argsort(matrix.mean(axis=1), kind="stable") for matrix in (a, b))
+    objective = Objective(a[np.ix_(rows, rows)], b[np.ix_(columns, columns)], epsilon)
+    identity, by_rank = np.argsort(columns)[rows], np.arange(n)
+    annealed = annealed_matching(objective.a, objective.b)
+
+    best, converged = _descend(objective, identity, None)
+    for start in (annealed, by_rank):
+        if not np.array_equal(start, identity):
+            found, settled = _descend(objective, start, best)
+            if found.value < best.value * (1 - TOLERANCE):
+                best, converged = found, settled
+
+    coupling = np.empty((n, n))
+    coupling[np.ix_(rows, columns)] = best.plan / n
+    identity_bound = distortion + objective.floor
+    value, coupling = min(
+        (best.value, coupling),
+        (identity_bound, np.eye(n) / n),
+        (product_bound, np.full((n, n), 1 / n**2)),
+        key=lambda candidate: candidate[0],
+    )
+    return Gromov(value, coupling, converged, objective.floor / identity_bound)
 
 
-def _divergence(plan: Array) -> float:
-    density = len(plan) * plan
-    return float(np.mean(density * np.log(np.maximum(density, 1e-300)) - (density - 1)))
+def _descend(objective: Objective, start: Matching, rival: Iterate | None) -> tuple[Iterate, bool]:
+    """The best iterate from `start`, and whether the descent settled there.
+
+    Each step solves the transport problem of the linearised distortion. The distortion is concave
+    on couplings in all three spaces, so an exact step never raises the objective.
+    """
+    best = objective.at_matching(start)
+    while rival and best.value > _TRAILING * rival.value + _FAR_BEHIND * objective.floor:
+        found = objective.at_matching(assignment(best.cost))
+        if _outrun(found, best.value - found.value, rival):
+            return best, False
+        best = found
+    return _soft_descent(objective, best, rival)
 
 
-def _descend(a: Array, b: Array, epsilon: float, plan: Array) -> tuple[Array, bool]:
-    n = len(a)
-    squares = np.mean(a**2) + np.mean(b**2)
-    cost = -4 / n * (a @ plan @ b)
-    best, lowest, prices = plan, np.inf, None
-    value = squares + np.vdot(cost, plan) / (2 * n) + epsilon * _divergence(plan)
+def _soft_descent(
+    objective: Objective, best: Iterate, rival: Iterate | None
+) -> tuple[Iterate, bool]:
+    """Entropic steps with Nesterov's momentum, each solved as finely as the last gain warrants.
+
+    Only a plain step, finely solved, can show that the descent has settled.
+    """
+    previous, streak, accuracy = best, 0, _COARSEST
+    prices = (best.plan * best.cost).sum(axis=0) / 2
     for _ in range(MAX_STEPS):
-        if value < lowest:
-            best, lowest = plan, value
-        step = entropic_transport(cost, max(epsilon, 1e-12 * np.abs(cost).max()), prices, 1e-8)
-        plan, prices = step.plan, step.prices
-        cost = -4 / n * (a @ plan @ b)
-        value = squares + np.vdot(cost, plan) / (2 * n) + epsilon * _divergence(plan)
-        if lowest - value <= TOLERANCE * abs(value):
-            return (plan if value < lowest else best), step.converged
+        momentum = max(streak - 1, 0) / (streak + 2)
+        cost = best.cost + momentum * (best.cost - previous.cost) if momentum else best.cost
+        step = entropic_transport(cost, objective.epsilon, prices, accuracy)
+        prices = step.prices
+        found = objective.at(step.plan)
+        gain = best.value - found.value
+        if gain > 0:
+            previous, best = best, found
+
+        # Making a plan feasible moves `error` of its mass, at about this cost for each unit.
+        unit_cost = float(np.abs(cost).max()) + objective.epsilon
+        fine = min(max(TOLERANCE * best.value / unit_cost, _FINEST), TOLERANCE)
+        stalled = gain <= TOLERANCE * best.value
+        if stalled and not momentum and (step.error <= fine or step.error > accuracy):
+            return best, step.error <= fine
+        if rival and _outrun(best, abs(gain) + step.error * unit_cost, rival):
+            break
+        streak = 0 if stalled else streak + 1
+        accuracy = max(
+            min(abs(gain) / unit_cost, accuracy / 10 if stalled else _COARSEST), fine / 2
+        )
     return best, False
+
+
+def _outrun(iterate: Iterate, pace: float, rival: Iterate) -> bool:
+    """Whether a descent has joined the best one so far, or is too slow to catch it."""
+    if iterate.value < rival.value:
+        return False
+    if iterate.value > max(_TRAILING * rival.value, rival.value + _PATIENCE * pace):
+        return True
+    return np.abs(iterate.plan - rival.plan).sum(axis=1).max() < _JOINED

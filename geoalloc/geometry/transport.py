@@ -4,46 +4,64 @@ A plan here is N times a coupling, so its rows and columns each sum to 1.
 """
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from numpy.typing import NDArray
+from scipy.linalg.lapack import dposv
 from scipy.optimize import linear_sum_assignment
 
 from geoalloc.geometry.clouds import Array
 
+Float = TypeVar("Float", bound=np.floating)
+Matching = NDArray[np.intp]  # for each row, its column
+
 # Mass below exp(-60) of a row's largest entry is dropped: subnormal numbers are very slow.
 _CUTOFF = -60.0
-_SINKHORN_STEPS = 40
-_WARM_NEWTON_STEPS = 8
+_SINKHORN_STEPS = 20
+# A column that no row gives even this logit shows that the prices are far off.
+_STARVED = -20.0
+_DAMPING = 0.02  # times the largest column error, so no Newton step moves a logit by more than 50
 _NEWTON_STEPS = 60
-_BALANCING_STEPS = 10
+_BALANCING_STEPS = 20
 
 
 @dataclass(frozen=True)
 class Transport:
     plan: Array  # feasible, whether or not it is optimal
     prices: Array  # the columns' dual variables, in units of the cost
-    converged: bool
+    error: float  # the columns' mean error before the plan was made feasible
 
 
-def entropic_transport(
-    cost: Array, epsilon: float, prices: Array | None, tolerance: float
-) -> Transport:
+def centred(matrix: NDArray[Float]) -> NDArray[Float]:
+    """The matrix less its row and column effects, which no plan's choice depends on."""
+    matrix = matrix - matrix.mean(axis=0)
+    return matrix - matrix.mean(axis=1, keepdims=True)
+
+
+def assignment(cost: Array) -> Matching:
+    """The cheapest one-to-one matching. SciPy finds it faster once each column has a zero."""
+    return linear_sum_assignment(cost - cost.min(axis=0))[1]
+
+
+def entropic_transport(cost: Array, epsilon: float, prices: Array, tolerance: float) -> Transport:
     """Minimise `Σ P (cost + ε log P)` over plans P, until the mean column error is `tolerance`.
 
-    `prices` from a similar cost are tried first. Otherwise the search starts from the prices of
-    the optimal assignment, which are the limit as ε falls to 0.
+    The search starts from `prices`. If those are far off, it starts from the prices of the
+    optimal assignment, which are the limit as ε falls to 0.
     """
-    if prices is not None:
-        found = _ascend(cost, epsilon, prices, tolerance, _WARM_NEWTON_STEPS)
-        if found.converged:
-            return found
-    return _ascend(cost, epsilon, _assignment_prices(cost), tolerance, _NEWTON_STEPS)
+    # Costs that differ by less than their own rounding cannot be told apart anyway.
+    epsilon = max(epsilon, 1e-13 * np.abs(cost).max())
+    found = _ascend(cost, epsilon, prices, tolerance)
+    if found is None or found.error > tolerance:
+        found = _ascend(cost, epsilon, _assignment_prices(cost), tolerance)
+    assert found is not None, "at the assignment's prices every column is some row's best"
+    return found
 
 
 def _assignment_prices(cost: Array) -> Array:
     """Column prices at which each row prefers its optimal column, strictly where it can."""
-    columns = linear_sum_assignment(cost)[1]
+    columns = assignment(cost)
     ordered = cost[:, columns]
     detour = ordered - ordered.diagonal()[:, None]
     prices = ordered.diagonal() / 2
@@ -56,67 +74,71 @@ def _assignment_prices(cost: Array) -> Array:
     np.fill_diagonal(detour, np.inf)
     for _ in range(_BALANCING_STEPS):
         slack = detour + prices[:, None] - prices
-        prices = prices + (slack.min(axis=0) - slack.min(axis=1)) / 3
+        prices = prices + (slack.min(axis=0) - slack.min(axis=1)) / 2
     return prices[np.argsort(columns)]
 
 
-def _ascend(cost: Array, epsilon: float, prices: Array, tolerance: float, steps: int) -> Transport:
-    """Raise the dual by Sinkhorn's steps while they pay, and then by Newton's."""
+def _ascend(cost: Array, epsilon: float, prices: Array, tolerance: float) -> Transport | None:
+    """Raise the dual by Sinkhorn's steps and then Newton's, unless a column starts out starved."""
     logits = (prices - cost) / epsilon
     logits -= logits.max(axis=1, keepdims=True)
-    plan = _softmax(logits)[0]
-    shift = np.zeros(len(cost))
-    if plan.sum(axis=0).min() > 1e-6:
-        plan, shift = _sinkhorn(plan, tolerance)
+    if logits.max(axis=0).min() < _STARVED:
+        return None
+    plan, shift = _sinkhorn(_softmax(logits)[0], tolerance)
+    excess = plan.sum(axis=0) - 1
     dual = None
-    for _ in range(steps):
-        excess = plan.sum(axis=0) - 1
-        error = np.abs(excess).mean()
-        if error <= tolerance:
+    for _ in range(_NEWTON_STEPS):
+        if np.abs(excess).mean() <= tolerance:
             break
         if dual is None:
             dual = shift.sum() - _softmax(logits + shift)[1]
-        step = _newton_step(plan, excess)
-        for _ in range(30):
+        step = _newton_step(plan, excess, tolerance)
+        while True:
             plan, normaliser = _softmax(logits + (shift + step))
-            trial = (shift + step).sum() - normaliser
-            if trial >= dual - 1e-4 * (excess @ step) - 1e-13 * len(cost):
+            raised = (shift + step).sum() - normaliser
+            if raised >= dual - 1e-13 * (len(cost) + abs(normaliser)):
                 break
             step /= 2
-        shift, dual = shift + step, trial
-    converged = bool(np.abs(plan.sum(axis=0) - 1).mean() <= tolerance)
-    return Transport(_feasible(plan), prices + epsilon * shift, converged)
+        shift, dual, excess = shift + step, raised, plan.sum(axis=0) - 1
+    return Transport(_feasible(plan), prices + epsilon * shift, float(np.abs(excess).mean()))
 
 
 def _softmax(logits: Array) -> tuple[Array, float]:
     """Each row's softmax, and the sum of the rows' log normalisers."""
     peaks = logits.max(axis=1, keepdims=True)
-    lowered = logits - peaks
-    plan = np.exp(lowered, out=np.zeros_like(lowered), where=lowered > _CUTOFF)
+    plan = logits - peaks
+    np.exp(np.maximum(plan, _CUTOFF, out=plan), out=plan)
+    plan -= np.exp(_CUTOFF)
     totals = plan.sum(axis=1, keepdims=True)
-    plan /= totals
+    plan *= 1 / totals
     return plan, float((peaks + np.log(totals)).sum())
 
 
 def _sinkhorn(plan: Array, tolerance: float) -> tuple[Array, Array]:
     """The plan with its columns rescaled and its rows normalised, and the log of that scaling."""
     rows, columns = np.ones(len(plan)), np.ones(len(plan))
-    for _ in range(_SINKHORN_STEPS):
+    for step in range(_SINKHORN_STEPS):
         totals = rows @ plan
-        if np.abs(totals * columns - 1).sum() <= tolerance * len(plan):
+        if step % 5 == 0 and np.abs(totals * columns - 1).mean() <= tolerance:
             break
         columns = 1 / totals
         rows = 1 / (plan @ columns)
     return rows[:, None] * plan * columns, np.log(columns)
 
 
-def _newton_step(plan: Array, excess: Array) -> Array:
-    """The dual's Hessian is a graph Laplacian; damping bounds the step where the graph is cut."""
-    hessian = -(plan.T @ plan)
-    np.fill_diagonal(hessian, 0.0)
-    np.fill_diagonal(hessian, 0.1 * np.abs(excess).max() + 1e-13 - hessian.sum(axis=1))
-    factor = cho_factor(hessian.T, lower=True, overwrite_a=True, check_finite=False)
-    return -cho_solve(factor, excess, check_finite=False)
+def _newton_step(plan: Array, excess: Array, tolerance: float) -> Array:
+    """The dual's Hessian is a graph Laplacian; damping bounds the step where the graph is cut.
+
+    At a small ε most columns belong wholly to one row, and are left out of the linear system.
+    """
+    spread = np.einsum("ik,ik->k", plan, 1 - plan)
+    active = np.flatnonzero(spread + np.abs(excess) > tolerance / 100)
+    shares = plan[:, active]
+    hessian = -(shares.T @ shares)
+    np.fill_diagonal(hessian, spread[active] + _DAMPING * np.abs(excess).max() + 1e-12)
+    step = np.zeros(len(plan))
+    step[active] = -dposv(hessian.T, excess[active], lower=True, overwrite_a=True)[1]
+    return step
 
 
 def _feasible(plan: Array) -> Array:
