@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from geoalloc.errors import require
 from geoalloc.geometry.clouds import Array
@@ -16,8 +17,9 @@ TOLERANCE = 1e-7  # a descent has settled when a step gains less than this share
 # A descent is dropped once it trails the best by this factor and would need this many more steps,
 # at its present pace, to draw level; or once no row of its plan is further than this from the best.
 _TRAILING, _PATIENCE, _JOINED = 1.02, 10, 0.05
+_SMALL = 64  # up to this many points, descents are cheap enough that none is dropped
 # While a descent trails by this many times ε log N, the entropy term is too small to steer it.
-_FAR_BEHIND = 10
+_FAR_BEHIND = 2
 # The range of the marginal error that a step's transport problem is solved to.
 _COARSEST, _FINEST = 1e-3, 1e-12
 _LARGEST_DISTANCE = 1e140
@@ -31,6 +33,8 @@ class Gromov:
     floor_share: float  # ε log N over the objective at the identity coupling
 
 
+# NumPy and SciPy each bring a BLAS, whose threads fight when small calls alternate between them.
+@ThreadpoolController().wrap(limits=1, user_api="blas")
 def gromov_wasserstein(a: Array, b: Array, epsilon: float) -> Gromov:
     """The best feasible coupling found between distance matrices `a` and `b`, both (N, N).
 
@@ -54,7 +58,7 @@ def gromov_wasserstein(a: Array, b: Array, epsilon: float) -> Gromov:
     best, converged = _descend(objective, identity, None)
     for start in (annealed, by_rank):
         if not np.array_equal(start, identity):
-            found, settled = _descend(objective, start, best)
+            found, settled = _descend(objective, start, best if n > _SMALL else None)
             if found.value < best.value * (1 - TOLERANCE):
                 best, converged = found, settled
 
@@ -92,7 +96,7 @@ def _soft_descent(
 
     Only a plain step, finely solved, can show that the descent has settled.
     """
-    previous, streak, accuracy = best, 0, _COARSEST
+    previous, streak, accuracy = best, 0, TOLERANCE
     prices = (best.plan * best.cost).sum(axis=0) / 2
     for _ in range(MAX_STEPS):
         momentum = max(streak - 1, 0) / (streak + 2)

@@ -13,6 +13,7 @@ from geoalloc.geometry.transport import Matching, assignment, centred
 # Inverse temperatures, per standard deviation of the similarities.
 _SHARPNESS = np.geomspace(2.0, 20.0, 12)
 _SINKHORN_STEPS = 15
+_DECIDED = 0.6
 # Points that a symmetry makes alike need some reason to choose.
 _TIE_BREAK = 1e-4
 
@@ -35,7 +36,10 @@ def annealed_matching(a: Array, b: Array) -> Matching:
         for _ in range(_SINKHORN_STEPS):
             rows = 1 / (kernel @ columns)
             columns = 1 / (rows @ kernel)
-        affinity = first @ (rows[:, None] * kernel * columns) @ second
+        plan = rows[:, None] * kernel * columns
+        affinity = first @ plan @ second
+        if plan.max(axis=1).min() > _DECIDED:
+            break
     return assignment(-affinity.astype(np.float64))
 
 

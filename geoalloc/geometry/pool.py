@@ -1,6 +1,8 @@
 """Processes for geometry. Threads would not do, since ripser holds the GIL."""
 
+import multiprocessing
 import os
+import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
@@ -31,6 +33,11 @@ class _InProcess(Executor):
         return future
 
 
+def _start_worker(parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
+    machine.exit_with_parent(parent)
+
+
 @contextmanager
 def geometry_pool() -> Iterator[Executor]:
     """An executor with one single-threaded process for each of the job's cores.
@@ -38,7 +45,7 @@ def geometry_pool() -> Iterator[Executor]:
     No worker outlives the block or this process. An exception in the block drops pending work.
     """
     workers = machine.cores()
-    if workers == 1:
+    if workers == 1 or multiprocessing.current_process().daemon:  # a daemon may have no children
         yield _InProcess()
         return
 
@@ -46,7 +53,7 @@ def geometry_pool() -> Iterator[Executor]:
 
     pool = ProcessPoolExecutor(
         workers,
-        initializer=machine.exit_with_parent,
+        initializer=_start_worker,
         initargs=(os.getpid(),),
         env=_WORKER_ENVIRONMENT,
     )
@@ -54,5 +61,8 @@ def geometry_pool() -> Iterator[Executor]:
         yield pool
         pool.shutdown()
     except BaseException:
-        pool.shutdown(kill_workers=True)
+        # loky's own kill_workers=True dies on a cancelled future, and leaves the workers running.
+        for worker in list((pool._processes or {}).values()):
+            worker.terminate()
+        pool.shutdown()
         raise

@@ -23,6 +23,7 @@ _SINKHORN_STEPS = 20
 _STARVED = -20.0
 _DAMPING = 0.02  # times the largest column error, so no Newton step moves a logit by more than 50
 _NEWTON_STEPS = 60
+_HALVINGS = 30
 _BALANCING_STEPS = 20
 
 
@@ -84,38 +85,38 @@ def _ascend(cost: Array, epsilon: float, prices: Array, tolerance: float) -> Tra
     logits -= logits.max(axis=1, keepdims=True)
     if logits.max(axis=0).min() < _STARVED:
         return None
-    plan, shift = _sinkhorn(_softmax(logits)[0], tolerance)
-    excess = plan.sum(axis=0) - 1
-    dual = None
+    plan, normaliser = _softmax(logits)
+    rows, columns = _sinkhorn(plan, tolerance)
+    plan, shift = rows[:, None] * plan * columns, np.log(columns)
+    dual, excess = shift.sum() + np.log(rows).sum() - normaliser, plan.sum(axis=0) - 1
     for _ in range(_NEWTON_STEPS):
         if np.abs(excess).mean() <= tolerance:
             break
-        if dual is None:
-            dual = shift.sum() - _softmax(logits + shift)[1]
         step = _newton_step(plan, excess, tolerance)
-        while True:
-            plan, normaliser = _softmax(logits + (shift + step))
+        for _ in range(_HALVINGS):
+            trial, normaliser = _softmax(logits + (shift + step))
             raised = (shift + step).sum() - normaliser
             if raised >= dual - 1e-13 * (len(cost) + abs(normaliser)):
                 break
             step /= 2
-        shift, dual, excess = shift + step, raised, plan.sum(axis=0) - 1
+        else:
+            break
+        plan, shift, dual, excess = trial, shift + step, raised, trial.sum(axis=0) - 1
     return Transport(_feasible(plan), prices + epsilon * shift, float(np.abs(excess).mean()))
 
 
 def _softmax(logits: Array) -> tuple[Array, float]:
     """Each row's softmax, and the sum of the rows' log normalisers."""
     peaks = logits.max(axis=1, keepdims=True)
-    plan = logits - peaks
-    np.exp(np.maximum(plan, _CUTOFF, out=plan), out=plan)
-    plan -= np.exp(_CUTOFF)
+    lowered = logits - peaks
+    plan = np.exp(lowered, out=np.zeros_like(lowered), where=lowered > _CUTOFF)
     totals = plan.sum(axis=1, keepdims=True)
     plan *= 1 / totals
     return plan, float((peaks + np.log(totals)).sum())
 
 
 def _sinkhorn(plan: Array, tolerance: float) -> tuple[Array, Array]:
-    """The plan with its columns rescaled and its rows normalised, and the log of that scaling."""
+    """Factors for the rows and columns that normalise the rows, and nearly the columns."""
     rows, columns = np.ones(len(plan)), np.ones(len(plan))
     for step in range(_SINKHORN_STEPS):
         totals = rows @ plan
@@ -123,7 +124,7 @@ def _sinkhorn(plan: Array, tolerance: float) -> tuple[Array, Array]:
             break
         columns = 1 / totals
         rows = 1 / (plan @ columns)
-    return rows[:, None] * plan * columns, np.log(columns)
+    return rows, columns
 
 
 def _newton_step(plan: Array, excess: Array, tolerance: float) -> Array:
