@@ -1,10 +1,41 @@
 """`diagnose.*`: the perturbation diagnostics."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
-from geoalloc.config.fields import hashed
+from geoalloc.config.fields import at_least, between, hashed
+from geoalloc.errors import require
 
 
 @dataclass
 class Diagnose:
+    sequences: int = hashed(8)
+    length: int = hashed(128)  # tokens a sequence
+    fractions: list[float] = hashed([0.05, 0.1, 0.2, 0.35, 0.5])  # of a projection's rank
+    linear_up_to: float = hashed(0.2)  # λ is fitted to the fractions up to this one
+    sets: int = hashed(24)  # of layers that are perturbed together
+    set_size: int = hashed(4)  # a set holds from 2 to this many layers
     seed: int = hashed(0)
+
+    def __post_init__(self) -> None:
+        at_least("diagnose.sequences", self.sequences, 2)
+        at_least("diagnose.length", self.length, 4)
+        require(
+            all(isinstance(each, int | float) and 0 < each <= 1 for each in self.fractions)
+            and all(low < high for low, high in pairwise(self.fractions)),
+            f"diagnose.fractions must rise, from above 0 to at most 1, unlike {self.fractions}.",
+        )
+        between("diagnose.linear_up_to", self.linear_up_to, 0, 1)
+        require(
+            self.fitted >= 2,
+            f"The fit needs two of diagnose.fractions={self.fractions} at or below "
+            f"diagnose.linear_up_to={self.linear_up_to}. Add small fractions, or raise that limit.",
+        )
+        at_least("diagnose.sets", self.sets, 0)
+        at_least("diagnose.set_size", self.set_size, 2)
+        at_least("diagnose.seed", self.seed, 0)
+
+    @property
+    def fitted(self) -> int:
+        """How many of the fractions lie in the linear range. Sets use the last of them."""
+        return sum(fraction <= self.linear_up_to for fraction in self.fractions)

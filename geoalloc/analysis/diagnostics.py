@@ -1,0 +1,136 @@
+"""From loss rises and a profile to sensitivity, additivity, association and scale sensitivity.
+
+A figure that the data cannot give, such as a correlation with a flat curve, is None.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from geoalloc.allocation.profile import Profile
+
+MIN_POINTS = 3  # any two points correlate perfectly
+
+Correlation = dict[str, float | None]  # pearson, spearman
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    measured: Mapping[str, Any]  # diagnose-FP.json's `settings`, `baseline`, `layers` and `sets`
+    profile: Profile
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.measured["settings"]
+
+    @property
+    def tokens(self) -> int:
+        return self.settings["sequences"] * (self.settings["length"] - 1)
+
+    @cached_property
+    def fitted(self) -> int:
+        return sum(each <= self.settings["linear_up_to"] for each in self.settings["fractions"])
+
+    @cached_property
+    def shares(self) -> np.ndarray:
+        """(layers, fractions): the share of the rank that went, which is a whole count."""
+        return np.array([np.divide(row["removed"], row["rank"]) for row in self.measured["layers"]])
+
+    @cached_property
+    def rises(self) -> np.ndarray:
+        """(layers, fractions, sequences)"""
+        return np.array([row["rises"] for row in self.measured["layers"]])
+
+    @cached_property
+    def sensitivity(self) -> dict[str, Any]:
+        """λ, the least-squares slope through the origin, which is the mean of each sequence's."""
+        shares, rises = self.shares[:, : self.fitted], self.rises[:, : self.fitted]
+        slopes = np.einsum("lf,lfs->ls", shares, rises) / (shares**2).sum(axis=1, keepdims=True)
+        slope = slopes.mean(axis=1)
+        # What a sequence adds to every layer alike does not blur the differences between layers.
+        noise = (standard_error(slopes - slopes.mean(axis=0)) ** 2).mean()
+        return {
+            "lambda": slope.tolist(),
+            "standard_error": standard_error(slopes).tolist(),
+            "r2": list(map(_explained, rises.mean(axis=2), slope[:, None] * shares)),
+            "reliability": max(0.0, float(1 - noise / slope.var())) if np.ptp(slope) else None,
+        }
+
+    @cached_property
+    def additivity(self) -> dict[str, Any]:
+        single = self.rises[:, self.fitted - 1].mean(axis=1)
+        sets = self.measured["sets"]
+        summed = np.array([single[np.subtract(row["layers"], 1)].sum() for row in sets])
+        joint = np.array([np.mean(row["rises"]) for row in sets])
+        fit: dict[str, Any] = dict.fromkeys(("slope", "intercept", "r2", "r2_identity"))
+        if len(sets) >= MIN_POINTS and np.ptp(summed):
+            slope, intercept = np.polyfit(summed, joint, 1).tolist()
+            fit.update(slope=slope, intercept=intercept)
+            fit["r2"] = _explained(joint, slope * summed + intercept)
+            fit["r2_identity"] = _explained(joint, summed)
+        return {"summed": summed.tolist(), "joint": joint.tolist(), **fit}
+
+    def curve(self, against: str) -> list[float]:
+        """What work is set against: λ for `association`, the residual norm for `scale`."""
+        curves = {"association": self.sensitivity["lambda"], "scale": self.profile["residual_norm"]}
+        return curves[against]
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "sensitivity": self.sensitivity,
+            "additivity": self.additivity,
+            "association": correlations([self], "association"),
+            "scale": correlations([self], "scale"),
+        }
+
+
+def correlations(diagnoses: Sequence[Diagnosis], against: str) -> dict[str, dict[str, Correlation]]:
+    """[statistic][space], over the layers of one model or pooled over all that have that work."""
+    pairs: dict[str, dict[str, list[Any]]] = {}
+    for diagnosis in diagnoses:
+        for statistic, spaces in diagnosis.profile["work"].items():
+            for space, work in spaces.items():
+                pair = (work, diagnosis.curve(against))
+                pairs.setdefault(statistic, {}).setdefault(space, []).append(pair)
+    return {
+        statistic: {space: correlate(curves) for space, curves in spaces.items()}
+        for statistic, spaces in pairs.items()
+    }
+
+
+def correlate(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> Correlation:
+    """Correlate values, and ranks, after standardising them within each pair of curves."""
+    from scipy.stats import rankdata, zscore
+
+    usable = [(x, y) for x, y in pairs if len(x) >= MIN_POINTS and np.ptp(x) and np.ptp(y)]
+    if not usable:
+        return {"pearson": None, "spearman": None}
+
+    def pooled(transform: Any) -> float:
+        products = [zscore(transform(x)) * zscore(transform(y)) for x, y in usable]
+        return float(np.concatenate(products).mean())
+
+    return {"pearson": pooled(np.asarray), "spearman": pooled(rankdata)}
+
+
+def one_per_model(diagnoses: Sequence[Diagnosis]) -> list[Diagnosis]:
+    """Each model's diagnosis on the most tokens, so that a pool counts no model twice."""
+    best: dict[str | None, Diagnosis] = {}
+    for diagnosis in sorted(diagnoses, key=lambda each: -each.tokens):
+        best.setdefault(diagnosis.profile["revision"], diagnosis)
+    return list(best.values())
+
+
+def standard_error(values: np.ndarray) -> np.ndarray:
+    """Of the mean over the last axis, which is the sequences."""
+    return values.std(axis=-1, ddof=1) / np.sqrt(values.shape[-1])
+
+
+def _explained(observed: np.ndarray, predicted: np.ndarray) -> float | None:
+    """R² about the mean. It is negative where a constant would do better than the prediction."""
+    if not np.ptp(observed):
+        return None
+    return float(1 - np.mean((observed - predicted) ** 2) / observed.var())
