@@ -70,5 +70,10 @@ def read_profile(path: Path) -> Profile:
             layers and values.shape == (layers,) and (np.isfinite(values) & (values >= 0)).all(),
             f"{path}: {name} must hold one finite, non-negative number for each layer.",
         )
-    unlabelled = {"model": path.stem, "revision": None, "text": None, "settings": {}}
+    unlabelled: dict[str, Any] = {
+        "model": path.stem,
+        "revision": None,
+        "text": None,
+        "settings": {},
+    }
     return cast(Profile, unlabelled | payload)

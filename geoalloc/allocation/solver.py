@@ -17,7 +17,8 @@ def optimal_widths(c: ArrayLike, a: ArrayLike, budget: float, floor: float) -> n
     and an all-zero `c` gives equal widths.
     """
     costs = layer_values("c", c)
-    exponents = layer_values("a", [a] * costs.size if _is_scalar(a) else a, above_zero=True)
+    one = np.isscalar(a) or getattr(a, "ndim", None) == 0
+    exponents = layer_values("a", np.full(costs.size, a) if one else a, above_zero=True)
     require(
         exponents.shape == costs.shape,
         f"a must be one number or {costs.size}, as many as c, not {exponents.size}.",
@@ -35,10 +36,6 @@ def optimal_widths(c: ArrayLike, a: ArrayLike, budget: float, floor: float) -> n
         "Raise the budget or lower the floor.",
     )
     return solve(costs, exponents, budget, floor)
-
-
-def _is_scalar(value: ArrayLike) -> bool:
-    return np.isscalar(value) or getattr(value, "ndim", None) == 0
 
 
 def layer_values(name: str, values: ArrayLike, *, above_zero: bool = False) -> np.ndarray:

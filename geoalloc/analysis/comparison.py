@@ -161,7 +161,9 @@ def _variants(runs: list[Run]) -> list[Variant]:
     keys = sorted(groups)
     members = [[groups[key][place] for place in sorted(groups[key])] for key in keys]
     labels = differences([name for name, _ in keys], [each[0].identity["rule"] for each in members])
-    return [Variant(*key, *rest) for key, *rest in zip(keys, labels, members, strict=True)]
+    return [
+        Variant(*key, label, each) for key, label, each in zip(keys, labels, members, strict=True)
+    ]
 
 
 _TYPES = {

@@ -40,11 +40,11 @@ def profile_grid(profiles: Sequence[Profile]) -> Figure:
     for index, (statistic, space) in enumerate(panels):
         axes = figure.add_subplot(rows, len(SPACES), index + 1)
         title = statistic if statistic in own else f"{_STATISTICS[statistic]}, {_SPACES[space]}"
-        axes.set_title(title, fontsize="medium", parse_math=False)
         for number, profile in enumerate(profiles):
             _draw_curve(axes, profile, statistic, space, _style(number))
+        axes.set_title(title + _choose_scale(axes), fontsize="medium", parse_math=False)
         axes.axhline(1, color="0.8", linewidth=0.8, zorder=0)
-        axes.set(xlim=(0, 1.02), ylim=(0, None))
+        axes.set_xlim(0, 1.02)
         axes.spines[["top", "right"]].set_visible(False)
         if index % len(SPACES) == 0:
             axes.set_ylabel("work / mean work")
@@ -78,6 +78,16 @@ def _settings(profile: Profile) -> dict[str, Any]:
         "text": profile["text"],
         **scalars,
     }
+
+
+def _choose_scale(axes: Axes) -> str:
+    """Return a note for the title. One layer's Gromov work can be thousands of times another's."""
+    values = [value for line in axes.lines for value in np.asarray(line.get_ydata())]
+    if values and 0 < 100 * min(values) < max(values):
+        axes.set(yscale="log", ylim=(min(values) / 2, max(values) * 2))
+        return " (log scale)"
+    axes.set_ylim(bottom=0)
+    return ""
 
 
 def _style(number: int) -> dict[str, Any]:

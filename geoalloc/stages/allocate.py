@@ -27,11 +27,8 @@ def show_widths(config: Config) -> None:
     intervals = control = None
     if profile and rule.needs_profile:
         intervals = width_intervals(rule, budget, profile)
-        notes.append(
-            "No interval: the profile holds fewer than two clouds."
-            if intervals is None
-            else f"The intervals are a bootstrap over {len(profile['clouds']['dimension'])} clouds."
-        )
+        clouds = 0 if intervals is None else len(profile["clouds"]["dimension"])
+        notes.append(_interval_note(clouds))
     if profile and (control_rule := _control(rule)).settings() != rule.settings():
         control = measured_widths(control_rule, budget, profile)
         apart = sum(abs(a - b) for a, b in zip(widths.values, control, strict=True))
@@ -44,6 +41,13 @@ def show_widths(config: Config) -> None:
     print_widths(out, widths.values, intervals, control)
     out.print()
     print_notes(out, notes)
+
+
+def _interval_note(clouds: int) -> str:
+    if not clouds:
+        return "No interval: the profile holds fewer than two clouds."
+    caution = " So few make them too narrow: raise measure.sequences." if clouds < 8 else ""
+    return f"The intervals are a bootstrap over {clouds} clouds.{caution}"
 
 
 def _stored_profile(config: Config, notes: list[str]) -> Profile | None:

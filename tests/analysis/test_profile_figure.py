@@ -30,6 +30,13 @@ def test_odd_profiles_are_drawn(tmp_path):
     assert imread(png).std() > 0.05
 
 
+def test_a_panel_that_spans_decades_is_logarithmic_and_says_so():
+    work = {"shift": {"raw": [[1, 5000]], "sphere": [[1, 50]], "hyper": [[0, 5000]]}}
+    panels = profile_grid([profile_of(work, [[3, 3]])]).axes[:3]
+    assert [axes.get_yscale() for axes in panels] == ["log", "linear", "linear"]
+    assert panels[0].get_title() == "Shift, raw (log scale)"
+
+
 def test_labels_tell_profiles_apart():
     profiles = [
         noisy_profile(model="a", settings={"seed": 0, "points": 9, "cloud_sizes": [9]}),

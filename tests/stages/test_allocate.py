@@ -59,9 +59,10 @@ def test_a_taper_shows_the_control_only_if_the_profile_is_there(arguments, tmp_p
     assert not root.exists()
 
 
-def test_one_cloud_says_why_there_is_no_interval(tmp_path, capsys):
-    reference = stored(tmp_path / "profile.json", noisy_profile(clouds=1, model="[red]x"))
+@pytest.mark.parametrize(("clouds", "note"), [(1, "No interval"), (3, "too narrow")])
+def test_too_few_clouds_are_pointed_out(clouds, note, tmp_path, capsys):
+    reference = stored(tmp_path / "profile.json", noisy_profile(clouds=clouds, model="[red]x"))
     show_widths(make_config(f"root={tmp_path}", reference, "allocation=dimension_only"))
     text = capsys.readouterr().out
-    assert "No interval" in text
+    assert note in text
     assert "from [red]x" in text
