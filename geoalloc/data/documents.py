@@ -4,6 +4,7 @@ import hashlib
 import logging
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -28,6 +29,7 @@ LEADING_BLANK_LINES = re.compile(r"\s*\n")
 class Part:
     """A file or a shard: the unit that reading can jump to."""
 
+    name: str
     rule: str  # what a document is here, as the user is told
     records: Callable[[], Iterator[str]]
 
@@ -73,21 +75,28 @@ def documents(source: Source, data: Data, start: Position) -> Generator[Document
     parts = source.parts()
     rules = " or ".join(dict.fromkeys(part.rule for part in parts))
     verb = "Reading" if start == START else "Continuing"
-    log.info("%s %s (%d files). A document is %s.", verb, source.label, len(parts), rules)
-    empty = 0
+    log.info("%s %s. A document is %s.", verb, source.label, rules)
+    empty: Counter[str] = Counter()
     interval = 0.2 if sys.stderr.isatty() else 30
     try:
-        with tqdm(unit="char", unit_scale=True, mininterval=interval, leave=False) as bar:
+        with tqdm(desc=verb, unit="char", unit_scale=True, mininterval=interval) as bar:
             for index in range(start[0], len(parts)):
-                bar.set_description(f"File {index + 1}/{len(parts)}", refresh=False)
-                skip = start[1] if index == start[0] else 0
-                for count, record in islice(enumerate(parts[index].records(), 1), skip, None):
+                bar.set_description_str(f"File {index + 1}/{len(parts)}", refresh=False)
+                part, count = parts[index], start[1] if index == start[0] else 0
+                for record in islice(part.records(), count, None):
+                    count += 1
                     if text := normalised(record):
                         bar.update(len(text))
                         digest = digest_of(text, data.seed)
                         yield Document(text, digest, side_of(digest, data), (index, count))
                     else:
-                        empty += 1
+                        empty[part.name] += 1
+                if not count:
+                    empty[part.name] += 1
     finally:
         if empty:
-            log.warning("%d records of %s hold no text, and give no document.", empty, source.label)
+            log.warning(
+                "Files or records without text, which give no document: %d, starting with %s.",
+                empty.total(),
+                next(iter(empty)),
+            )

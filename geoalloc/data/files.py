@@ -41,7 +41,7 @@ def files_source(data: Data, root: Path) -> Source:
     def parts() -> list[Part]:
         if left_out:
             log.warning(
-                "Leaving out %d files of unknown kinds, such as %s. A glob reads any file as text.",
+                "Files of unknown kinds are left out: %d, such as %s. A glob reads any as text.",
                 len(left_out),
                 left_out[0],
             )
@@ -59,7 +59,9 @@ def content_identity(root: Path, paths: Sequence[Path], roles: Sequence[str]) ->
 def file_part(path: Path, data: Data) -> Part:
     """Call this before hashing `path`: the part refuses to give text newer than that hash."""
     format = format_of(path.name) or TEXT
-    return Part(rule_of(format, data), partial(_records, path, format, data, stamp(path)))
+    return Part(
+        str(path), rule_of(format, data), partial(_records, path, format, data, stamp(path))
+    )
 
 
 def stamp(path: Path) -> tuple[int, int]:

@@ -49,7 +49,7 @@ def rule_of(format: str, data: Data) -> str:
 def read_records(file: IO[bytes], name: str, format: str, data: Data) -> Iterator[str]:
     try:
         if format == PARQUET:
-            yield from _parquet_cells(file, name, data.column)
+            yield from _parquet_cells(file, name, data)
             return
         if compression := _COMPRESSIONS.get(PurePath(name).suffix.lower()):
             # Unlike the zstandard package, pyarrow notices a truncated stream.
@@ -65,12 +65,14 @@ def read_records(file: IO[bytes], name: str, format: str, data: Data) -> Iterato
         raise _damaged(name, error) from error
 
 
-def checked_text(value: Any, place: str, column: str) -> str:
+def checked_text(value: Any, place: str, data: Data) -> str:
     """One cell of a table, which must be a string within the size limit."""
+    if value is None and data.kind == "hub":
+        return ""  # nobody can mend another's dataset, so this counts as a record without text
     if not isinstance(value, str):
         found = "null" if value is None else f"of type {type(value).__name__}"
         raise UserError(
-            f"{place}: {column!r} is {found}, not text. Correct it, or choose another data.column."
+            f"{place}: {data.column!r} is {found}, not text. Correct it, or set data.column=."
         )
     if len(value) > MAX_DOCUMENT_CHARS:
         raise UserError(f"{place}: {_TOO_LONG}")
@@ -100,13 +102,16 @@ def _check_encoding(text: str, name: str, first_line: int) -> None:
     # The search alone would do, at several times the cost.
     if ("\0" in text or not _is_unicode(text)) and (bad := _NOT_TEXT.search(text)):
         line = first_line + text.count("\n", 0, bad.start())
-        raise UserError(f"{name}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+        cause = "a NUL, as UTF-16 and binary files do" if bad[0] == "\0" else "other bytes"
+        raise UserError(
+            f"{name}, line {line}: this is not UTF-8 text; it holds {cause}. Save it as UTF-8."
+        )
 
 
 def _pieces(text: IO[str], name: str, data: Data) -> Iterator[str]:
     """Plain text in pieces of 1 to 4 times `document_chars`; the last may be shorter."""
     shortest, longest = data.document_chars, 4 * data.document_chars
-    held, line, any_text = "", 1, False
+    held, line = "", 1
     while True:
         more = text.read(longest - len(held))
         _check_encoding(more, name, line)
@@ -116,14 +121,12 @@ def _pieces(text: IO[str], name: str, data: Data) -> Iterator[str]:
             held = held[blank.end() :]
             continue
         if not held:
-            break
+            return
         breaks = _BREAKS if len(held) == longest else _BREAKS[:1]
         found = (pattern.search(held, shortest) for pattern in breaks)
         cut = next((match.start() for match in found if match), len(held))
         yield held[:cut]
-        held, any_text = held[cut:], True
-    if not any_text:
-        yield ""  # so that an empty file is counted
+        held = held[cut:]
 
 
 def _lines(text: IO[str], name: str) -> Iterator[str]:
@@ -148,9 +151,29 @@ def _json_values(text: IO[str], name: str, data: Data) -> Iterator[str]:
         require(isinstance(record, dict), f"{place}: this is not a JSON object. {advice}")
         if data.column not in record:
             raise missing_column(place, data.column, record)
-        value = checked_text(record[data.column], place, data.column)
+        value = checked_text(record[data.column], place, data)
         require(_is_unicode(value), f"{place}: half of a \\u surrogate pair is missing. Remove it.")
         yield value
+
+
+def _index(header: list[str], column: str) -> int | None:
+    """Where `column` is: the one exact match, or else the one match in any case."""
+    for fold in (str.strip, lambda name: name.strip().casefold()):
+        names = [fold(name) for name in header]
+        if names.count(fold(column)) == 1:
+            return names.index(fold(column))
+    return None
+
+
+def _dialect(header: str, column: str) -> dict[str, Any]:
+    """Spreadsheets separate by the locale's mark: take the one under which `column` exists."""
+    for mark in ",;\t":
+        # Spaces after a separator are padding only if the header has them after each one.
+        padded = 0 < header.count(mark) == header.count(f"{mark} ")
+        dialect: dict[str, Any] = {"delimiter": mark, "skipinitialspace": padded}
+        if _index(next(csv.reader([header], **dialect)), column) is not None:
+            return dialect
+    return {}
 
 
 def _csv_cells(text: IO[str], name: str, data: Data) -> Iterator[str]:
@@ -158,19 +181,14 @@ def _csv_cells(text: IO[str], name: str, data: Data) -> Iterator[str]:
     lines = _lines(text, name)
     top = next(((n, line) for n, line in enumerate(lines, 1) if line.strip(',;" \t\n')), None)
     if top is None:
-        yield ""
         return
     header_line, first = top
     number = header_line
     try:
-        # Spreadsheets separate by the locale's mark: take the one under which the column exists.
-        splits = {mark: next(csv.reader([first], delimiter=mark)) for mark in ",;\t"}
-        marks = [mark for mark, names in splits.items() if data.column in map(str.strip, names)]
-        rows = csv.reader(chain([first], lines), delimiter=(marks or [","])[0], strict=True)
+        rows = csv.reader(chain([first], lines), strict=True, **_dialect(first, data.column))
         header = [cell.strip() for cell in next(rows)]
-        if header.count(data.column) != 1:
+        if (index := _index(header, data.column)) is None:
             raise missing_column(f"{name}, line {number}", data.column, header)
-        index = header.index(data.column)
         number = header_line + rows.line_num
         for row in rows:
             place = f"{name}, line {number}"
@@ -184,20 +202,20 @@ def _csv_cells(text: IO[str], name: str, data: Data) -> Iterator[str]:
                     [cell.strip() for cell in row] != header or len(header) == 1,
                     f"{place}: the header appears again. Remove it.",
                 )
-                yield checked_text(row[index], place, data.column)
+                yield checked_text(row[index], place, data)
             number = header_line + rows.line_num
     except csv.Error as error:
-        cause = _TOO_LONG if "field limit" in str(error) else f"{error}."
+        cause = _TOO_LONG if "field limit" in str(error) else f"this is not CSV ({error})."
         raise UserError(
             f"{name}, line {number}: {cause} Check that each quote is closed, or doubled."
         ) from error
 
 
-def _parquet_cells(file: IO[bytes], name: str, column: str) -> Iterator[str]:
+def _parquet_cells(file: IO[bytes], name: str, data: Data) -> Iterator[str]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
-    row = 0
+    row, column = 0, data.column
     try:
         # Buffered reads keep memory flat even if the file is one row group.
         table = ParquetFile(
@@ -208,13 +226,11 @@ def _parquet_cells(file: IO[bytes], name: str, column: str) -> Iterator[str]:
         for batch in table.iter_batches(256, columns=[column], use_threads=False):
             for cell in batch.column(0):
                 row += 1
-                yield checked_text(cell.as_py(), f"{name}, row {row}", column)
+                yield checked_text(cell.as_py(), f"{name}, row {row}", data)
     except UnicodeDecodeError as error:
         raise UserError(f"{name}, row {row}: this is not UTF-8 text. Save it as UTF-8.") from error
     except pyarrow.ArrowException as error:
         raise _damaged(name, error) from error
-    if not row:
-        yield ""
 
 
 _TEXT_READERS: dict[str, Callable[[IO[str], str, Data], Iterator[str]]] = {

@@ -24,7 +24,7 @@ def sample_source(data: Data, root: Path) -> Source:
         topics.is_file(), f"data=sample needs {topics}. Install all of Python, or use data=files."
     )
     modules = _modules(library)
-    parts = [Part(rule_of(TEXT, data), lambda: _topics(data))]
+    parts = [Part(str(topics), rule_of(TEXT, data), lambda: _topics(data))]
     parts += [file_part(module, data) for module in modules]
     files = [topics, *modules]
     return Source("sample", content_identity(root, files, [TEXT] * len(files)), lambda: parts)

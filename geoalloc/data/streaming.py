@@ -1,10 +1,11 @@
 """`data=hub`: a Hugging Face dataset, on the hub or in a folder, streamed shard by shard."""
 
-from collections.abc import Iterator
+import glob
+import logging
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from geoalloc import hub
 from geoalloc.config.data import Data
@@ -13,105 +14,124 @@ from geoalloc.data.documents import Part, Source
 from geoalloc.data.files import content_identity, files_under, stamp, while_unchanged
 from geoalloc.errors import UserError, require
 
+log = logging.getLogger(__name__)
+
 # `datasets` finds the files of these builders, and our readers read them, retyping nothing.
 _OWN_READERS = {"text": readers.TEXT, "json": readers.JSONL, "csv": readers.CSV}
+_CARDS = ("README.md", "dataset_info.json", "dataset_infos.json")
 
 
 def hub_source(data: Data, root: Path) -> Source:
     repo = str(data.path)
-    folder = Path(repo).expanduser()
+    folder = Path(repo).expanduser().resolve()
     require(not folder.is_file(), f"data.path={repo} is a file, not a dataset. Use data=files.")
-    if folder.is_dir():
-        files = files_under(folder, root)
-        # The names say which split a file belongs to.
-        names = [file.relative_to(folder).as_posix() for file in files]
-        stamps = {file.resolve(): stamp(file) for file in files}
-        identity = content_identity(root, files, names)
-        parts = partial(_folder_parts, folder.resolve(), data, stamps)
-        return Source(folder.resolve().name, identity, cache(parts), streamed=True)
-    commit = hub.revision(root, repo, "dataset", data.revision)
-    parts = partial(_hub_parts, repo, commit, data)
-    return Source(repo.rpartition("/")[2], f"{repo}@{commit}", cache(parts), streamed=True)
+    if not folder.is_dir():
+        commit = hub.revision(root, repo, "dataset", data.revision)
+        parts = cache(partial(_hub_parts, repo, commit, data))
+        return Source(repo.rpartition("/")[2], f"{repo}@{commit}", parts, streamed=True)
+    require(
+        not root.resolve().is_relative_to(folder),
+        f"root lies inside the dataset {folder}, so results would be read as text. Move root=.",
+    )
+    files = files_under(folder, root)
+    parts = cache(partial(_folder_parts, folder, data, {str(file): stamp(file) for file in files}))
+    # The names say which split a file belongs to.
+    identity = content_identity(root, files, [str(file.relative_to(folder)) for file in files])
+    return Source(folder.name, identity, parts, streamed=True)
 
 
 def _hub_parts(repo: str, commit: str, data: Data) -> list[Part]:
-    builder, urls = _resolve(repo, commit, data)
-    return [_part(builder, url, data) for url in urls]
+    from huggingface_hub import HfFileSystem
+
+    builder, splits = _resolve(repo, commit, data)
+    with _explained(repo, f"The dataset {repo}"):
+        folders = sorted({url.rpartition("/")[0] for url in splits[data.split]})
+        beside = [name for folder in folders for name in HfFileSystem().ls(folder, detail=False)]
+    _note_unused((f"hf://{name}" for name in beside), splits)
+    return [_part(builder, url, data) for url in splits[data.split]]
 
 
-def _folder_parts(folder: Path, data: Data, stamps: dict[Path, tuple[int, int]]) -> list[Part]:
-    builder, names = _resolve(str(folder), None, data)
+def _folder_parts(folder: Path, data: Data, stamps: dict[str, tuple[int, int]]) -> list[Part]:
+    builder, splits = _resolve(str(folder), None, data)
+    _note_unused(stamps, splits)
 
-    def guarded(path: Path) -> Part:
-        part = _part(builder, str(path), data)
-        before = stamps[path.resolve()]
-        return Part(part.rule, lambda: while_unchanged(part.records(), path, before))
-
-    # What `stamps` lacks is not in the fingerprint: it lies under root, or outside the folder.
-    for name in names:
+    def guarded(name: str) -> Part:
         require(
-            Path(name).resolve() in stamps,
-            f"The dataset in {folder} would read {name}, which is not its own. Move root= out of "
-            "the folder, or use data=files.",
+            name in stamps,
+            f"The dataset in {folder} would read {name}, which is hidden, is geoalloc's own output "
+            "or lies outside it. Move that file, or use data=files.",
         )
-    return [guarded(Path(name)) for name in names]
+        part = _part(builder, name, data)
+        return Part(
+            name, part.rule, lambda: while_unchanged(part.records(), Path(name), stamps[name])
+        )
+
+    return [guarded(name) for name in splits[data.split]]
 
 
-def _resolve(repo: str, commit: str | None, data: Data) -> tuple[Any, list[str]]:
-    """The dataset's builder, and the files of the chosen subset and split."""
+def _resolve(repo: str, commit: str | None, data: Data) -> tuple[str, dict[str, list[str]]]:
+    """The name of the dataset's builder, and the files of each split of the chosen subset."""
     import datasets
 
+    # It would call a counter on another host for each shard, even when the dataset is a folder.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     with _explained(repo, f"The dataset {repo}"):
         builder = datasets.load_dataset_builder(repo, data.subset, revision=commit)
-    splits = builder.config.data_files or {}
+    splits = {str(name): list(files) for name, files in (builder.config.data_files or {}).items()}
     require(
-        data.split in splits,
+        splits.get(data.split),
         f"The dataset {repo} has no split {data.split!r}. Set data.split= to one of: "
         f"{', '.join(splits)}.",
     )
-    return builder, list(splits[data.split])
+    return builder.name, splits
 
 
-def _part(builder: Any, url: str, data: Data) -> Part:
-    if format := _OWN_READERS.get(builder.name):
-        return Part(readers.rule_of(format, data), partial(_file_records, url, format, data))
+def _note_unused(present: Iterable[str], splits: dict[str, list[str]]) -> None:
+    """`datasets` passes over files of a second format, or with unexpected names, in silence."""
+    others = sorted(set(present).difference(*splits.values()))
+    if unused := [name for name in others if readers.format_of(name) and not name.endswith(_CARDS)]:
+        log.warning(
+            "Files that are in no split of this subset are left out: %d, such as %s.",
+            len(unused),
+            unused[0],
+        )
+
+
+def _part(builder: str, url: str, data: Data) -> Part:
+    format = _OWN_READERS.get(builder)
+    if builder == "parquet" and glob.escape(url) != url:
+        format = readers.PARQUET  # `datasets` would take brackets in the name for a pattern
+    if format:
+        return Part(url, readers.rule_of(format, data), partial(_file_records, url, format, data))
     rule = readers.rule_of(readers.PARQUET, data)
-    return Part(rule, partial(_streamed_records, builder.name, url, data))
+    return Part(url, rule, partial(_streamed_records, builder, url, data))
 
 
 def _file_records(url: str, format: str, data: Data) -> Iterator[str]:
     import fsspec
 
-    with _explained(str(data.path), url):
-        # fsspec.open would take brackets in the name for a pattern.
-        system = fsspec.filesystem("hf" if url.startswith("hf://") else "file")
-        with system.open(url, "rb") as file:
-            yield from readers.read_records(file, url, format, data)
+    system = fsspec.filesystem("hf" if url.startswith("hf://") else "file")
+    with _explained(str(data.path), url), system.open(url, "rb") as file:
+        yield from readers.read_records(file, url, format, data)
 
 
 def _streamed_records(builder: str, url: str, data: Data) -> Iterator[str]:
-    import datasets
+    """Each shard is its own stream: it is cast to no other's schema, and reading can jump to it."""
+    from datasets import data_files, load_dataset
 
     row = 0
     with _explained(str(data.path), url):
-        # A resolved list is not matched again, nor looked up on the hub again.
-        files = datasets.data_files.DataFilesList([url], [()])
-        shard = datasets.load_dataset(
-            builder,
-            data_files=datasets.data_files.DataFilesDict(train=files),
-            split="train",
-            streaming=True,
-        )
+        # A resolved list is not looked up on the hub again.
+        files = data_files.DataFilesDict(train=data_files.DataFilesList([url], [()]))
+        # By default a batch is a row group, which may be the whole file.
+        options = {"batch_size": 256} if builder == "parquet" else {}
+        shard = load_dataset(builder, data_files=files, split="train", streaming=True, **options)
         if shard.column_names is not None and data.column not in shard.column_names:
             raise readers.missing_column(url, data.column, shard.column_names)
         for batch in shard.select_columns(data.column).iter(batch_size=256):
             for value in batch[data.column]:
                 row += 1
-                # Nobody can mend another's dataset, so a null counts as a record without text.
-                text = "" if value is None else value
-                yield readers.checked_text(text, f"{url}, row {row}", data.column)
-    if not row:
-        yield ""
+                yield readers.checked_text(value, f"{url}, row {row}", data)
 
 
 @contextmanager

@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 RECIPE = 1
 
+MIN_BPE_CHARS = 2_000_000
+
 _TOKENIZER_FILES = ("config.json", "*token*", "vocab*", "merges*", "*.model", "tekken.json")
 
 
@@ -98,9 +100,10 @@ def _start(config: Config, source: Source, settings: dict[str, Any], folder: Pat
     """Put the tokenizer in `folder`, and open its manifest."""
     from geoalloc.data.tokenizer import Encoder
 
+    sample = folder / "bpe_sample.json"  # on disk until the BPE is, so that a pass can resume
     with TemporaryDirectory() as scratch:
         made = Path(scratch)
-        end_of_text = _make_tokenizer(config, source, made)
+        end_of_text = _make_tokenizer(config, source, sample, made)
         encoder = Encoder(made, end_of_text)
         _check_vocab(config, encoder.vocab_size)
         digests = {
@@ -112,17 +115,18 @@ def _start(config: Config, source: Source, settings: dict[str, Any], folder: Pat
                 partial.write_bytes((made / name).read_bytes())
     manifest = Manifest(settings, encoder.dtype, encoder.vocab_size, end_of_text, digests)
     manifest.save(folder)
+    sample.unlink(missing_ok=True)
     return manifest
 
 
-def _make_tokenizer(config: Config, source: Source, folder: Path) -> int:
+def _make_tokenizer(config: Config, source: Source, sample_path: Path, folder: Path) -> int:
     from geoalloc.data.tokenizer import copy_pretrained, train_bpe
 
     name, vocab = config.size.tokenizer, config.size.vocab
     if name == OWN_BPE:
         log.info("Training a byte-level BPE of %d entries.", vocab)
-        chars = max(2_000_000, 500 * vocab)
-        sample = Selection(source, config.data, TRAIN, chars)
+        chars = max(MIN_BPE_CHARS, 500 * vocab)
+        sample = Selection(source, config.data, TRAIN, chars, sample_path)
         fill([sample], feeding(source, config.data, [sample]))
         texts = [text[: chars // MIN_DOCUMENTS] for text in sample.texts()]
         _require_training_text(source, texts)
@@ -144,7 +148,8 @@ def _extend(
     _check_vocab(config, manifest.vocab_size)
     manifest.verify_tokenizer(folder)
     encoder = Encoder(folder / TOKENIZER, manifest.end_of_text)
-    log.info("Preparing tokens in %s, which has %s so far.", folder, f"{manifest.train_tokens:,}")
+    so_far = f", after the {manifest.train_tokens:,} that it holds" if manifest.train else ""
+    log.info("Writing tokens to %s%s.", folder, so_far)
     with held_out(config, source, [] if manifest.validation else [VALIDATION, PROBE]) as selections:
         start = None if manifest.covers(limit) else manifest.position
         with closing(feeding(source, config.data, selections, start)) as stream:
@@ -180,7 +185,8 @@ def _check_amounts(config: Config, source: Source, corpus: "Corpus") -> None:
     too_small = f"{source.label} is too small for size.context={context}"
     require(
         corpus.train_windows,
-        f"{too_small}: it has {corpus.train_tokens} training tokens. Add text or lower size.context.",
+        f"{too_small}: it has {corpus.train_tokens} training tokens. Add text or lower "
+        "size.context.",
     )
     require(
         corpus.validation_windows,

@@ -1,0 +1,184 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import re
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from geoalloc.config.data import Data
+from geoalloc.data.documents import START, documents
+from geoalloc.data.files import files_source
+from geoalloc.data.readers import MAX_DOCUMENT_CHARS, format_of, read_records
+from geoalloc.errors import UserError
+from tests.data.corpora import prose
+
+CELLS = ["NA", "007", "2024-01-02", "null", "1.50", 'a, "b";\n\n  c', "naïve 数据 🙂\u2028x"]
+
+
+def as_jsonl(cells=CELLS):
+    return "".join(json.dumps({"id": 1, "text": c}, ensure_ascii=False) + "\n" for c in cells)
+
+
+def as_csv(header=("id", "text"), **dialect):
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n", **dialect).writerows([header, *enumerate(CELLS)])
+    return out.getvalue()
+
+
+def as_parquet(cells, column="text"):
+    out = io.BytesIO()
+    parquet.write_table(pyarrow.table({column: cells}), out)
+    return out.getvalue()
+
+
+def zstd(text):
+    return pyarrow.compress(text.encode(), "zstd", asbytes=True)
+
+
+def windows(text):
+    return "\ufeff\r\n" + text.replace("\n", "\r\n") + "\r\n \r\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **settings):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        data = Data(kind="files", path=str(path), **settings)
+        return [d.text for d in documents(files_source(data, tmp_path / "out"), data, START)]
+
+    return read
+
+
+SAME_CELLS = {
+    "clean.jsonl": as_jsonl(),
+    "windows.jsonl": windows(as_jsonl()),
+    "blank lines.ndjson": as_jsonl().replace("}\n", "}\n\n"),
+    "joined.jsonl": "\ufeff" + as_jsonl(CELLS[:2]) + "\ufeff" + as_jsonl(CELLS[2:]),
+    "escaped crlf.jsonl": as_jsonl([cell.replace("\n", "\r\n") for cell in CELLS]),
+    "members.json.gz": b"".join(gzip.compress(as_jsonl([cell]).encode()) for cell in CELLS),
+    "frames.jsonl.zst": zstd(as_jsonl(CELLS[:2])) + zstd(as_jsonl(CELLS[2:])),
+    "clean.csv": as_csv(),
+    "my data [v2].CSV": windows(as_csv()),
+    "old mac.csv": as_csv().replace("\n", "\r"),
+    "empty rows.csv": ",\n" + as_csv() + ",\n",
+    "semicolons.csv": as_csv(delimiter=";"),
+    "tabs.csv": as_csv(delimiter="\t"),
+    "capitals.csv": as_csv(header=("ID", "Text")),
+    "padded.csv": re.sub(r"(?m)^(\d|id),", r"\1, ", as_csv()),
+    "packed.csv.bz2": bz2.compress(as_csv().encode()),
+    "x[1].parquet": as_parquet(CELLS),
+    "categories.parquet": as_parquet(pyarrow.array(CELLS).dictionary_encode()),
+}
+
+
+@pytest.mark.parametrize("name", SAME_CELLS)
+def test_cells_are_read_as_written_however_the_file_was_saved(read, name):
+    assert read(name, SAME_CELLS[name]) == CELLS
+
+
+def test_the_column_can_be_chosen(read):
+    assert read("a.csv", "text,body\nno,yes\n", column="body") == ["yes"]
+    assert read("a.jsonl", '{"text": "no", "body": "yes"}', column="body") == ["yes"]
+    assert read("a.parquet", as_parquet(["yes"], "body"), column="body") == ["yes"]
+
+
+def test_text_is_cut_at_the_next_blank_line_and_the_rule_is_printed(read, caplog):
+    caplog.set_level("INFO", "geoalloc")
+    first, second, third = "a" * 60, "b" * 60 + "\nb", "  c"
+    pieces = read("a.md", f"{first}\n\n{second}\n \n\n{third}\n", document_chars=100)
+    assert pieces == [f"{first}\n\n{second}", third]
+    assert "A document is a text file, cut at the next blank line every 100 char" in caplog.text
+
+
+@pytest.mark.parametrize("separator", ["\n\n", "\n", " ", ""])
+def test_one_large_text_file_loses_nothing_however_it_was_saved(read, separator):
+    text = separator.join(line.replace(" ", "_") for line in prose(1000))
+    pieces = read("book.txt", text)
+    assert separator.join(piece.lstrip() for piece in pieces) == text
+    assert all(4000 <= len(piece) <= 16000 for piece in pieces[:-1]) and len(pieces) > 10
+    assert read("book [copy].txt", windows("\n" * 20000 + text)) == pieces
+    assert read("book.txt.gz", gzip.compress(text.encode())) == pieces
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "count"),
+    [("a.txt", "", 1), ("a.csv", "id,text\n", 1), ("a.jsonl", as_jsonl(["", " \n"]), 2)],
+)
+def test_what_holds_no_text_is_reported(read, caplog, name, content, count):
+    assert read(name, content) == []
+    assert re.search(f"without text.*: {count}, starting with .*{name}", caplog.text)
+
+
+FAULTS = {
+    "latin.txt": (b"fine\n" * 9000 + b"caf\xe9", "line 9001: this is not UTF-8"),
+    "utf16.txt": ("hello".encode("utf-16-le"), "line 1: this is not UTF-8.*NUL"),
+    "latin.csv": (b"text\nfine\ncaf\xe9", "line 3: this is not UTF-8"),
+    "latin.jsonl": (b'\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
+    "cut.jsonl": ('{"text": "a"}\n\n{"text": "b', "line 3: this is not JSON"),
+    "array.json": ('[{"text": "a"}]', "line 1: this is not a JSON object"),
+    "number.jsonl": (as_jsonl(["a", 7]), "line 2: 'text' is of type int, not text"),
+    "null.jsonl": (as_jsonl([None]), "line 1: 'text' is null"),
+    "half.jsonl": ('{"text": "\\ud83d"}', "line 1: half of a"),
+    "other.jsonl": ('{"body": "a"}', "line 1: expected one column 'text', found 'body'"),
+    "other.csv": ("\nid,body\n1,a", "line 2: expected one column 'text', found 'id', 'body'"),
+    "twice.csv": ("text,text\na,b", "line 1: expected one column"),
+    "comma.csv": ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: 3 cells under a header of 2"),
+    "short.csv": ("id,text\n1\n", "line 2: 1 cells under a header of 2"),
+    "quote.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: this is not CSV.*quote"),
+    "joined.csv": ("id,text\n1,a\n\ufeffid,text\n2,b\n", "line 3: the header appears again"),
+    "null.parquet": (as_parquet(["a", None]), "row 2: 'text' is null"),
+    "bytes.parquet": (as_parquet([b"a"]), "row 1: 'text' is of type bytes"),
+    "latin.parquet": (
+        as_parquet(pyarrow.array([b"a", b"caf\xe9"]).view(pyarrow.string())),
+        "row 2: this is not UTF-8",
+    ),
+    "other.parquet": (as_parquet(["a"], "body"), "found 'body'"),
+    "cut.parquet": (as_parquet(["a"])[:-9], "is damaged"),
+    "cut.txt.gz": (gzip.compress(" ".join(prose(99)).encode())[:-9], "is damaged"),
+    "cut.txt.zst": (zstd(" ".join(prose(99)))[:-9], "is damaged"),
+    "plain.jsonl.gz": (as_jsonl(), "is damaged, or is not what its name says"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_names_the_file_the_place_and_the_cause(read, name):
+    content, message = FAULTS[name]
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(name, content)
+
+
+def test_a_document_may_reach_the_limit_and_no_more(read):
+    longest = "a" * MAX_DOCUMENT_CHARS
+    assert read("a.csv", f"text\n{longest}") == [longest]
+    over = [longest + "a"]
+    files = {
+        "b.csv": f"text\n{longest}aa",
+        "b.jsonl": as_jsonl(over),
+        "b.parquet": as_parquet(over),
+    }
+    for name, content in files.items():
+        with pytest.raises(UserError, match=rf"{name}, (line|row) \d: .* at most 10,000,000 char"):
+            read(name, content)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_an_endless_line_is_refused_without_reading_it_all(name):
+    class Endless(io.RawIOBase):
+        served = 0
+
+        def readable(self):
+            return True
+
+        def readinto(self, buffer):
+            self.served += len(buffer)
+            assert self.served < 7 * MAX_DOCUMENT_CHARS
+            buffer[:] = b"a" * len(buffer)
+            return len(buffer)
+
+    with pytest.raises(UserError, match="line 1: a document may hold at most"):
+        next(read_records(io.BufferedReader(Endless()), name, format_of(name), Data()))
