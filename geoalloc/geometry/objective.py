@@ -55,7 +55,7 @@ class Objective:
 
 
 def _divergence(plan: Array) -> float:
-    """KL from the product coupling. Taking off `density - 1`, of sum 0, keeps it accurate near 0."""
+    """KL from the product coupling. Taking off `density - 1`, of sum 0, avoids cancellation."""
     density = len(plan) * plan[plan > 0]
     empty = plan.size - density.size
     return max(float(np.sum(density * np.log(density) - (density - 1)) + empty) / plan.size, 0.0)
