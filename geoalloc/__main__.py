@@ -9,7 +9,10 @@ VERBS = {
     "measure": "Measure a reference model's work profile.",
     "allocate": "Show a rule's widths without training.",
     "diagnose": "Test the method's assumptions on a reference model.",
+    "calibrate": "Fit each layer's error-width curve, and test a rule's widths without training.",
     "report": "Compare the finished runs, seed by seed.",
+    "export": "Write a run as a folder that stock transformers loads.",
+    "bench": "Time the training step on this machine, and check it.",
 }
 
 
@@ -18,7 +21,7 @@ def main() -> None:
     if verb in ("-h", "--help"):
         print("usage: geoalloc VERB [KEY=VALUE ...]\n")
         for name, about in VERBS.items():
-            print(f"  {name:<10}{about}")
+            print(f"  {name:<11}{about}")
         print("\n`geoalloc VERB --help` lists the settings.")
     elif verb in VERBS:
         del sys.argv[1]

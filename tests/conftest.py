@@ -14,3 +14,10 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def toy(tmp_path):
+    from tests.toy_runs import Toy
+
+    return Toy(tmp_path)

@@ -68,7 +68,12 @@ def register(verb: Verb) -> None:
     store.store(name="schema", node=verb.schema)
     own_logging = [{"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]
     base = ["config"] if verb.schema is Config else ["schema", "app"]
-    about = {"job": {"name": verb.name}, "help": {"header": (verb.about or "").strip()}}
+    header = (verb.about or "").strip()
+    about: dict[str, Any] = {"job": {"name": verb.name}, "help": {"header": header}}
+    if verb.all_jobs:
+        about["mode"] = RunMode.MULTIRUN
+    if verb.schema is not Config:  # it takes none of the config groups
+        about["help"]["template"] = "${hydra.help.header}\n\nSet with KEY=VALUE.\n\n$CONFIG"
     store.store(name=verb.name, node={"defaults": [*base, "_self_", *own_logging], "hydra": about})
     OmegaConf.register_new_resolver("geoalloc_path", os.path.expanduser, replace=True)
 
@@ -144,13 +149,13 @@ class Preflight(Callback):
 def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
     experiment = composed.get("experiment")
     require(
-        multirun or not experiment or verb.all_jobs,
+        multirun or not experiment,
         f"experiment={experiment} is a sweep of many jobs. Add -m.",
     )
     dry_run = composed.get("dry_run")
     require(not dry_run or verb.preview, f"dry_run=true is for train, not for {verb.name}.")
     at_once = verb.preview if dry_run else verb.all_jobs
-    if not (multirun or experiment):
+    if not multirun:
         config = checked(composed, verb.schema)
         if at_once:
             at_once([config])

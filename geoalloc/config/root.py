@@ -7,6 +7,8 @@ from typing import Any
 
 from geoalloc.config import trainer
 from geoalloc.config.allocation import Allocation
+from geoalloc.config.bench import Bench
+from geoalloc.config.calibrate import Calibrate
 from geoalloc.config.data import Data
 from geoalloc.config.diagnose import Diagnose
 from geoalloc.config.fields import at_least, unhashed
@@ -29,6 +31,8 @@ class Config:
     reference: Reference = field(default_factory=Reference)
     measure: Measure = field(default_factory=Measure)
     diagnose: Diagnose = field(default_factory=Diagnose)
+    calibrate: Calibrate = field(default_factory=Calibrate)
+    bench: Bench = field(default_factory=Bench)
     train: Train = field(default_factory=Train)
     trainer: dict[str, Any] = unhashed(trainer.DEFAULTS)  # the protocol holds the precision
     logger: Logger = field(default_factory=Logger)

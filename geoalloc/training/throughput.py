@@ -11,7 +11,8 @@ from geoalloc.config.root import Config
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the fastest of a few large square matrix products, measured now."""
-    side = 8192 if device.type == "cuda" else 1024
+    # Most CPUs emulate bfloat16, a hundred times slower.
+    side = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
     # Zeros draw less power than real data, and so would read too high.
     generator = torch.Generator(device).manual_seed(0)
     left, right, out = torch.randn(3, side, side, generator=generator, device=device).to(dtype)

@@ -1,0 +1,107 @@
+"""Time the real training loop on random tokens, and check its fast path against the plain one."""
+
+import itertools
+import math
+import statistics
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import lightning
+import numpy as np
+import torch
+
+from geoalloc.config.root import Config
+from geoalloc.errors import require
+from geoalloc.training.batches import StepBatches
+from geoalloc.training.fit import build_module, build_trainer
+from geoalloc.training.hardware import choose_hardware
+from geoalloc.training.module import PairedTraining
+from geoalloc.training.record import Record
+from geoalloc.training.throughput import speed_figures
+
+_WARM_UP_STEPS = 2  # the first compiles, and the second is the first beside the optimizer's state
+_ENDLESS = 10**9
+
+# The loss's absolute error and the gradient's relative one, against float32.
+_TOLERANCES = {"32-true": (1e-4, 1e-3), "bf16-mixed": (1e-2, 5e-2)}
+
+
+def fast_path_errors(module: PairedTraining, rows: torch.Tensor) -> tuple[float, float]:
+    """How far training's loss and gradient lie from those of stock transformers in float32."""
+    weights = list(module.model.parameters())
+    with module.trainer.precision_plugin.train_step_context():
+        fast = module.training_loss(module.model, rows) / rows[:, 1:].numel()
+    fast_gradient = torch.autograd.grad(fast, weights)
+    plain, plain_gradient = 0.0, [torch.zeros_like(weight) for weight in weights]
+    for row in rows[:, None]:  # one at a time, since this path holds all its logits
+        loss = module.model(row, labels=row, use_cache=False).loss / len(rows)
+        plain += loss.item()
+        for total, part in zip(plain_gradient, torch.autograd.grad(loss, weights), strict=True):
+            total += part
+    norm = torch.nn.utils.get_total_norm
+    gaps = [(a - b).norm() for a, b in zip(fast_gradient, plain_gradient, strict=True)]
+    return abs(fast.item() - plain), float(norm(gaps) / norm(plain_gradient))
+
+
+class _Stopwatch(lightning.Callback):
+    def __init__(self, config: Config, record: Record, rows: np.ndarray) -> None:
+        self.config = config
+        self.record = record
+        self.rows = rows
+        self.ends: list[float] = []
+        self.figures: dict[str, Any] = {}
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, module: Any, *_: Any) -> None:
+        self.ends.append(time.perf_counter())
+        timed = self.ends[_WARM_UP_STEPS - 1 :]
+        enough = len(timed) > 3 and timed[-1] - timed[0] >= self.config.bench.seconds
+        if trainer.strategy.reduce_boolean_decision(enough):
+            trainer.should_stop = True
+
+    def on_train_end(self, trainer: lightning.Trainer, module: Any) -> None:
+        require(not self.record.diverged, "The loss is not finite on random tokens.")
+        whole = [end - start for start, end in itertools.pairwise(self.ends[_WARM_UP_STEPS - 1 :])]
+        inside = [
+            self.config.tokens_per_step / row["tokens_per_second"]
+            for row in self.record.rows[_WARM_UP_STEPS:]
+        ]
+        self.figures = {
+            **speed_figures(self.config, statistics.median(whole), self.record.peak, module.device),
+            "peak_tflops": self.record.peak / 1e12,
+            "outside_step": 1 - math.fsum(inside) / math.fsum(whole),
+            "microbatch": module.microbatch,
+        }
+        rows = torch.from_numpy(self.rows[: module.microbatch]).to(module.device)
+        self.figures["loss_error"], self.figures["gradient_error"] = fast_path_errors(module, rows)
+
+
+def time_training(config: Config, widths: list[int]) -> dict[str, Any]:
+    hardware = choose_hardware(config)
+    endless = replace(
+        config,
+        train=replace(config.train, steps=_ENDLESS, val_every=_ENDLESS),
+        trainer={**config.trainer, "enable_progress_bar": False},
+    )
+
+    def rows_at(step: int) -> np.ndarray:
+        shape = (config.train.batch_size, config.size.context + 1)
+        return np.random.default_rng(step).integers(config.size.vocab, size=shape)
+
+    with tempfile.TemporaryDirectory(prefix="geoalloc-") as scratch:
+        record = Record(endless, hardware, rows_at(0), Path(scratch, "metrics.csv"), {})
+        stopwatch = _Stopwatch(config, record, rows_at(_ENDLESS))
+        trainer = build_trainer(endless, hardware, Path(scratch), [record, stopwatch])
+        trainer.fit(build_module(endless, widths, hardware), StepBatches(rows_at, _ENDLESS))
+    figures = stopwatch.figures
+    loss_limit, gradient_limit = _TOLERANCES[hardware.precision]
+    require(
+        figures["loss_error"] <= loss_limit and figures["gradient_error"] <= gradient_limit,
+        f"The fast path is wrong on this machine: its loss is off by {figures['loss_error']:.1e} "
+        f"and its gradient by {figures['gradient_error']:.1e}. Try train.compile=false, then "
+        "trainer.precision=32-true.",
+    )
+    mode = "compiled" if hardware.compile else "eager"
+    return {**figures, "setup": f"{hardware.name}, {hardware.precision}, {mode}"}

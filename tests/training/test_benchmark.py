@@ -1,0 +1,42 @@
+import re
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from geoalloc.training.benchmark import time_training
+from tests.commands import geoalloc
+from tests.decoders import SIZE, decoder, random_rows
+
+
+def test_bench_times_an_experiment_once_a_size_by_its_most_uneven_rule(toy):
+    arguments = toy.arguments("experiment=paper_440m", "allocation=uniform,cosine")
+    output = geoalloc("bench", *arguments, "bench.seconds=0").stdout
+    assert re.findall(r"allocation=(\w+)", output) == ["cosine"]
+
+    def figure(pattern):
+        return float(re.search(pattern, output)[1].replace(",", ""))
+
+    hours = figure(r"one run +(\S+) hours for 2,560 tokens")
+    assert hours == pytest.approx(2560 / figure(r"tokens a second +(\S+)") / 3600, rel=0.02)
+    assert figure(r"All 10 runs: (\S+) hours") == pytest.approx(10 * hours, rel=0.02)
+    assert "microbatch 8 fits" in output
+    assert not (toy.root / "runs").exists()
+
+
+def test_bench_catches_a_wrong_fast_path(toy, monkeypatch):
+    def not_causal(block, states, rotation):
+        return block(states, position_embeddings=rotation, is_causal=False)
+
+    monkeypatch.setattr("geoalloc.model.loss.run_block", not_causal)
+    with pytest.raises(ValueError, match=r"fast path is wrong.*train\.compile=false"):
+        time_training(toy.config("bench.seconds=0"), [64, 64, 64])
+
+
+def test_the_flop_count_is_torchs_own_with_attention_halved():
+    model, tokens = decoder(), random_rows(1)[:, :-1]
+    model.config._attn_implementation = "eager"
+    with FlopCounterMode(display=False) as counter:
+        model(tokens).logits.backward(torch.ones(1, SIZE.context, SIZE.vocab))
+    masked_half = 6 * SIZE.layers * SIZE.hidden * SIZE.context
+    assert counter.get_total_flops() / SIZE.context - masked_half == SIZE.flops_per_token

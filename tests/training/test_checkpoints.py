@@ -1,0 +1,102 @@
+import errno
+import os
+import pickle
+import resource
+import signal
+
+import pytest
+import torch
+
+from geoalloc import runs
+from geoalloc.errors import Stopped
+from geoalloc.training.module import PairedTraining
+from tests.toy_runs import repeatable
+
+
+def at_step(monkeypatch, step, action):
+    """Do `action` in the middle of one step."""
+    accumulate = PairedTraining._accumulate
+
+    def interrupted(self, rows):
+        if self.global_step + 1 == step:
+            action()
+        return accumulate(self, rows)
+
+    monkeypatch.setattr(PairedTraining, "_accumulate", interrupted)
+
+
+def stop_at(toy, step, *overrides):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
+        at_step(patch, step, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        toy.train(*overrides)
+    return toy.folder(*overrides) / runs.CHECKPOINT
+
+
+def test_resuming_before_at_and_after_a_validation_changes_no_bit(toy):
+    unbroken = toy.train("train.val_every=3", "replicate=1")
+    for step in (1, 2, 3, 4, 9):
+        checkpoint = stop_at(toy, step, "train.val_every=3")
+        assert torch.load(checkpoint, weights_only=True)["global_step"] == step
+    resumed = toy.train("train.val_every=3")
+    assert repeatable(resumed) == repeatable(unbroken)
+    assert resumed.result["weights_sha256"] == unbroken.result["weights_sha256"]
+
+
+def flip_a_bit(data):
+    middle = len(data) // 2
+    return data[:middle] + bytes(byte ^ 1 for byte in data[middle:][:300]) + data[middle + 300 :]
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, lambda data: data[:-100], lambda data: b""])
+def test_a_damaged_checkpoint_is_named_and_kept(toy, damage):
+    checkpoint = stop_at(toy, 2)
+    checkpoint.write_bytes(damaged := damage(checkpoint.read_bytes()))
+    with pytest.raises(ValueError, match=r"checkpoint .*checkpoint\.ckpt is damaged"):
+        toy.train()
+    assert checkpoint.read_bytes() == damaged
+
+
+def test_a_checkpoint_cannot_run_code(toy, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"format": 1, "trap": Trap()}, stop_at(toy, 2), pickle_module=pickle)
+    with pytest.raises(ValueError, match="is not geoalloc's"):
+        toy.train()
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_failed_write_is_an_error_and_the_last_checkpoint_survives(toy):
+    checkpoint = stop_at(toy, 4)
+    good, before = checkpoint.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    # The kernel then refuses the write halfway, as on a full disk.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(good) // 2, before[1]))
+    try:
+        with pytest.raises(OSError, match=r"checkpoint\.ckpt") as failure:
+            toy.train("train.checkpoint_minutes=0")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert failure.value.errno == errno.EFBIG
+    assert checkpoint.read_bytes() == good
+    assert not list(checkpoint.parent.glob(".*"))
+    assert repeatable(toy.train()) == repeatable(toy.train("replicate=1"))
+
+
+def test_an_unwritable_folder_is_an_error(toy, monkeypatch):
+    # Permissions do not bind root, who may be running the tests, so the refusal is raised here.
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    good = (checkpoint := stop_at(toy, 4)).read_bytes()
+    monkeypatch.setattr(torch, "save", refuse)
+    with pytest.raises(PermissionError, match=r"checkpoint\.ckpt"):
+        toy.train("train.checkpoint_minutes=0")
+    assert checkpoint.read_bytes() == good
+
+
+def test_a_run_resumed_on_other_code_names_both(toy, monkeypatch):
+    monkeypatch.setattr("geoalloc.training.provenance.git_commit", lambda: "old")
+    stop_at(toy, 4)
+    monkeypatch.setattr("geoalloc.training.provenance.git_commit", lambda: "new")
+    assert toy.train().result["git_commit"] == "old + new"

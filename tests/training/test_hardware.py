@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from geoalloc.stages.run import train_here
+from geoalloc.training.hardware import choose_hardware
+from tests.commands import make_config
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Pretend that the machine has cards of these compute capabilities."""
+
+    def install(*capabilities):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capabilities))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda i: (capabilities[i], 0))
+
+    return install
+
+
+def test_a_paper_size_without_a_gpu_stops_before_any_download(gpus, tmp_path):
+    gpus()
+    config = make_config("allocation=topo_hyper", "size=440m", f"root={tmp_path}")
+    with pytest.raises(ValueError, match=r"needs a GPU.*quickstart.*trainer\.accelerator=cpu"):
+        train_here(config)
+    assert not list(tmp_path.iterdir())
+    assert choose_hardware(make_config("trainer.accelerator=cpu")).precision == "32-true"
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "compiled"),
+    [(8, "bf16-mixed", True), (7, "32-true", True), (6, "32-true", False)],
+)
+def test_each_card_gets_the_fastest_path_that_it_can_run(gpus, capability, precision, compiled):
+    gpus(capability)
+    hardware = choose_hardware(make_config())
+    assert (hardware.accelerator, hardware.precision) == ("cuda", precision)
+    assert hardware.compile == compiled
+    assert not choose_hardware(make_config("train.compile=false")).compile
+
+
+def test_a_cpu_compiles_only_long_runs(gpus):
+    gpus()
+    assert not choose_hardware(make_config("size=tiny")).compile
+    assert choose_hardware(make_config("size=small")).compile
+
+
+@pytest.mark.parametrize(
+    ("cards", "overrides", "message"),
+    [
+        ([], ["size=tiny", "trainer.accelerator=gpu"], "finds no CUDA GPU"),
+        ([8], ["trainer.devices=2"], "has 1 usable GPUs"),
+        ([8, 8], ["trainer.devices=2", "train.batch_size=1"], "cannot be split"),
+        ([7], ["trainer.precision=bf16-mixed"], "no bfloat16"),
+    ],
+)
+def test_impossible_hardware_is_refused(gpus, cards, overrides, message):
+    gpus(*cards)
+    with pytest.raises(ValueError, match=message):
+        choose_hardware(make_config(*overrides))
