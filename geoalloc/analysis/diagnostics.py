@@ -52,10 +52,12 @@ class Diagnosis:
         slope = slopes.mean(axis=1)
         # What a sequence adds to every layer alike does not blur the differences between layers.
         noise = (standard_error(slopes - slopes.mean(axis=0)) ** 2).mean()
+        origin = ((0, 0), (1, 0))  # a point of every curve
+        curves, lines = np.pad(rises.mean(axis=2), origin), np.pad(slope[:, None] * shares, origin)
         return {
             "lambda": slope.tolist(),
             "standard_error": standard_error(slopes).tolist(),
-            "r2": list(map(_explained, rises.mean(axis=2), slope[:, None] * shares)),
+            "r2": list(map(_explained, curves, lines)),
             "reliability": max(0.0, float(1 - noise / slope.var())) if np.ptp(slope) else None,
         }
 

@@ -20,7 +20,7 @@ UNRELIABLE = 0.8  # below this, noise in λ shrinks a correlation by more than a
 
 _CORRELATIONS = ("lambda_pearson", "lambda_spearman", "norm_pearson", "norm_spearman")
 _HEADINGS = ("work", "r with λ", "ρ with λ", "r with norm", "ρ with norm")
-_LEGEND = "Over layers: r is Pearson's, ρ is Spearman's, and the norm is the residual stream's."
+_LEGEND = "r is Pearson's and ρ Spearman's, over layers; norm is the residual norm."
 _COLUMNS = (
     *("scope", "model", "statistic", "space", *_CORRELATIONS, "in_pool", "layers", "tokens"),
     *("lambda_reliability", "additivity_r2", "additivity_r2_identity", "format"),
