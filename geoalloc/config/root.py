@@ -25,6 +25,7 @@ class Config:
     replicate: int = unhashed(0)
     dry_run: bool = unhashed(False)
     experiment: str | None = unhashed(None)
+    out: str | None = unhashed(None)  # a JSON file, to which allocate writes the widths
     allocation: Allocation = field(default_factory=Allocation)
     size: Size = field(default_factory=Size)
     data: Data = field(default_factory=Data)
