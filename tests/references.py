@@ -86,3 +86,15 @@ def save_reference(folder, family="llama", **options):
     tiny_model(family, **options).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def measuring(folder, source, *overrides):
+    """Overrides that measure `source` in a moment, on text files, with `root` in `folder`."""
+    text = folder / "text"
+    if not text.exists():
+        text.mkdir()
+        for index, document in enumerate(TEXTS):
+            (text / f"{index}.txt").write_text(document, encoding="utf-8")
+    data = ["data=files", f"data.path='{text}'", "data.probe_share=0.3"]
+    places = [f"root='{folder / 'root'}'", f"reference.source='{source}'"]
+    return [*places, *data, *SMALL_OVERRIDES, *overrides]

@@ -105,9 +105,10 @@ class GeometryCallback(Callback):
             return
         try:
             profile = survey(self._measured, self._samples, self._settings, progress=False)
-        except UserError as error:
+        except Exception as error:  # a bad cloud, a lack of memory or a killed worker
             self._failed.add(step)
-            log.warning("No geometry at step %d, and training goes on. %s", step, error)
+            reason = error if isinstance(error, UserError) else repr(error)
+            log.warning("No geometry at step %d, and training goes on. %s", step, reason)
             return
         curves = self._history[step] = _curves(profile)
         first = min(self._history)

@@ -1,0 +1,110 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from geoalloc.config.measure import Measure
+from geoalloc.errors import UserError
+from geoalloc.probes import sites
+from geoalloc.probes.capture import capture
+from geoalloc.probes.sequences import draw_samples
+from geoalloc.probes.sites import ffn_sites
+from tests.references import FAMILIES, SMALL, TEXTS, tiny_model, tiny_tokenizer
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+def sample_for(model):
+    return draw_samples(model, tiny_tokenizer(), TEXTS, Measure(**SMALL))[0]
+
+
+@torch.no_grad()
+def block_output(model, ids, layer, *, silence_ffn=False):
+    """From transformers' own hidden states. With its FFN silenced, a block's output is Z."""
+    base = copy.deepcopy(model).base_model
+    for final_norm in ("norm", "ln_f", "final_layer_norm", "final_layernorm"):
+        if hasattr(base, final_norm):
+            setattr(base, final_norm, torch.nn.Identity())
+    if silence_ffn:
+        for name, parameter in base.named_parameters():
+            if f".{layer}.mlp." in name:
+                parameter.zero_()
+    output = base(torch.as_tensor(ids)[None], output_hidden_states=True)
+    return output.hidden_states[layer + 1][0].numpy()
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "smollm3"])  # the last has no row of its own
+def test_z_and_h_equal_an_independent_computation(family):
+    model = tiny_model(family)
+    sample = sample_for(model)
+    layers = capture(model, sample)
+    assert len(layers) == 3
+    for layer, states in enumerate(layers):
+        z = block_output(model, sample.ids, layer, silence_ffn=True)[sample.positions]
+        h = block_output(model, sample.ids, layer)[sample.positions]
+        assert np.abs(z - h).mean() > 0.05
+        np.testing.assert_allclose(states.all_z, z, atol=1e-5)
+        np.testing.assert_allclose(states.z, z[sample.cloud], atol=1e-5)
+        np.testing.assert_allclose(states.h, h[sample.cloud], atol=1e-5)
+
+
+@every_family
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_passes_the_check(family, dtype):
+    model = tiny_model(family)
+    sample = sample_for(model)
+    exact = capture(model, sample)[0].h
+    rounded = capture(model.to(dtype), sample)[0].h
+    assert 0 < np.linalg.norm(rounded - exact) < 0.05 * np.linalg.norm(exact)
+
+
+@every_family
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_block_that_adds_something_else_is_refused(family, dtype):
+    model = tiny_model(family).to(dtype)
+    ffn_sites(model)[1].block.register_forward_hook(lambda module, args, output: output + 0.05)
+    with pytest.raises(UserError, match=r"Layer 2 of 3 cannot be read: Z .* plus the update"):
+        capture(model, sample_for(model))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3", "olmo2", "gpt_neox"])
+def test_the_norm_that_shares_llamas_name_is_not_taken_for_z(family, monkeypatch):
+    model = tiny_model(family).to(torch.bfloat16)
+    layout = ffn_sites(model)[0].layout
+    wrong = replace(layout, z="post_attention_layernorm", attention=None)
+    monkeypatch.setattr(sites, "LAYOUTS", (wrong,))
+    with pytest.raises(UserError, match=r"Layer 1 of 3 .*input of post_attention_layernorm"):
+        capture(model, sample_for(model))
+
+
+def test_a_lookalike_that_scales_its_update_is_refused():
+    model = tiny_model("granite", residual_multiplier=0.5)
+    with pytest.raises(UserError, match="cannot be read"):
+        capture(model, sample_for(model))
+
+
+@pytest.mark.parametrize("family", ["opt", "mixtral"])
+def test_an_unknown_layout_is_refused_with_what_was_looked_for(family):
+    with pytest.raises(UserError, match=r"Cannot find the FFNs of .* h\.N with ln_2, mlp, mlp\."):
+        ffn_sites(tiny_model(family, layers=1))
+
+
+def test_nan_states_name_their_layer():
+    model = tiny_model()
+    ffn_sites(model)[1].weight.data[0, 0] = torch.nan
+    with pytest.raises(UserError, match="Layer 2 of 3 has NaN"):
+        capture(model, sample_for(model))
+
+
+@every_family
+def test_the_projection_is_a_writable_hidden_by_width_matrix(family):
+    model = tiny_model(family)
+    site = ffn_sites(model)[0]
+    assert site.weight.shape == (32, 48)
+    assert site.transposed == (family == "gpt2")
+    with torch.no_grad():
+        site.weight.zero_()
+    states = capture(model, sample_for(model))[0]
+    assert (states.h - states.z).std(axis=0).max() < 1e-5  # only a bias is left

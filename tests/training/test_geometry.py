@@ -1,0 +1,183 @@
+import json
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, WandbLogger
+
+from geoalloc import GeometryCallback, machine, measure_profile
+from geoalloc.allocation.profile import read_profile
+from geoalloc.training import geometry
+from tests.references import SMALL, TEXTS, VOCAB, tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+
+
+class SomeoneElses(lightning.LightningModule):
+    """GPT-2 with its dropout, nested in a module that knows nothing of geoalloc."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts = torch.nn.ModuleDict({"student": tiny_model("gpt2", layers=2).train()})
+        self.losses = []
+
+    def training_step(self, batch, index):
+        loss = self.parts["student"](batch, labels=batch).loss
+        self.losses.append(loss.item())
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=1e-2)
+
+
+def callback(folder=None, every=2, texts=TEXTS, **options):
+    return GeometryCallback(
+        tiny_tokenizer(), texts, every_n_steps=every, folder=folder, **SMALL, **options
+    )
+
+
+def fit(*callbacks, steps=5, module=None, resume=None, **options):
+    torch.manual_seed(0)
+    module = module or SomeoneElses()
+    rows = torch.utils.data.DataLoader(torch.randint(VOCAB, (12, 16)), batch_size=2, shuffle=True)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    lightning.Trainer(
+        accelerator="cpu",
+        max_steps=steps,
+        callbacks=list(callbacks),
+        enable_checkpointing=any(isinstance(each, ModelCheckpoint) for each in callbacks),
+        **quiet | options,
+    ).fit(module, rows, ckpt_path=resume)
+    return module
+
+
+def written(folder):
+    profiles = (read_profile(path) for path in (folder / "geometry").iterdir())
+    return {profile["step"]: profile for profile in sorted(profiles, key=lambda p: p["step"])}
+
+
+@pytest.fixture(autouse=True)
+def surveys(monkeypatch):
+    """One entry for each measurement that was started."""
+    calls, survey = [], geometry.survey
+    monkeypatch.setattr(machine, "cores", lambda: 1)
+    monkeypatch.setattr(geometry, "survey", lambda *a, **k: calls.append(a) or survey(*a, **k))
+    return calls
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_training_is_bitwise_the_same_with_dropout(tmp_path, monkeypatch, precision):
+    if precision == "32-true":
+        monkeypatch.setattr(machine, "cores", lambda: 2)  # with worker processes too
+    plain = fit(steps=3, precision=precision)
+    watched = fit(callback(tmp_path), steps=3, precision=precision)
+    assert plain.parts["student"].config.resid_pdrop > 0
+    assert list(written(tmp_path)) == [2, 3]
+    assert watched.losses == plain.losses
+    assert all(map(torch.equal, plain.parameters(), watched.parameters()))
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(5, [2, 4, 5]), (4, [2, 4]), (1, [1])])
+def test_each_step_is_measured_once_under_accumulation(tmp_path, surveys, steps, expected):
+    module = fit(callback(tmp_path), steps=steps, accumulate_grad_batches=3)
+    profiles = written(tmp_path)
+    assert list(profiles) == expected and len(surveys) == len(expected)
+    final = measure_profile(module.parts["student"], tiny_tokenizer(), TEXTS, **SMALL)
+    assert profiles[steps]["work"] == final["work"]
+
+
+@pytest.mark.parametrize("stop", [3, 4])
+def test_drift_survives_a_resume_into_a_new_log_folder(tmp_path, surveys, stop):
+    saver = ModelCheckpoint(tmp_path, filename="saved", every_n_train_steps=stop)
+    fit(callback(), saver, steps=stop, logger=CSVLogger(tmp_path))
+    surveys.clear()
+    fit(callback(), steps=6, resume=tmp_path / "saved.ckpt", logger=CSVLogger(tmp_path))
+    before, after = (written(tmp_path / f"lightning_logs/version_{n}") for n in (0, 1))
+    assert list(after) == [step for step in (4, 6) if step > stop] and len(surveys) == len(after)
+    first, last = (np.array(each["work"]["topo"]["hyper"]) for each in (before[2], after[6]))
+    drift = np.linalg.norm(first / first.mean() - last / last.mean()) / np.sqrt(2)
+    assert after[6]["drift_since"] == 2
+    assert after[6]["drift"]["topo_hyper"] == pytest.approx(drift) and drift > 0
+
+
+def test_a_resume_makes_up_the_measurement_that_its_checkpoint_missed(tmp_path):
+    fit(ModelCheckpoint(tmp_path, filename="saved", every_n_train_steps=2), steps=2)
+    fit(callback(tmp_path), steps=3, resume=tmp_path / "saved.ckpt")
+    assert list(written(tmp_path)) == [2, 3]
+
+
+def test_a_cloud_that_cannot_be_measured_warns_once(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("geoalloc"), "propagate", True)
+    module = SomeoneElses()
+    # Training reads 16 positions, and the probes more.
+    module.parts["student"].transformer.wpe.weight.data[20] = torch.nan
+    fit(callback(tmp_path), steps=4, module=module)
+    assert len(module.losses) == 4 and np.isfinite(module.losses).all()
+    assert [message for message in caplog.messages if "No geometry" in message] == [
+        f"No geometry at step {step}, and training goes on. Layer 1 of 2 has NaN or infinite "
+        "states. Check the weights, or use a wider dtype."
+        for step in (2, 4)
+    ]
+    assert not (tmp_path / "geometry").exists()
+
+
+def test_faults_of_the_set_up_stop_training_before_its_first_step(tmp_path):
+    module = SomeoneElses()
+    with pytest.raises(ValueError, match="fills only 0 of 2"):
+        fit(callback(tmp_path, texts=["little"]), module=module)
+    module.teacher = tiny_model(layers=3).requires_grad_(False).train()
+    with pytest.raises(ValueError, match=r"2 transformers models.*model="):
+        fit(callback(tmp_path), module=module)
+    assert not module.losses
+    fit(callback(tmp_path, model=module.teacher), module=module, steps=1)
+    assert len(written(tmp_path)[1]["dimension"]) == 3
+
+
+def test_wandb_gets_curves_and_drift(tmp_path, monkeypatch):
+    for name in ("CACHE", "DATA", "CONFIG"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
+    logger = WandbLogger(save_dir=tmp_path, project="test")
+    try:
+        fit(callback(tmp_path), steps=3, logger=logger)
+    finally:
+        logger.experiment.finish()
+    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    inspect = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", log]
+    lines = subprocess.run(inspect, capture_output=True, text=True, check=True).stdout.splitlines()
+    rows = [record["history"]["item"] for record in map(json.loads, lines) if "history" in record]
+    profiles = written(tmp_path)
+    assert [row["trainer/global_step"] for row in rows] == [2, 3]
+    drift = [row["geometry_drift/topo_hyper"] for row in rows]
+    assert drift == [0, profiles[3]["drift"]["topo_hyper"]] and drift[1] > 0
+    assert rows[1]["geometry_mean/dimension"] == np.mean(profiles[3]["dimension"])
+    table = log.parent / "files" / rows[1]["geometry/topo_hyper_table.path"]
+    assert json.loads(table.read_text())["data"] == [
+        [depth, f"step {step}", work]
+        for step in (2, 3)
+        for depth, work in zip((0.5, 1), profiles[step]["work"]["topo"]["hyper"], strict=True)
+    ]
+
+
+def test_only_rank_zero_measures_and_no_rank_hangs(tmp_path):
+    script = [sys.executable, "-m", "tests.training.test_geometry", tmp_path]
+    subprocess.run(script, check=True, timeout=300, cwd=Path(__file__).parents[2])
+    assert list(written(tmp_path / "lightning_logs" / "version_0")) == [2, 3]
+    assert (tmp_path / "ranks").read_text() == "00"
+
+
+if __name__ == "__main__":
+    folder, real_survey = sys.argv[1], geometry.survey
+
+    def noted_survey(*arguments, **options):
+        with Path(folder, "ranks").open("a") as ranks:
+            ranks.write(str(torch.distributed.get_rank()))
+        return real_survey(*arguments, **options)
+
+    geometry.survey = noted_survey
+    fit(callback(), steps=3, devices=2, strategy="ddp_fork", logger=CSVLogger(folder))
