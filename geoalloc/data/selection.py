@@ -1,15 +1,17 @@
 """A bounded, fair sample of one side of a corpus."""
 
+import hashlib
 import heapq
+import json
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
 from geoalloc.config.data import Data
 from geoalloc.data.documents import START, Document, Position, Source, digest_of, documents
-from geoalloc.errors import require
-from geoalloc.store import fingerprint, read_json, write_json
+from geoalloc.errors import UserError
+from geoalloc.store import atomic_write, check_format
 
 FORMAT = 1
 MIN_DOCUMENTS = 64  # so that a few books cannot fill a selection
@@ -20,7 +22,8 @@ class Selection:
     """The distinct documents of `side` with the lowest hashes, up to about `chars` characters.
 
     A local corpus is read to its end, and a stream only until the selection is full. With a
-    `path`, the selection is kept there, and continues from where it was last saved.
+    `path`, the selection is kept there, and continues from where it was last saved: a line of
+    state, then a line for each document.
     """
 
     def __init__(
@@ -30,23 +33,19 @@ class Selection:
         self.position = START
         self.complete = False
         self._streamed, self._wanted, self._path = source.streamed, chars, path
-        self._texts: dict[int, str] = {}
+        self._kept: dict[int, tuple[int, bytes]] = {}  # by rank: characters, and a line of JSON
         self._highest_first: list[int] = []
         self._chars = 0
         self._saved_at = time.monotonic()
         if path and path.exists():
-            stored = read_json(path, format=FORMAT)
-            require(
-                stored.pop("checksum", None) == fingerprint(stored),
-                f"{path} is damaged: its checksum is wrong. Delete it and run the command again.",
-            )
-            self.position, self.complete = tuple(stored["position"]), stored["complete"]
-            for text in stored["documents"]:
-                self._keep(digest_of(text, data.seed), text)
+            self._load(path, data.seed)
 
-    def texts(self) -> list[str]:
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def texts(self) -> Iterator[str]:
         """In the order of their hashes, so any prefix is a fair sample too."""
-        return [self._texts[rank] for rank in sorted(self._texts)]
+        return (json.loads(line)["text"] for line in self._lines())
 
     def offer(self, document: Document) -> None:
         if self.complete or document.end <= self.position:
@@ -55,7 +54,7 @@ class Selection:
         if document.side != self.side:
             return
         self._keep(document.digest, document.text)
-        if self._streamed and self._is_full(self._chars, len(self._texts)):
+        if self._streamed and self._is_full(self._chars, len(self)):
             self.finish()
         elif time.monotonic() - self._saved_at > SAVE_SECONDS:
             self.save()
@@ -67,27 +66,52 @@ class Selection:
 
     def save(self) -> None:
         if self._path:
-            state = {"complete": self.complete, "position": self.position}
-            stored = {**state, "documents": self.texts()}
-            checksum = fingerprint({"format": FORMAT, **stored})
-            write_json(self._path, {"checksum": checksum, **stored}, format=FORMAT)
+            with atomic_write(self._path) as partial, partial.open("wb") as file:
+                file.write(json.dumps(self._state()).encode() + b"\n")
+                file.writelines(self._lines())
         self._saved_at = time.monotonic()
+
+    def _load(self, path: Path, seed: int) -> None:
+        damaged = UserError(f"{path} is damaged. Delete it, and run the command again.")
+        try:
+            with path.open("rb") as file:
+                state = json.loads(file.readline())
+                check_format(path, state["format"], FORMAT)
+                self.position, self.complete = tuple(state["position"]), state["complete"]
+                for line in file:
+                    text = json.loads(line)["text"]
+                    self._keep(digest_of(text, seed), text)
+        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+            raise damaged from error
+        if state != self._state():
+            raise damaged
+
+    def _state(self) -> dict[str, object]:
+        state = {"format": FORMAT, "complete": self.complete, "position": list(self.position)}
+        checksum = hashlib.sha256(json.dumps(state).encode())
+        for line in self._lines():
+            checksum.update(line)
+        return {**state, "sha256": checksum.hexdigest()}
+
+    def _lines(self) -> Iterator[bytes]:
+        return (self._kept[rank][1] for rank in sorted(self._kept))
 
     def _is_full(self, chars: int, count: int) -> bool:
         return chars >= self._wanted and count >= MIN_DOCUMENTS
 
     def _keep(self, digest: bytes, text: str) -> None:
         rank = int.from_bytes(digest, "big")
-        if rank in self._texts:
+        if rank in self._kept:
             return
-        self._texts[rank] = text
+        line = json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n"
+        self._kept[rank] = len(text), line
         self._chars += len(text)
         heapq.heappush(self._highest_first, -rank)
         while True:
-            rest = self._chars - len(self._texts[-self._highest_first[0]])
-            if not self._is_full(rest, len(self._texts) - 1):
+            rest = self._chars - self._kept[-self._highest_first[0]][0]
+            if not self._is_full(rest, len(self) - 1):
                 return
-            del self._texts[-heapq.heappop(self._highest_first)]
+            del self._kept[-heapq.heappop(self._highest_first)]
             self._chars = rest
 
 

@@ -46,7 +46,9 @@ def extend_training(
             manifest.save(folder)
 
 
-def write_validation(folder: Path, manifest: Manifest, encoder: Encoder, texts: list[str]) -> None:
+def write_validation(
+    folder: Path, manifest: Manifest, encoder: Encoder, texts: Iterable[str]
+) -> None:
     with closing(_encoded(encoder, ((text, START) for text in texts))) as encoded:
         manifest.validation, _ = _write(folder / f"{VALIDATION}.bin", encoded, None)
     manifest.save(folder)

@@ -45,17 +45,16 @@ def probe_documents(config: Config) -> list[str]:
     source = open_source(config)
     with held_out(config, source, [PROBE]) as selections:
         fill(selections, feeding(source, config.data, selections))
-    return texts_of(selections[0], source)
+    return list(texts_of(selections[0], source))
 
 
-def texts_of(selection: Selection, source: Source) -> list[str]:
-    texts = selection.texts()
+def texts_of(selection: Selection, source: Source) -> Iterator[str]:
     require(
-        texts,
+        len(selection),
         f"{source.label} is too small: no document falls on the {selection.side} side. Add text, "
         f"raise data.{selection.side}_share, or cut plain text finer with data.document_chars.",
     )
-    return texts
+    return selection.texts()
 
 
 @contextmanager
@@ -68,7 +67,7 @@ def held_out(config: Config, source: Source, sides: Sequence[str]) -> Iterator[l
 
     def stored() -> list[Selection]:
         return [
-            Selection(source, config.data, side, HELD_OUT_CHARS[side], folder() / f"{side}.json")
+            Selection(source, config.data, side, HELD_OUT_CHARS[side], folder() / f"{side}.jsonl")
             for side in sides
         ]
 

@@ -100,7 +100,7 @@ def _start(config: Config, source: Source, settings: dict[str, Any], folder: Pat
     """Put the tokenizer in `folder`, and open its manifest."""
     from geoalloc.data.tokenizer import Encoder
 
-    sample = folder / "bpe_sample.json"  # on disk until the BPE is, so that a pass can resume
+    sample = folder / "bpe_sample.jsonl"  # on disk until the BPE is, so that a pass can resume
     with TemporaryDirectory() as scratch:
         made = Path(scratch)
         end_of_text = _make_tokenizer(config, source, sample, made)

@@ -45,7 +45,7 @@ def test_probes_need_only_the_start_of_a_stream_and_no_validation(tmp_path, data
     probes = probe_documents(streamed(tmp_path, dataset))
     assert len(probes) == 64 and max(numbers(probes)) < 3000
     assert int(re.findall(r"File (\d+)/12", capsys.readouterr().err)[-1]) <= 6
-    assert [file.name for file in tmp_path.glob("text/*/*")] == ["probe.json"]
+    assert [file.name for file in tmp_path.glob("text/*/*")] == ["probe.jsonl"]
 
 
 def test_the_pool_is_what_the_budget_needs_whatever_is_on_disk(tmp_path, dataset):

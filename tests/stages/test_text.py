@@ -1,4 +1,3 @@
-import json
 import sysconfig
 from collections import Counter
 from pathlib import Path
@@ -75,10 +74,12 @@ def test_stored_probes_are_not_built_again_and_damage_is_named(tmp_path, caplog)
     caplog.clear()
     caplog.set_level("INFO", "geoalloc")
     assert probe_documents(config) == probes and not caplog.text
-    (file,) = tmp_path.glob("out/text/*/probe.json")
-    file.write_text(json.dumps({**json.loads(file.read_text()), "documents": probes[1:]}))
-    with pytest.raises(UserError, match=r"probe\.json is damaged.*Delete it"):
-        probe_documents(config)
+    (file,) = tmp_path.glob("out/text/*/probe.jsonl")
+    good = file.read_bytes()
+    for bad in (b"", good[:-9], good.replace(b"width", b"depth"), good.replace(b"true", b"false")):
+        file.write_bytes(bad)
+        with pytest.raises(UserError, match=r"probe\.jsonl is damaged.*Delete it"):
+            probe_documents(config)
 
 
 def test_an_empty_probe_side_names_the_fix(tmp_path):
