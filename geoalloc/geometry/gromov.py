@@ -1,13 +1,12 @@
-"""Entropic Gromov-Wasserstein work: the lowest value of Eq. 9 that three descents find."""
+"""Entropic Gromov-Wasserstein work: the lowest value of Eq. 9 that a few descents find."""
 
 from dataclasses import dataclass
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from geoalloc.errors import require
 from geoalloc.geometry.clouds import Array
-from geoalloc.geometry.matching import annealed_matching
+from geoalloc.geometry.matching import by_mean_distance, profile_matching
 from geoalloc.geometry.objective import Iterate, Objective
 from geoalloc.geometry.transport import Matching, assignment, entropic_transport
 
@@ -17,9 +16,12 @@ TOLERANCE = 1e-7  # a descent has settled when a step gains less than this share
 # A descent is dropped once it trails the best by this factor and would need this many more steps,
 # at its present pace, to draw level; or once no row of its plan is further than this from the best.
 _TRAILING, _PATIENCE, _JOINED = 1.02, 10, 0.05
-_SMALL = 64  # up to this many points, descents are cheap enough that none is dropped
+_HOPELESS = 4  # and it is not begun from this many times the best value
+_SMALL = 64  # up to this many points descents are cheap: none is dropped, and one is added
 # While a descent trails by this many times ε log N, the entropy term is too small to steer it.
 _FAR_BEHIND = 2
+# Once ε log N is this share of the value, the best coupling may lie far from any matching.
+_BLURRED = 0.6
 # The range of the marginal error that a step's transport problem is solved to.
 _COARSEST, _FINEST = 1e-3, 1e-12
 _LARGEST_DISTANCE = 1e140
@@ -33,12 +35,10 @@ class Gromov:
     floor_share: float  # ε log N over the objective at the identity coupling
 
 
-# NumPy and SciPy each bring a BLAS, whose threads fight when small calls alternate between them.
-@ThreadpoolController().wrap(limits=1, user_api="blas")
-def gromov_wasserstein(a: Array, b: Array, epsilon: float) -> Gromov:
+def gromov_wasserstein(a: Array, b: Array, epsilon: float, guess: Matching) -> Gromov:
     """The best feasible coupling found between distance matrices `a` and `b`, both (N, N).
 
-    It is never worse than the identity coupling or the product coupling.
+    It is never worse than the identity coupling, the product coupling or the matching `guess`.
     """
     n = len(a)
     require(
@@ -49,18 +49,26 @@ def gromov_wasserstein(a: Array, b: Array, epsilon: float) -> Gromov:
     distortion = float(np.mean((a - b) ** 2))
     product_bound = float(a.var() + b.var() + (a.mean() - b.mean()) ** 2)
 
-    # Sorted by mean distance, the clouds look the same in whatever order they came.
-    rows, columns = (np.argsort(matrix.mean(axis=1), kind="stable") for matrix in (a, b))
-    objective = Objective(a[np.ix_(rows, rows)], b[np.ix_(columns, columns)], epsilon)
-    identity, by_rank = np.argsort(columns)[rows], np.arange(n)
-    annealed = annealed_matching(objective.a, objective.b)
+    (a, rows), (b, columns) = by_mean_distance(a), by_mean_distance(b)
+    objective = Objective(a, b, epsilon)
+    ranks = np.argsort(columns)
+    identity, by_rank = ranks[rows], np.arange(n)
+    starts = [ranks[guess[rows]], by_rank]
+    if n <= _SMALL:
+        starts.append(profile_matching(a, b))
 
     best, converged = _descend(objective, identity, None)
-    for start in (annealed, by_rank):
+    for start in starts:
         if not np.array_equal(start, identity):
             found, settled = _descend(objective, start, best if n > _SMALL else None)
             if found.value < best.value * (1 - TOLERANCE):
                 best, converged = found, settled
+    if objective.floor > _BLURRED * best.value:
+        # The product coupling can lie near a saddle, so a slow start is no reason to drop it.
+        product = objective.at(np.full((n, n), 1 / n))
+        found, settled = _soft_descent(objective, product, best, MAX_STEPS)
+        if found.value < best.value * (1 - TOLERANCE):
+            best, converged = found, settled
 
     coupling = np.empty((n, n))
     coupling[np.ix_(rows, columns)] = best.plan / n
@@ -81,16 +89,18 @@ def _descend(objective: Objective, start: Matching, rival: Iterate | None) -> tu
     on couplings in all three spaces, so an exact step never raises the objective.
     """
     best = objective.at_matching(start)
+    if rival and best.value > _HOPELESS * rival.value:
+        return best, False
     while rival and best.value > _TRAILING * rival.value + _FAR_BEHIND * objective.floor:
         found = objective.at_matching(assignment(best.cost))
-        if _outrun(found, best.value - found.value, rival):
+        if _outrun(found, _PATIENCE * (best.value - found.value), rival):
             return best, False
         best = found
-    return _soft_descent(objective, best, rival)
+    return _soft_descent(objective, best, rival, _PATIENCE)
 
 
 def _soft_descent(
-    objective: Objective, best: Iterate, rival: Iterate | None
+    objective: Objective, best: Iterate, rival: Iterate | None, patience: int
 ) -> tuple[Iterate, bool]:
     """Entropic steps with Nesterov's momentum, each solved as finely as the last gain warrants.
 
@@ -114,7 +124,7 @@ def _soft_descent(
         stalled = gain <= TOLERANCE * best.value
         if stalled and not momentum and (step.error <= fine or step.error > accuracy):
             return best, step.error <= fine
-        if rival and _outrun(best, abs(gain) + step.error * unit_cost, rival):
+        if rival and _outrun(best, patience * (abs(gain) + step.error * unit_cost), rival):
             break
         streak = 0 if stalled else streak + 1
         accuracy = max(
@@ -123,10 +133,10 @@ def _soft_descent(
     return best, False
 
 
-def _outrun(iterate: Iterate, pace: float, rival: Iterate) -> bool:
-    """Whether a descent has joined the best one so far, or is too slow to catch it."""
+def _outrun(iterate: Iterate, reach: float, rival: Iterate) -> bool:
+    """Whether a descent has joined the best so far, or trails it by more than its `reach`."""
     if iterate.value < rival.value:
         return False
-    if iterate.value > max(_TRAILING * rival.value, rival.value + _PATIENCE * pace):
+    if iterate.value > max(_TRAILING * rival.value, rival.value + reach):
         return True
     return np.abs(iterate.plan - rival.plan).sum(axis=1).max() < _JOINED

@@ -13,13 +13,25 @@ from geoalloc.geometry.transport import Matching, assignment, centred
 # Inverse temperatures, per standard deviation of the similarities.
 _SHARPNESS = np.geomspace(2.0, 20.0, 12)
 _SINKHORN_STEPS = 15
-_DECIDED = 0.6
+_SETTLED = 0.98  # annealing ends early once this share of the points keep their partner
 # Points that a symmetry makes alike need some reason to choose.
 _TIE_BREAK = 1e-4
 
 
+def by_mean_distance(distances: Array) -> tuple[Array, Matching]:
+    """The matrix in an order that ignores the one it came in, and that order."""
+    order = np.argsort(distances.mean(axis=1), kind="stable")
+    return distances[np.ix_(order, order)], order
+
+
 def annealed_matching(a: Array, b: Array) -> Matching:
-    """For each point of distance matrix `a`, its partner in `b`.
+    """For each point of distance matrix `a`, its partner in `b`."""
+    (a, rows), (b, columns) = by_mean_distance(a), by_mean_distance(b)
+    return columns[_anneal(a, b)][np.argsort(rows)]
+
+
+def _anneal(a: Array, b: Array) -> Matching:
+    """Sharpen a soft matching until it settles.
 
     Two points are alike at first if their sorted distances correlate, and then if their distances
     to matched points do. The result is only a start, so float32 is enough.
@@ -28,6 +40,7 @@ def annealed_matching(a: Array, b: Array) -> Matching:
     norms = np.outer(*(np.linalg.norm(rows, axis=1) + 1e-6 for rows in (first, second)))
     affinity = np.sort(first, axis=1) @ np.sort(second, axis=1).T
     affinity[np.diag_indices(len(a))] += _TIE_BREAK * norms.diagonal()
+    partners = np.zeros(len(a), np.intp)
     for sharpness in _SHARPNESS.tolist():
         similarity = centred(affinity / norms)
         logits = similarity * (sharpness / (similarity.std() + 1e-12))
@@ -38,9 +51,15 @@ def annealed_matching(a: Array, b: Array) -> Matching:
             columns = 1 / (rows @ kernel)
         plan = rows[:, None] * kernel * columns
         affinity = first @ plan @ second
-        if plan.max(axis=1).min() > _DECIDED:
+        previous, partners = partners, plan.argmax(axis=1)
+        if np.mean(previous == partners) >= _SETTLED and plan.max(axis=1).mean() > 0.5:
             break
     return assignment(-affinity.astype(np.float64))
+
+
+def profile_matching(a: Array, b: Array) -> Matching:
+    """Partners with the closest sorted distances. A few points give annealing too little to use."""
+    return assignment(-np.sort(a, axis=1) @ np.sort(b, axis=1).T)
 
 
 def _contrasts(distances: Array) -> NDArray[np.float32]:

@@ -16,6 +16,9 @@ def loop_diagram(distances: Array) -> Array:
     """
     from ripser import ripser
 
+    # ripser tries the last points first when it fills a triangle, and central ones fill most.
+    order = np.argsort(-(distances / len(distances)).sum(axis=1))
+    distances = distances[np.ix_(order, order)]
     upper = np.triu_indices(len(distances), 1)
     levels, ranks = np.unique(distances[upper], return_inverse=True)
     codes = np.zeros(distances.shape, np.float32)

@@ -41,7 +41,8 @@ def centred(matrix: NDArray[Float]) -> NDArray[Float]:
 
 
 def assignment(cost: Array) -> Matching:
-    """The cheapest one-to-one matching. SciPy finds it faster once each column has a zero."""
+    """The cheapest one-to-one matching. SciPy finds it faster once each line has a zero."""
+    cost = cost - cost.min(axis=1, keepdims=True)
     return linear_sum_assignment(cost - cost.min(axis=0))[1]
 
 
@@ -55,7 +56,7 @@ def entropic_transport(cost: Array, epsilon: float, prices: Array, tolerance: fl
     epsilon = max(epsilon, 1e-13 * np.abs(cost).max())
     found = _ascend(cost, epsilon, prices, tolerance)
     if found is None or found.error > tolerance:
-        found = _ascend(cost, epsilon, _assignment_prices(cost), tolerance)
+        found = _ascend(cost, epsilon, prices + _assignment_prices(cost - prices), tolerance)
     assert found is not None, "at the assignment's prices every column is some row's best"
     return found
 
@@ -65,7 +66,7 @@ def _assignment_prices(cost: Array) -> Array:
     columns = assignment(cost)
     ordered = cost[:, columns]
     detour = ordered - ordered.diagonal()[:, None]
-    prices = ordered.diagonal() / 2
+    prices = np.zeros(len(cost))
     rounding = 1e-15 * np.abs(cost).max()
     for _ in range(len(cost)):  # Bellman-Ford
         previous, prices = prices, (detour + prices[:, None]).min(axis=0)

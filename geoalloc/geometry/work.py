@@ -3,18 +3,23 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from numbers import Real
 
 from numpy.typing import ArrayLike
+from threadpoolctl import ThreadpoolController
 
 from geoalloc.config.fields import one_of
 from geoalloc.config.measure import SPACES, STATISTICS
 from geoalloc.errors import require
 from geoalloc.geometry.clouds import as_cloud, lengths
 from geoalloc.geometry.gromov import Gromov, gromov_wasserstein
+from geoalloc.geometry.matching import annealed_matching
 from geoalloc.geometry.persistence import diagram_distance
 from geoalloc.geometry.spaces import SPACE_BY_NAME, Cloud, Space
+from geoalloc.geometry.transport import Matching
+
+_THREADS = ThreadpoolController()
 
 
 @dataclass
@@ -23,13 +28,16 @@ class CloudPair:
 
     z: Cloud
     h: Cloud
+    matching: Callable[[], Matching]  # of z's points to h's, found without their labels
     space: Space
     epsilon: float
 
     @cached_property
     def gromov(self) -> Gromov:
-        a, b = (self.space.distance(cloud.distances) for cloud in (self.z, self.h))
-        return gromov_wasserstein(a, b, self.epsilon)
+        # NumPy and SciPy each bring a BLAS, and their threads fight when small calls alternate.
+        with _THREADS.limit(limits=1, user_api="blas"):
+            a, b = (self.space.distance(cloud.distances) for cloud in (self.z, self.h))
+            return gromov_wasserstein(a, b, self.epsilon, self.matching())
 
 
 def topo(pair: CloudPair) -> float:
@@ -99,10 +107,14 @@ def cloud_pairs(
     )
     chosen = {name: SPACE_BY_NAME[name] for name in spaces}
     clouds = {
-        unit: (Cloud("z", before, normalised=unit), Cloud("h", after, normalised=unit))
+        unit: _shared(Cloud("z", before, normalised=unit), Cloud("h", after, normalised=unit))
         for unit in {space.normalised for space in chosen.values()}
     }
     return {
         name: CloudPair(*clouds[space.normalised], space, float(epsilon))
         for name, space in chosen.items()
     }
+
+
+def _shared(z: Cloud, h: Cloud) -> tuple[Cloud, Cloud, Callable[[], Matching]]:
+    return z, h, cache(lambda: annealed_matching(z.distances, h.distances))

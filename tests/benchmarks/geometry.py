@@ -27,6 +27,7 @@ from threadpoolctl import threadpool_limits
 from geoalloc import layer_work, machine
 from geoalloc.config.measure import SPACES, Measure
 from geoalloc.geometry.pool import geometry_pool
+from geoalloc.geometry.transport import entropic_transport
 from geoalloc.geometry.work import STATISTIC_BY_NAME, cloud_pairs
 from tests.geometry.gpt2 import capture_gpt2
 from tests.geometry.oracles import distance_matrix
@@ -94,10 +95,14 @@ def compare_with_pot(z, h):
         pot_seconds, (coupling, log) = timed(solve, a, b, epsilon=POT_EPSILON, log=True)
         our_seconds, value = timed(layer_work, z, h, "gromov", "sphere", epsilon=POT_EPSILON)
     marginals = np.concatenate([coupling.sum(axis=0), coupling.sum(axis=1)])
+    # Off the marginals a coupling can score below the minimum, so rescale its rows and columns.
+    logs = np.log(np.maximum(coupling, 1e-300))
+    rescaled = entropic_transport(-logs, 1.0, np.zeros(POT_POINTS), 1e-12).plan / POT_POINTS
     return {
         "pot": pot_seconds,
         "ours": our_seconds,
-        "ratio": value / equation_9(a, b, coupling),
+        "ratio": value / equation_9(a, b, rescaled),
+        "ratio_as_returned": value / equation_9(a, b, coupling),
         "converged": log["err"][-1] <= POT_TOLERANCE,
         "marginal_error": np.abs(marginals * POT_POINTS - 1).max(),
     }
@@ -141,7 +146,7 @@ def main():
         ("Its largest relative difference", f"{difference:.1e}", "≤ 1e-5", difference <= 1e-5),
         speed_row("Gromov, one core each: POT / ours", pot, ours, 50),
         (
-            "Its objective: ours / POT's",
+            "Its objective: ours / POT's, rescaled to exact marginals",
             f"{min(ratios):.6f} to {max(ratios):.6f}",
             "≤ 1, to 1e-6",
             max(ratios) <= 1 + 1e-6,
@@ -155,7 +160,8 @@ def main():
     print(f"{len(clouds)} cloud pairs of {clouds[0][0].shape}; cores: {machine.cores()}.")
     print(
         f"POT's outer loop converged on {len(settled)} of {len(runs)} clouds; its marginals were "
-        f"off by up to {max(run['marginal_error'] for run in runs):.1e} of their value."
+        f"off by up to {max(run['marginal_error'] for run in runs):.1e} of their value. "
+        f"As returned, ours / POT's is at most {max(r['ratio_as_returned'] for r in settled):.6f}."
     )
     print(
         f"Shuffling H alone moved {np.sum(np.abs(shuffle_change) > 1e-3)} of {shuffle_change.size} "

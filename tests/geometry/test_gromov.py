@@ -8,6 +8,7 @@ import pytest
 from geoalloc.config.measure import SPACES
 from geoalloc.geometry import gromov, transport
 from geoalloc.geometry.gromov import gromov_wasserstein
+from geoalloc.geometry.matching import annealed_matching
 from geoalloc.geometry.transport import entropic_transport
 from geoalloc.geometry.work import layer_work
 from tests.geometry.gpt2 import KEPT_LAYERS, kept_clouds
@@ -20,7 +21,7 @@ def matrices(clouds, space="raw"):
 
 def checked(a, b, epsilon):
     """Solve, and require a feasible coupling that scores the value and beats both bounds."""
-    found, n = gromov_wasserstein(a, b, epsilon), len(a)
+    found, n = gromov_wasserstein(a, b, epsilon, annealed_matching(a, b)), len(a)
     assert found.coupling.min() >= 0
     for axis in (0, 1):
         np.testing.assert_allclose(found.coupling.sum(axis=axis), 1 / n, rtol=1e-13)
@@ -62,8 +63,7 @@ def test_agrees_with_pot_at_large_epsilon(epsilon):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_distances_in_the_hundreds_reach_the_best_of_all_matchings(seed):
-    # With twice this noise, one of these seeds ends in a local minimum.
-    z, h = cloud_pair(seed, points=7, noise=0.1)
+    z, h = cloud_pair(seed, points=7, noise=0.2)
     a, b = matrices([100 * z, 100 * h[::-1]])
     orders = itertools.permutations(range(7))
     lowest = min(np.mean((a - b[np.ix_(order, order)]) ** 2) for order in orders)
