@@ -33,6 +33,7 @@ def hub_source(data: Data, root: Path) -> Source:
         not root.resolve().is_relative_to(folder),
         f"root lies inside the dataset {folder}, so results would be read as text. Move root=.",
     )
+    require(not data.revision, f"data.revision is for a hub id, and {repo} is a folder. Remove it.")
     files = files_under(folder, root)
     parts = cache(partial(_folder_parts, folder, data, {str(file): stamp(file) for file in files}))
     # The names say which split a file belongs to.

@@ -35,7 +35,7 @@ def train_bpe(texts: Sequence[str], vocab: int, folder: Path) -> int:
     }
     (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1), encoding="utf-8")
-    return int(tokenizer.token_to_id(END_OF_TEXT))
+    return tokenizer.get_vocab()[END_OF_TEXT]
 
 
 def copy_pretrained(name: str, commit: str | None, folder: Path) -> int:
@@ -61,25 +61,28 @@ def copy_pretrained(name: str, commit: str | None, folder: Path) -> int:
     return int(tokenizer.eos_token_id)
 
 
+def count_ids(folder: Path) -> int:
+    """One more than the largest id, which exceeds the number of entries if ids have gaps."""
+    return max(Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab().values()) + 1
+
+
 class Encoder:
     """Documents to ids: nothing cut, nothing padded, and one end-of-text id after each."""
 
-    def __init__(self, folder: Path, end_of_text: int) -> None:
-        self._end_of_text = end_of_text
+    def __init__(self, folder: Path, end_of_text: int, dtype: str) -> None:
+        self._end_of_text, self._dtype = end_of_text, dtype
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         if isinstance(self._tokenizer.model, models.BPE):
             self._tokenizer.model.dropout = None
         self._tokenizer.encode_special_tokens = True  # a literal <|endoftext|> stays text
-        self.vocab_size: int = max(self._tokenizer.get_vocab().values()) + 1
-        self.dtype = "<u2" if self.vocab_size <= 2**16 else "<u4"
 
     def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all `texts` end to end, and the offset at which each text's ids stop."""
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         stops = np.cumsum([len(encoding) for encoding in encodings], dtype=np.int64)
-        ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), self.dtype)
+        ids = np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), self._dtype)
         require(
             not (ids == self._end_of_text).any(),
             "This tokenizer turns some of the text into its end-of-text token, which would split "

@@ -98,14 +98,14 @@ def _folder_settings(config: Config, source: Source) -> dict[str, Any]:
 
 def _start(config: Config, source: Source, settings: dict[str, Any], folder: Path) -> Manifest:
     """Put the tokenizer in `folder`, and open its manifest."""
-    from geoalloc.data.tokenizer import Encoder
+    from geoalloc.data.tokenizer import count_ids
 
     sample = folder / "bpe_sample.jsonl"  # on disk until the BPE is, so that a pass can resume
     with TemporaryDirectory() as scratch:
         made = Path(scratch)
         end_of_text = _make_tokenizer(config, source, sample, made)
-        encoder = Encoder(made, end_of_text)
-        _check_vocab(config, encoder.vocab_size)
+        ids = count_ids(made)
+        _check_vocab(config, ids)
         digests = {
             file.name: file_digest(file) for file in sorted(made.iterdir()) if file.is_file()
         }
@@ -113,7 +113,7 @@ def _start(config: Config, source: Source, settings: dict[str, Any], folder: Pat
         for name in digests:
             with atomic_write(folder / TOKENIZER / name) as partial:
                 partial.write_bytes((made / name).read_bytes())
-    manifest = Manifest(settings, encoder.dtype, encoder.vocab_size, end_of_text, digests)
+    manifest = Manifest(settings, "<u2" if ids <= 2**16 else "<u4", ids, end_of_text, digests)
     manifest.save(folder)
     sample.unlink(missing_ok=True)
     return manifest
@@ -147,7 +147,7 @@ def _extend(
         return
     _check_vocab(config, manifest.vocab_size)
     manifest.verify_tokenizer(folder)
-    encoder = Encoder(folder / TOKENIZER, manifest.end_of_text)
+    encoder = Encoder(folder / TOKENIZER, manifest.end_of_text, manifest.dtype)
     so_far = f", after the {manifest.train_tokens:,} that it holds" if manifest.train else ""
     log.info("Writing tokens to %s%s.", folder, so_far)
     with held_out(config, source, [] if manifest.validation else [VALIDATION, PROBE]) as selections:

@@ -5,6 +5,8 @@ import os
 import random
 import subprocess
 import sys
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -56,7 +58,13 @@ def overrides(root, path, *more, kind="files"):
 
 
 def config_for(root, path, *more, kind="files"):
-    return make_config(*overrides(root, path, *more, kind=kind))
+    config = _composed(more, kind)
+    return replace(config, root=str(root), data=replace(config.data, path=str(path)))
+
+
+@cache
+def _composed(more, kind):
+    return make_config(*overrides("unset", "unset", *more, kind=kind))
 
 
 def read_all(config):

@@ -151,6 +151,7 @@ def test_a_shard_of_numbers_is_not_cast_to_text(tmp_path):
     [
         ("data.column=body", "expected one column 'body', found 'text'"),
         ("data.split=test", "no split 'test'. Set data.split= to one of: train"),
+        ("data.revision=v2", "data.revision is for a hub id"),
         ("data.subset=other", "plain_text.*Check data.path, data.subset"),
     ],
 )
