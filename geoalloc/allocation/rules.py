@@ -1,7 +1,8 @@
-"""What each `allocation=` rule makes of a budget, and of a profile if it reads one."""
+"""What each `allocation=` rule makes of a budget, and of the measurements that it reads."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,45 @@ def measured_widths(rule: Allocation, budget: Budget, profile: Profile) -> list[
     layer_values(f"The {rule.statistic} work of {profile['model']}", work)
     layer_values(f"The dimension of {profile['model']}", dimension, above_zero=True)
     return widths_from_curves(rule, budget, work, dimension).tolist()
+
+
+def calibrated_widths(
+    rule: Allocation, budget: Budget, calibration: Mapping[str, Any]
+) -> list[int]:
+    """The widths from the fitted λC and a. A negative λ counts as 0."""
+    fit, model = calibration["fit"], calibration["model"]
+    for layer, (a, cost) in enumerate(zip(fit["a"], fit["lambda_C"], strict=True), start=1):
+        require(
+            cost is not None,
+            f"Layer {layer} of {model} has no fitted λC, since too few of its widths give an "
+            "error. Add narrower calibrate.widths and calibrate.spliced, or use another rule.",
+        )
+        require(
+            a > 0,
+            f"The error of {model}'s layer {layer} does not fall with width (a = {a:.3g}), so no "
+            "width is optimal. Raise calibrate.tokens_per_neuron, or use another rule.",
+        )
+    # The fit stands in for the work, and for the dimension that would give its exponent.
+    cost, dimension = np.maximum(fit["lambda_C"], 0), 1 / np.array(fit["a"])
+    read = replace(Allocation(**rule.settings()), regularity=1)
+    widths = solve_schedule(cost, dimension, budget, read)
+    return widths[layer_order(rule, budget.layers)].tolist()
+
+
+def capped_widths(
+    widths: Sequence[int], limits: Sequence[int], budget: Budget
+) -> tuple[list[int], list[int]]:
+    """The same total with no width above its limit, and the layers that were capped.
+
+    The excess goes to the other layers, in proportion to their widths.
+    """
+    asked, most = np.array(widths, dtype=np.float64), np.array(limits)
+    shared, capped = asked, np.zeros(len(asked), dtype=bool)
+    while (shared > most).any():
+        capped |= shared > most
+        scale = (budget.total - most[capped].sum()) / asked[~capped].sum()
+        shared = np.where(capped, most, asked * scale)
+    return budget.round(shared).tolist(), np.flatnonzero(capped).tolist()
 
 
 def curves(rule: Allocation, source: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:

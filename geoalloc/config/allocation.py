@@ -15,6 +15,7 @@ _READS = {
     "linear": ("taper", "order", "seed"),
     "manual": ("widths", "order", "seed"),
     "dimension_only": (*_SOLVER, "order", "seed"),
+    "calibrated": ("smoothing", "exponent", "floor", "order", "seed"),
     "measured": (
         *("statistic", "space", "reverse_work", "smoothing", "sensitivity"),
         *(*_SOLVER, "order", "seed"),

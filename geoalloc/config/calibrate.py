@@ -1,10 +1,53 @@
-"""`calibrate.*`: the error-width curves."""
+"""`calibrate.*`: the error-width curves, and the check of schedules without training."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
-from geoalloc.config.fields import hashed
+from geoalloc.config.fields import at_least, hashed, unhashed
+from geoalloc.errors import require
+
+# Held-out error is inflated by about 1 + w/(n - w) on n tokens, which flattens the curve.
+MIN_TOKENS_PER_NEURON = 20
+MIN_WIDTHS = 3  # any two points lie on a power law
+
+_RULES = "uniform cosine topo_hyper topo_hyper_reversed gromov_sphere dimension_only calibrated"
 
 
 @dataclass
 class Calibrate:
+    widths: list[float] = hashed([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])  # shares of a layer's own
+    spliced: list[float] = hashed([1 / 8, 1 / 2])  # the widths at which the loss is read, for λ
+    tokens_per_neuron: int = hashed(MIN_TOKENS_PER_NEURON)  # of the widest refit
+    sequences: int = hashed(16)  # that are scored
+    length: int = hashed(128)  # tokens a sequence
     seed: int = hashed(0)
+    # The check has a fingerprint of its own, which holds these three in a resolved form.
+    rules: list[str] = unhashed(_RULES.split())  # options of `allocation`; none turns it off
+    budget: float = unhashed(0.25)  # share of the reference's FFN neurons
+    check_sequences: int = unhashed(32)
+
+    def __post_init__(self) -> None:
+        require(
+            len(self.widths) >= MIN_WIDTHS
+            and all(isinstance(share, int | float) for share in self.widths)
+            and all(low < high for low, high in pairwise([0, *self.widths, 1])),
+            f"calibrate.widths must be {MIN_WIDTHS} or more rising shares between 0 and 1, "
+            f"unlike {self.widths}.",
+        )
+        require(
+            self.spliced and self.spliced == [each for each in self.widths if each in self.spliced],
+            f"calibrate.spliced must be one or more of calibrate.widths={self.widths}, in that "
+            f"order, unlike {self.spliced}.",
+        )
+        at_least("calibrate.tokens_per_neuron", self.tokens_per_neuron, MIN_TOKENS_PER_NEURON)
+        at_least("calibrate.sequences", self.sequences, 2)
+        at_least("calibrate.length", self.length, 8)
+        at_least("calibrate.seed", self.seed, 0)
+        require(
+            all(isinstance(name, str) for name in self.rules),
+            "calibrate.rules must be a flat list of names, such as [cosine,topo_hyper].",
+        )
+        require(
+            0 < self.budget < 1, f"calibrate.budget must lie between 0 and 1, not {self.budget}."
+        )
+        at_least("calibrate.check_sequences", self.check_sequences, 2)

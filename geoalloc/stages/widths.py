@@ -2,11 +2,12 @@
 
 import functools
 import logging
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from geoalloc.allocation.profile import Profile
-from geoalloc.allocation.rules import fixed_widths, measured_widths
+from geoalloc.allocation.rules import calibrated_widths, fixed_widths, measured_widths
 from geoalloc.allocation.widths import Budget
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.fields import hashed_settings
@@ -30,16 +31,20 @@ def budget_of(config: Config) -> Budget:
 def find_widths(config: Config) -> Widths | None:
     """The widths, or None if the reference would have to be measured first."""
     rule = config.allocation
-    for key, value in rule.ignored().items():
-        _warn_once(f"Warning: allocation.{key}={value} has no effect on {rule.name}.")
-    if not rule.needs_profile:
-        return _widths(config, None)
+    warn_of_ignored(rule)
+    if not rule.needs_profile and rule.kind != "calibrated":
+        return _widths(config, fixed_widths, {})
     budget_of(config).floor(rule.floor)  # a fault here must not wait for a download
+    if rule.kind == "calibrated":
+        from geoalloc.stages.calibration import find_calibration
+
+        calibration = find_calibration(config)
+        return _from_calibration(config, calibration) if calibration else None
 
     from geoalloc.stages.profile import find_profile
 
     if profile := find_profile(config):
-        return _widths(config, profile)
+        return _from_profile(config, profile)
     known = [*STATISTICS, *config.measure.statistics]
     require(
         rule.kind != "measured" or rule.statistic in known,
@@ -53,10 +58,19 @@ def ensure_widths(config: Config) -> Widths:
     """The widths, measuring the reference if the rule needs that."""
     if widths := find_widths(config):
         return widths
+    if config.allocation.kind == "calibrated":
+        from geoalloc.stages.calibration import ensure_calibration
+
+        return _from_calibration(config, ensure_calibration(config))
 
     from geoalloc.stages.profile import ensure_profile
 
-    return _widths(config, ensure_profile(config))
+    return _from_profile(config, ensure_profile(config))
+
+
+def warn_of_ignored(rule: Allocation) -> None:
+    for key, value in rule.ignored().items():
+        _warn_once(f"Warning: allocation.{key}={value} has no effect on {rule.name}.")
 
 
 def describe(config: Config, widths: Widths) -> str:
@@ -72,24 +86,53 @@ def headline(config: Config, widths: Widths) -> str:
     )
 
 
-def _widths(config: Config, profile: Profile | None) -> Widths:
+def _from_profile(config: Config, profile: Profile) -> Widths:
+    values_of = functools.partial(measured_widths, profile=profile)
+    return _widths(config, values_of, _provenance(config, profile))
+
+
+def _from_calibration(config: Config, calibration: dict[str, Any]) -> Widths:
+    from geoalloc.stages.text import text_fingerprint
+
+    provenance = {
+        "reference": calibration["model"],
+        "reference.revision": calibration["revision"],
+        "reference.dtype": calibration["settings"]["dtype"],
+        "text": calibration["text"],
+        "text.fingerprint": text_fingerprint(config),
+        **{f"calibrate.{key}": value for key, value in hashed_settings(config.calibrate).items()},
+    }
+    values_of = functools.partial(calibrated_widths, calibration=calibration)
+    widths = _widths(config, values_of, provenance)
+    warn_of_negative(calibration)
+    return widths
+
+
+def warn_of_negative(calibration: Mapping[str, Any]) -> None:
+    fitted = enumerate(calibration["fit"]["lambda"], start=1)
+    if negative := [str(layer) for layer, value in fitted if value < 0]:
+        _warn_once(
+            f"Warning: calibrated takes {calibration['model']}'s negative λ as 0, in these layers: "
+            f"{', '.join(negative)}. More calibrate.sequences make λ less noisy."
+        )
+
+
+def _widths(
+    config: Config,
+    values_of: Callable[[Allocation, Budget], list[int]],
+    provenance: dict[str, Any],
+) -> Widths:
     rule, budget = config.allocation, budget_of(config)
-
-    def values_of(rule: Allocation) -> list[int]:
-        return measured_widths(rule, budget, profile) if profile else fixed_widths(rule, budget)
-
-    values, settings = values_of(rule), rule.settings()
+    values, settings = values_of(rule, budget), rule.settings()
     if settings.get("order", "original") != "original" and values == values_of(
-        replace(rule, order="original")
+        replace(rule, order="original"), budget
     ):
         _warn_once(
             f"Warning: allocation.order={rule.order} leaves {rule.name}'s widths as they were."
         )
     if rule.kind not in ("uniform", "manual"):
         settings["size.multiple"] = budget.multiple
-    if profile:
-        settings |= _provenance(config, profile)
-    return Widths(values, settings)
+    return Widths(values, settings | provenance)
 
 
 def _provenance(config: Config, profile: Profile) -> dict[str, Any]:

@@ -38,7 +38,8 @@ def warnings(caplog, monkeypatch):
     return caplog
 
 
-@pytest.mark.parametrize("rule", RULES)
+# calibrated needs a model, so test_calibration.py covers it.
+@pytest.mark.parametrize("rule", [rule for rule in RULES if rule != "calibrated"])
 def test_every_rule_has_the_uniform_parameter_count_at_every_size(rule, configure, sizes):
     needs = {"manual": ["allocation.widths=[1]"], "custom": ["allocation.statistic=shift"]}
     config = configure(f"allocation={rule}", *needs.get(rule, []))

@@ -1,0 +1,139 @@
+"""Narrow a model's FFNs through hooks, one layer at a time. No weight is ever written."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from geoalloc.config.calibrate import Calibrate
+from geoalloc.errors import UserError, require
+from geoalloc.probes.refit import Moments, Narrowed, Refit
+from geoalloc.probes.replay import Replay
+from geoalloc.probes.sequences import ordinary_tokens, token_sequences
+from geoalloc.probes.sites import ffn_sites
+
+SCORED_SHARE = 0.25  # of the documents; the others serve the refit
+
+# Takes a projection's input and output, and the mask of the tokens that count.
+_Hook = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor | None]
+
+
+def split_documents(texts: Sequence[str], seed: int) -> tuple[list[str], list[str]]:
+    """The documents to fit on, and those to score on."""
+    distinct = list(dict.fromkeys(texts))
+    require(
+        len(distinct) >= 2,
+        "Calibration fits on some documents and scores on others, and only one is held out. "
+        "Give more text (data.probe_share), or cut it finer (data.document_chars).",
+    )
+    shuffled = [distinct[index] for index in np.random.default_rng(seed).permutation(len(distinct))]
+    scored = math.ceil(SCORED_SHARE * len(shuffled))
+    return shuffled[scored:], shuffled[:scored]
+
+
+def ffn_widths(model: Any) -> list[int]:
+    return [site.weight.shape[1] for site in ffn_sites(model)]
+
+
+class Narrowing:
+    """A model, the text that refits it to at most `widest` neurons, and `sequences` to score on.
+
+    Position 0 and special tokens are attention sinks, which a few neurons make. They enter no fit
+    and no error, and keep the whole FFN, or a rise in loss would measure the loss of the sink.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        texts: Sequence[str],
+        settings: Calibrate,
+        *,
+        widest: int,
+        sequences: int,
+    ) -> None:
+        self.model, self.sites, self._tokenizer = model, ffn_sites(model), tokenizer
+        fit_texts, scored_texts = split_documents(texts, settings.seed)
+        self.scored = token_sequences(
+            model,
+            tokenizer,
+            scored_texts,
+            count=sequences,
+            length=settings.length,
+            seed=settings.seed,
+        )
+        fit = self._fit_sequences(fit_texts, settings, widest)
+        self._fit = Replay(model, fit)
+        self.ran = {
+            "length": self.scored.shape[1],
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "fit_tokens": self._counted(fit),
+            "scored_documents": len(scored_texts),
+        }
+
+    def _counted(self, sequences: np.ndarray) -> int:
+        # The last token is only ever a target.
+        return int(ordinary_tokens(self._tokenizer, sequences[:, :-1]).sum())
+
+    def _fit_sequences(self, texts: list[str], settings: Calibrate, widest: int) -> np.ndarray:
+        needed, length = settings.tokens_per_neuron * widest, self.scored.shape[1]
+        sequences = self.scored[:0]
+        while (lacking := needed - self._counted(sequences)) > 0:
+            count = len(sequences) + math.ceil(lacking / (length - 2))
+            try:
+                sequences = token_sequences(
+                    self.model,
+                    self._tokenizer,
+                    texts,
+                    count=count,
+                    length=length,
+                    seed=settings.seed,
+                )
+            except UserError as error:
+                raise UserError(
+                    f"Too few tokens: refitting {widest:,} neurons takes {needed:,}, and the "
+                    f"{len(texts)} documents to fit on hold fewer. Give more text "
+                    "(data.probe_share), or lower calibrate.widths or calibrate.budget."
+                ) from error
+        return sequences
+
+    def refit(self, layer: int, widest: int) -> Refit:
+        """From the intact model's activations. Layers count from 0, and rising order is fastest."""
+        site = self.sites[layer]
+        moments = Moments(site.weight.shape[1], site.weight.device)
+        self._fit.skip_to(layer)
+        with self.hooked(layer, lambda neurons, _, counted: moments.add(neurons[counted])):
+            self._fit.skip_to(layer + 1)
+        require(
+            moments.mean().isfinite().all(),
+            f"Layer {layer + 1} has NaN or infinite activations. Check the weights.",
+        )
+        return Refit(moments, site.weight, getattr(site.projection, "bias", None), widest)
+
+    def spliced(self, layer: int, narrowed: Narrowed) -> Any:
+        """A context in which the model runs with `narrowed` as that layer's output projection."""
+        return self.hooked(
+            layer,
+            lambda neurons, whole, counted: narrowed(neurons).where(counted[..., None], whole),
+        )
+
+    @contextmanager
+    def hooked(self, layer: int, hook: _Hook) -> Iterator[None]:
+        """Call `hook` on the layer's output projection. What it returns replaces the output."""
+        counted = torch.empty(0)
+
+        def read_ids(module: Any, args: tuple) -> None:
+            nonlocal counted
+            mask = ordinary_tokens(self._tokenizer, args[0].cpu().numpy())
+            counted = torch.as_tensor(mask, device=args[0].device)
+
+        with (
+            self.model.get_input_embeddings().register_forward_pre_hook(read_ids),
+            self.sites[layer].projection.register_forward_hook(
+                lambda module, args, output: hook(args[0].float(), output.float(), counted)
+            ),
+        ):
+            yield
