@@ -2,22 +2,26 @@
 
 import hashlib
 import math
+from typing import Any
 
 import numpy as np
 import torch
+
+from geoalloc.config.families import family_of
 
 _INTO_RESIDUAL = ("o_proj.weight", "down_proj.weight")
 
 
 @torch.no_grad()
-def initialise(model: torch.nn.Module, layers: int, seed: int, std: float) -> None:
+def initialise(model: Any, layers: int, seed: int, std: float) -> None:
     """Fill each tensor from its own stream, keyed by `seed` and the tensor's name.
 
     FFN tensors are drawn neuron by neuron, so neuron j gets the same weights at any width.
     """
+    norm_start = family_of(model.config.model_type).norm_start
     for name, weight in model.named_parameters():
         if weight.ndim == 1:
-            weight.fill_(1.0)
+            weight.fill_(norm_start)
             continue
         by_neuron = weight.T if name.endswith("down_proj.weight") else weight
         key = hashlib.sha256(f"{seed}/{name}".encode()).digest()

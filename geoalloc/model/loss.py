@@ -1,5 +1,6 @@
 """Next-token cross-entropy, a few rows of logits at a time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,13 @@ from geoalloc.model.decoder import hidden_states, run_block
 _CHUNK_ROWS = {"cpu": 512, "cuda": 2048}
 
 
-def loss_and_slope(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def loss_and_slope(
+    logits: Tensor, targets: Tensor, cap: float | None = None
+) -> tuple[Tensor, Tensor]:
     """Each row's cross-entropy, and its gradient in the logits: softmax minus one-hot."""
-    log_p = logits.log_softmax(dim=-1, dtype=torch.float32)
+    squashed = torch.tanh(logits.float() / cap) if cap else None
+    capped = logits if squashed is None else squashed * cap
+    log_p = capped.log_softmax(dim=-1, dtype=torch.float32)
     losses = -log_p.gather(1, targets[:, None])[:, 0]
     slope = log_p.exp_()
     if torch.compiler.is_compiling():
@@ -23,6 +28,8 @@ def loss_and_slope(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         slope = torch.where(is_target, slope - 1, slope)
     else:
         slope.scatter_(1, targets[:, None], slope.gather(1, targets[:, None]) - 1)
+    if squashed is not None:
+        slope *= 1 - squashed.square()
     return losses, slope.to(logits.dtype)
 
 
@@ -79,6 +86,8 @@ class SummedLoss:
     def __call__(self, model: Any, rows: Tensor) -> Tensor:
         states = hidden_states(model, rows[:, :-1], self._block).flatten(0, 1)
         targets = rows[:, 1:].flatten()
+        cap = getattr(model.config, "final_logit_softcapping", None)
+        softmax = functools.partial(self._softmax, cap=cap)
         return _ChunkedCrossEntropy.apply(
-            states, model.lm_head.weight, targets, self._softmax, torch.is_grad_enabled()
+            states, model.lm_head.weight, targets, softmax, torch.is_grad_enabled()
         )

@@ -1,18 +1,23 @@
 """A run's final model on disk: safetensors under stock names, its config and its tokenizer."""
 
+import json
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+from tokenizers import Tokenizer
+from transformers import GenerationConfig
 
 from geoalloc import runs
-from geoalloc.errors import require
-from geoalloc.model.decoder import VariableWidthLlamaForCausalLM
+from geoalloc.config.families import family_of
+from geoalloc.errors import UserError, require
+from geoalloc.model.decoder import variable_width_class
 from geoalloc.store import atomic_write, check_format, file_digest, write_text
 
 FORMAT = 1
+TOKENIZER = "tokenizer.json"
 
 
 def save_model(model: Any, tokenizer_folder: Path, folder: Path) -> str:
@@ -23,9 +28,13 @@ def save_model(model: Any, tokenizer_folder: Path, folder: Path) -> str:
     model.config.geoalloc_format = FORMAT
     write_text(folder / "config.json", model.config.to_json_string())
     weights = {name: weight.detach().cpu() for name, weight in model.named_parameters()}
+    write_weights(folder, weights)
+    return file_digest(folder / runs.WEIGHTS)
+
+
+def write_weights(folder: Path, weights: dict[str, Any]) -> None:
     with atomic_write(folder / runs.WEIGHTS) as partial:
         partial.write_bytes(safetensors.torch.save(weights, metadata={"format": "pt"}))
-    return file_digest(folder / runs.WEIGHTS)
 
 
 def load_run(folder: str | os.PathLike[str]) -> Any:
@@ -46,7 +55,28 @@ def load_run(folder: str | os.PathLike[str]) -> Any:
         )
     no_model = f"{path} holds no model of geoalloc's. Give a folder like runs/SIZE/RULE/seed0."
     require((path / "config.json").exists(), no_model)
-    config = VariableWidthLlamaForCausalLM.config_class.from_pretrained(path)
-    require(hasattr(config, "geoalloc_format"), no_model)
-    check_format(path / "config.json", config.geoalloc_format, FORMAT)
-    return VariableWidthLlamaForCausalLM.from_pretrained(path, config=config, use_safetensors=True)
+    try:
+        settings = json.loads((path / "config.json").read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path / 'config.json'} is damaged ({error}). Restore it.") from error
+    require(isinstance(settings, dict) and "geoalloc_format" in settings, no_model)
+    check_format(path / "config.json", settings["geoalloc_format"], FORMAT)
+    model_class = variable_width_class(family_of(settings["model_type"]))
+    model = model_class.from_pretrained(path, use_safetensors=True)
+    if runs.is_run(path):  # save_pretrained keeps these settings in a file of their own
+        model.generation_config = _generation_settings(model.config, path / TOKENIZER)
+    return model
+
+
+def _generation_settings(config: Any, tokenizer: Path) -> Any:
+    """Bar the rows that no token owns from `generate`, and leave the logits as trained."""
+    try:
+        tokens = Tokenizer.from_file(str(tokenizer)).get_vocab().values()
+    except Exception as error:  # tokenizers raises the base class
+        raise UserError(f"{tokenizer} is missing or damaged ({error}). Restore it.") from error
+    return GenerationConfig(
+        bos_token_id=config.bos_token_id,
+        eos_token_id=config.eos_token_id,
+        pad_token_id=config.eos_token_id,
+        suppress_tokens=sorted(set(range(config.vocab_size)).difference(tokens)) or None,
+    )

@@ -1,7 +1,8 @@
-"""Show a config's widths, with their uncertainty and beside the dimension's own."""
+"""Show a config's widths, with their uncertainty and beside the dimension's own, and save them."""
 
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from geoalloc import hub
 from geoalloc.allocation.bootstrap import width_intervals
@@ -11,12 +12,18 @@ from geoalloc.analysis.terminal import console, print_notes
 from geoalloc.analysis.width_table import print_widths
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.root import Config
-from geoalloc.errors import UserError
+from geoalloc.errors import UserError, require
+from geoalloc.stages.architecture import with_borrowed_shape
 from geoalloc.stages.profile import ensure_profile, find_profile
 from geoalloc.stages.widths import budget_of, ensure_widths, headline
+from geoalloc.store import read_json, write_json
+
+FORMAT = 1
 
 
 def show_widths(config: Config) -> None:
+    like, file = config.size.like, _output_file(config)
+    config = with_borrowed_shape(config)
     rule, budget = config.allocation, budget_of(config)
     widths = ensure_widths(config)
     notes = [
@@ -36,11 +43,34 @@ def show_widths(config: Config) -> None:
             f"dimension_only, from {profile['model']}, moves {share_moved(control):.1%}. "
             f"The two rules place {apart / (2 * budget.total):.1%} differently."
         )
+    if file:
+        content = {"allocation": rule.name, **asdict(budget), "widths": widths.values}
+        write_json(file, {**content, "rule": widths.rule}, format=FORMAT)
+        notes.append(f"Wrote the widths to {config.out}.")
     out = console()
-    out.print(headline(config, widths), end="\n\n")
+    # Only a size of ours has a known parameter count.
+    source = f" from {widths.rule['reference']}" if "reference" in widths.rule else ""
+    out.print(f"{rule.name}{source}, for {like}" if like else headline(config, widths), end="\n\n")
     print_widths(out, widths.values, intervals, control)
     out.print()
     print_notes(out, notes)
+
+
+def _output_file(config: Config) -> Path | None:
+    """`out`, if it is free or holds earlier widths."""
+    if not config.out:
+        return None
+    path = Path(config.out).expanduser()
+    require(not path.is_dir(), f"out={config.out} is a folder. Name a file, such as widths.json.")
+    replaceable = not path.exists()
+    if path.is_file():
+        with suppress(UserError):
+            keys = read_json(path, format=FORMAT).keys()
+            replaceable = {"allocation", "multiple", "widths"} <= keys
+    require(
+        replaceable, f"out={config.out} exists, and allocate did not write it. Name a new file."
+    )
+    return path
 
 
 def _interval_note(clouds: int) -> str:
