@@ -100,7 +100,8 @@ def _measure(config: Config, source: Source) -> None:
         if not (folder / PROFILE).exists():
             log.info("Measuring %s on %s.", source.label, text_label(config))
             profile = survey(model, samples, settings)
-            profile.update(model=source.label, revision=source.revision, text=text_label(config))
+            profile["model"], profile["revision"] = source.label, source.revision
+            profile["text"] = text_label(config)
             profile["settings"]["text_fingerprint"] = text_fingerprint(config)
             write_profile(folder / PROFILE, profile)
         if missing:

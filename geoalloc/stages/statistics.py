@@ -104,7 +104,7 @@ def _source_file(module: str) -> Path | None:
 
 def _sources(target: str) -> dict[str, Path]:
     """The file of `target`, and those of the user's own modules that it imports, at any remove."""
-    libraries = [sysconfig.get_path("stdlib"), Path(__file__).parents[1]]
+    libraries = [Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1]]
     found: dict[str, Path] = {}
     waiting = [target]
     while waiting:
