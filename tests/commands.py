@@ -1,5 +1,7 @@
 """Compose configs and run commands as a user would."""
 
+import copy
+import functools
 import os
 import subprocess
 import sys
@@ -12,9 +14,14 @@ from geoalloc.config.root import Config
 
 
 def make_config(*overrides):
+    return copy.deepcopy(_composed(*map(str, overrides)))
+
+
+@functools.cache
+def _composed(*overrides):
     app.register(app.Verb("train", None))
     with initialize_config_dir(str(app.CONF), version_base="1.3"):
-        return checked(compose("train", [str(override) for override in overrides]), Config)
+        return checked(compose("train", list(overrides)), Config)
 
 
 def command(verb, *arguments):

@@ -21,3 +21,8 @@ def toy(tmp_path):
     from tests.toy_runs import Toy
 
     return Toy(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def messages_reach_caplog(caplog):
+    caplog.set_level("INFO", logger="geoalloc")

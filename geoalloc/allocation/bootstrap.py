@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from scipy.special import ndtr, stdtrit
 
 from geoalloc.allocation.profile import Profile
 from geoalloc.allocation.rules import curves, widths_from_curves
@@ -19,6 +18,8 @@ def width_intervals(rule: Allocation, budget: Budget, profile: Profile) -> np.nd
 
     Whole clouds are resampled, so a cloud's work and dimension, in all layers, stay together.
     """
+    from scipy.special import ndtr, stdtrit  # here, so that --help need not wait for SciPy
+
     if not profile.get("clouds"):
         return None
     work, dimension = _clouds(rule, profile)

@@ -15,7 +15,7 @@ from matplotlib.lines import Line2D
 from geoalloc.allocation.widths import relative_depth
 from geoalloc.analysis.diagnostics import Diagnosis, standard_error
 from geoalloc.analysis.diagnostics_tables import diagnosis_labels, number
-from geoalloc.analysis.profile_figure import _style
+from geoalloc.analysis.profile_figure import curve_style
 
 _PAPER = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
 
@@ -33,7 +33,7 @@ def diagnostics_panels(diagnoses: Sequence[Diagnosis]) -> Figure:
     figure = Figure(figsize=(12, 3.9 + 0.2 * legend_lines), layout="constrained")
     figure.suptitle("Diagnostics of the allocation model. Bars and bands: ± 1 standard error.")
     additivity, removal, dimension = figure.subplots(1, 3)
-    styles = [_style(index) for index in range(len(diagnoses))]
+    styles = [curve_style(index) for index in range(len(diagnoses))]
     for diagnosis, style in zip(diagnoses, styles, strict=True):
         _draw_sets(additivity, diagnosis, style)
         _draw_removal(removal, diagnosis, style, alone=len(diagnoses) == 1)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,8 @@ class Paired:
 
 
 def paired(losses: Sequence[float], baseline: Sequence[float]) -> Paired:
+    from scipy import stats  # here, so that --help need not wait for SciPy
+
     differences = np.subtract(losses, baseline)
     delta, n = float(differences.mean()), len(differences)
     if n < 2:

@@ -41,7 +41,7 @@ def profile_grid(profiles: Sequence[Profile]) -> Figure:
         axes = figure.add_subplot(rows, len(SPACES), index + 1)
         title = statistic if statistic in own else f"{_STATISTICS[statistic]}, {_SPACES[space]}"
         for number, profile in enumerate(profiles):
-            _draw_curve(axes, profile, statistic, space, _style(number))
+            _draw_curve(axes, profile, statistic, space, curve_style(number))
         axes.set_title(title + _choose_scale(axes), fontsize="medium", parse_math=False)
         axes.axhline(1, color="0.8", linewidth=0.8, zorder=0)
         axes.set_xlim(0, 1.02)
@@ -51,7 +51,7 @@ def profile_grid(profiles: Sequence[Profile]) -> Figure:
         if index >= len(panels) - len(SPACES):
             axes.set_xlabel("relative depth, l / L")
 
-    handles = [Line2D([], [], **_style(number)) for number in range(len(profiles))]
+    handles = [Line2D([], [], **curve_style(number)) for number in range(len(profiles))]
     legend = figure.legend(handles, labels, loc="outside lower center", frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
@@ -90,7 +90,7 @@ def _choose_scale(axes: Axes) -> str:
     return ""
 
 
-def _style(number: int) -> dict[str, Any]:
+def curve_style(number: int) -> dict[str, Any]:
     lap, colour = divmod(number, 10)
     line = ("-", "--", ":", "-.")[lap % 4]
     return {

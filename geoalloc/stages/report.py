@@ -10,6 +10,7 @@ from geoalloc.analysis.terminal import console
 from geoalloc.config.report import ReportConfig
 from geoalloc.errors import require
 from geoalloc.runs import find_runs
+from geoalloc.stages.diagnose import report_diagnoses
 
 log = logging.getLogger(__name__)
 
@@ -36,4 +37,5 @@ def write_report(config: ReportConfig) -> None:
         from geoalloc.analysis.profile_figure import draw_profiles
 
         written.append(draw_profiles(profiles, folder / "profiles"))
+    written += report_diagnoses(root, folder)
     log.info("Wrote %s to %s", ", ".join(path.name for path in written), folder)

@@ -75,7 +75,8 @@ def _start(config: Config, identity: Identity, run_id: str) -> Any:
             if wandb.login(prompt=False, verify=False):
                 return wandb.init(**options, resume="allow")
             reason = "no API key"
-        except wandb.Error as error:
+        except Exception as error:  # its failures share no class, and none may stop training
+            wandb.teardown()  # the failed attempt still holds the run's id
             reason = f"cannot connect: {type(error).__name__}"
     if mode == "disabled":
         return wandb.init(**options, mode="disabled")

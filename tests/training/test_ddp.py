@@ -31,11 +31,12 @@ def test_two_processes_train_as_one_does_from_the_start_or_from_its_checkpoint(t
 
 def test_a_signal_saves_both_processes_and_one_resumes(toy):
     long = (*UNEVEN, "train.steps=100", "train.lr=1e-4")
+    folder = toy.folder(*long)
     with toy.started(*long, "trainer.devices=2") as process:
-        wait_until(lambda folder=toy.folder(*long): steps_logged(folder) >= 3, process)
+        wait_until(lambda: steps_logged(folder) >= 3, process)
         family = psutil.Process(process.pid).children(recursive=True)
         process.terminate()
         assert process.wait() == 128 + signal.SIGTERM
         wait_until(lambda: all_gone(family))
-    assert (toy.folder(*long) / runs.CHECKPOINT).exists()
+    assert (folder / runs.CHECKPOINT).exists()
     assert_same_losses(toy.train(*long), toy.train(*long, "replicate=1"))

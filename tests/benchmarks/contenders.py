@@ -1,0 +1,159 @@
+"""One contender of training.py. It reads a number of steps, takes them, and prints their time."""
+
+import itertools
+import json
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import lightning
+import torch
+from torch.nn.functional import cross_entropy
+
+from geoalloc.stages.plan import plan_run
+from geoalloc.stages.tokens import ensure_tokens
+from geoalloc.stages.widths import ensure_widths
+from geoalloc.training.fit import fit
+from geoalloc.training.hardware import choose_hardware
+from geoalloc.training.record import Record
+from geoalloc.training.throughput import matmul_peak, peak_memory_gib
+from tests.commands import make_config
+
+
+class Turns:
+    """Call `step_done` after each step. Between turns it waits, off the clock."""
+
+    def __init__(self, hardware):
+        self.device = torch.device(hardware.accelerator)
+        self.wait()
+
+    def wait(self):
+        self.left = int(sys.stdin.readline() or sys.exit(0))
+        self.steps = self.left
+        self.started = time.perf_counter()
+
+    def step_done(self, extra=dict):
+        self.left -= 1
+        if self.left:
+            return
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        figures = {"seconds": time.perf_counter() - self.started}
+        figures |= {"memory": peak_memory_gib(self.device), **extra()}
+        torch.cuda.empty_cache()  # the others need the card
+        time.sleep(0.1)  # idle threads spin for a while before they sleep
+        print(json.dumps(figures), flush=True)
+        self.wait()
+
+
+def ours(config, hardware):
+    """All that `geoalloc train` does for a step: real batches, CSV, W&B and the progress bar."""
+    plan, corpus = plan_run(config, ensure_widths(config)), ensure_tokens(config)
+
+    class Gate(lightning.Callback):
+        def on_train_start(self, trainer, module):
+            self.turns = Turns(hardware)
+
+        def on_train_batch_end(self, trainer, module, *_):
+            (record,) = [one for one in trainer.callbacks if isinstance(one, Record)]
+            rows = record.rows[-self.turns.steps :]
+            mode = "compiled" if hardware.compile else "eager"
+            self.turns.step_done(
+                lambda: {
+                    "inside": sum(config.tokens_per_step / r["tokens_per_second"] for r in rows),
+                    "peak_flops": matmul_peak(module.device, hardware.dtype),
+                    "tokens_per_step": config.tokens_per_step,
+                    "flops_per_token": config.size.flops_per_token,
+                    "setup": f"{hardware.name}, {hardware.precision}, geoalloc {mode}",
+                }
+            )
+
+    with TemporaryDirectory() as folder:
+        fit(config, plan.identity, Path(folder), corpus, hardware, [Gate()])
+
+
+def stock_llama(size):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    model = LlamaForCausalLM(
+        LlamaConfig(
+            vocab_size=size.vocab,
+            hidden_size=size.hidden,
+            intermediate_size=size.width,
+            num_hidden_layers=size.layers,
+            num_attention_heads=size.heads,
+            max_position_embeddings=size.context,
+            tie_word_embeddings=True,
+            use_cache=False,
+            attn_implementation="sdpa",
+        )
+    )
+    return model, lambda tokens: model(tokens).logits
+
+
+def litgpt(size):
+    from litgpt import GPT, Config
+
+    model = GPT(
+        Config(
+            block_size=size.context,
+            padded_vocab_size=size.vocab,
+            n_layer=size.layers,
+            n_embd=size.hidden,
+            n_head=size.heads,
+            intermediate_size=size.width,
+            rotary_percentage=1.0,
+            parallel_residual=False,
+            bias=False,
+            norm_class_name="RMSNorm",
+            mlp_class_name="LLaMAMLP",
+        )
+    )
+    model.apply(model._init_weights)
+    model.lm_head.weight = model.transformer.wte.weight
+    return model, model
+
+
+def plain_loop(build, compiled, config, hardware):
+    hardware.activate()
+    device, size, train = hardware.accelerator, config.size, config.train
+    with torch.device(device):
+        model, logits = build(size)
+    counted = sum(weight.numel() for weight in model.parameters())
+    assert counted == size.parameters([size.width] * size.layers)
+
+    def loss_of(rows):
+        return cross_entropy(logits(rows[:, :-1]).flatten(0, 1).float(), rows[:, 1:].flatten())
+
+    if compiled:
+        loss_of = torch.compile(loss_of)
+    # Real batches at a warm-up rate, like ours: the weights' values can change a CPU's speed.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=train.lr / 10, fused=True)
+    corpus = ensure_tokens(config)
+    batches = [corpus.training_rows(0, step, train.batch_size) for step in range(16)]
+    batches = [torch.from_numpy(rows).to(device) for rows in batches]
+    turns = Turns(hardware)
+    for rows in itertools.cycle(batches):
+        parts = rows.split(train.microbatch)
+        for part in parts:
+            with torch.autocast(device, torch.bfloat16, enabled=hardware.dtype == torch.bfloat16):
+                loss = loss_of(part) / len(parts)
+            loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        turns.step_done()
+
+
+if __name__ == "__main__":
+    who, how = sys.argv[1].split()
+    rule = [f"allocation={how}"] if who == "geoalloc" else []
+    config = make_config(
+        "train.val_every=1000000", "train.checkpoint_minutes=1e6", *sys.argv[2:], *rule
+    )
+    if who == "geoalloc":
+        ours(config, choose_hardware(config))
+    else:
+        build = {"stock": stock_llama, "litgpt": litgpt}[who]
+        plain_loop(build, how == "compiled", config, choose_hardware(config))

@@ -1,0 +1,96 @@
+"""Training speed beside peers, with one shape, batch, autocast, attention kernel and optimizer.
+
+    python -m tests.benchmarks.training size=small data=sample
+
+Arguments that are not options below are settings of `geoalloc train`. Each contender has its own
+process, and they take turns, so that drift in the machine's speed falls on all of them alike.
+A ratio is the median over rounds, with a 95% interval for that median.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+from scipy.stats import quantile_test
+
+PEERS = ("stock eager", "stock compiled", "litgpt eager", "litgpt compiled")
+OURS = "geoalloc uniform"
+
+
+def start(contender, settings, options):
+    path = [options.litgpt] if contender.startswith("litgpt") and options.litgpt else []
+    return subprocess.Popen(
+        [sys.executable, "-m", "tests.benchmarks.contenders", contender, *settings],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(path), "WANDB_MODE": "offline"},
+    )
+
+
+def take_turn(process, steps):
+    print(steps, file=process.stdin, flush=True)
+    for line in process.stdout:
+        if line.startswith("{"):
+            return json.loads(line)
+    raise SystemExit(f"{process.args[3]} failed.")
+
+
+def ratio(seconds, against):
+    ratios = np.divide(against, seconds)
+    low, high = quantile_test(ratios).confidence_interval()
+    return f"{np.median(ratios):.3f} ({low:.3f} to {high:.3f})"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--steps", type=int, default=1, help="optimizer steps in a turn")
+    parser.add_argument("--rules", default="cosine,topo_hyper,gromov_raw")
+    parser.add_argument("--peers", default=",".join(PEERS))
+    parser.add_argument("--litgpt", help="a folder that holds litgpt, from pip install --target")
+    options, settings = parser.parse_known_args()
+    rules = [f"geoalloc {rule}" for rule in options.rules.split(",") if rule]
+    names = [OURS, *rules, *filter(None, options.peers.split(","))]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        processes, warm_up = {}, {}
+        try:
+            for name in names:
+                print(f"Warming up {name}.", file=sys.stderr)
+                processes[name] = start(name, [f"root={scratch}", *settings], options)
+                warm_up[name] = take_turn(processes[name], 3)["seconds"]
+            turns = {name: [] for name in names}
+            for number in range(options.rounds):
+                for name in np.random.default_rng(number).permutation(names):
+                    turns[name].append(take_turn(processes[name], options.steps))
+        finally:
+            for process in processes.values():
+                process.stdin.close()
+                process.wait()
+
+    seconds = {name: [turn["seconds"] for turn in turns[name]] for name in names}
+    ours = turns[OURS][-1]
+    peak = np.median([turn["peak_flops"] for turn in turns[OURS]])
+    print(f"{ours['setup']}; matrix-product peak {peak / 1e9:,.0f} GFLOP/s\n")
+    print(
+        "| Contender | Tokens/s | Share of peak | Speed / geoalloc uniform | Peak GiB | Warm-up |"
+    )
+    print("| --- | --- | --- | --- | --- | --- |")
+    for name in names:
+        speed = options.steps * ours["tokens_per_step"] / np.median(seconds[name])
+        relative = ratio(seconds[name], seconds[OURS]) if name != OURS else "1"
+        print(
+            f"| {name} | {speed:,.0f} | {speed * ours['flops_per_token'] / peak:.0%} | {relative} "
+            f"| {turns[name][-1]['memory']:.2f} | {warm_up[name]:.0f} s |"
+        )
+    inside = sum(turn["inside"] for turn in turns[OURS])
+    print(f"\nOutside the step (data, logging, Lightning): {1 - inside / sum(seconds[OURS]):.1%}")
+
+
+if __name__ == "__main__":
+    main()

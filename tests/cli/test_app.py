@@ -1,0 +1,106 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import geoalloc as package
+from geoalloc.__main__ import VERBS
+from geoalloc.cli.app import CONF
+from tests.commands import geoalloc, imported_by, make_config
+
+HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "matplotlib"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train.lrr=3", "Unknown key train.lrr. Did you mean train.lr?"),
+        ("+typo=3", "Unknown key typo."),
+        ("-m seed=0,1 +train.typo=3", "Unknown key train.typo."),
+        ("size=huge", "Choose from 128m, 256m, 440m, small, tiny."),
+        ("train.lr=abc", "train.lr: Value 'abc'"),
+        ("train.lr=nan", "train.lr must be above 0"),
+        ("-m seed=0,1 train.batch_size=0", "train.batch_size must be at least 1"),
+        ("size.width=100", "multiple of size.multiple=64"),
+        ("allocation=topo_hyper allocation.floor=2", "floor"),
+        ("+trainer.max_steps=3", "Use train.steps or train.tokens instead."),
+        ("trainer.gradient_clip_val=1", "Use train.clip instead."),
+        ("+trainer.foo=1", "Unknown key trainer.foo."),
+        ("trainer.deterministic=true", "+trainer.deterministic="),
+        ("trainer.precision=16-mixed", "auto, bf16-mixed, 32-true"),
+        ("seed=1,2", "Add -m"),
+        ("experiment=paper_440m", "Add -m"),
+        ("data=files", "needs data.path="),
+        ("data.path=a[1].txt", "quote"),
+    ],
+)
+def test_a_bad_setting_gets_one_line_and_starts_nothing(tmp_path, arguments, message):
+    process = geoalloc("train", *arguments.split(), f"root={tmp_path}", succeeds=False)
+    (line,) = process.output.splitlines()
+    assert line.startswith("Error: ")
+    assert message in line
+    assert {path.name for path in tmp_path.iterdir()} <= {"logs"}
+
+
+def test_every_shipped_config_composes():
+    needs = {"files": "data.path=x", "hub": "data.path=x"}
+    options = [path for path in CONF.glob("*/*.yaml") if path.parent.name != "allocation"]
+    assert len(options) > 20
+    for path in options:
+        make_config(f"{path.parent.name}={path.stem}", needs.get(path.stem, "seed=0"))
+
+
+@pytest.mark.parametrize(
+    ("experiment", "jobs", "rules"),
+    [("paper_440m", 25, 5), ("paper_screen", 36, 12), ("controls", 35, 7), ("lr_sweep", 10, 1)],
+)
+def test_an_experiment_takes_a_size_and_runs_seed_by_seed(toy, experiment, jobs, rules):
+    arguments = toy.arguments(f"experiment={experiment}", "dry_run=true")
+    *lines, total = geoalloc("train", "-m", *arguments).stdout.splitlines()
+    assert total == f"{jobs} new"
+    sizes, names, seeds = zip(*(line.split()[1:4] for line in lines), strict=True)
+    assert set(sizes) == {"size=tiny"}
+    assert len(set(names)) == rules
+    assert set(names[::rules]) == {"allocation=uniform"}
+    assert list(seeds) == sorted(seeds)
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_help_imports_nothing_heavy(verb):
+    assert not imported_by(verb, "--help") & HEAVY
+
+
+def test_skipping_a_finished_run_imports_nothing_heavy(toy):
+    result = toy.train().folder / "result.json"
+    written = result.stat().st_mtime_ns
+    assert not imported_by("train", *toy.arguments()) & HEAVY
+    assert result.stat().st_mtime_ns == written
+
+
+def test_the_console_script_lists_and_runs_verbs():
+    def run(*arguments):
+        script = Path(sys.executable).with_name("geoalloc")
+        return subprocess.run([script, *arguments], capture_output=True, text=True)
+
+    assert all(verb in run().stdout for verb in VERBS)
+    assert "layers: 24" in run("train", "size=440m", "--cfg", "job").stdout
+    assert "Unknown verb 'trian'" in run("trian").stderr
+
+
+def test_the_public_api_is_lazy_and_whole():
+    code = "import geoalloc, sys; print('numpy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+    assert [getattr(package, name).__name__ for name in package.__all__] == package.__all__
+
+
+def test_no_secret_reaches_a_file_or_the_screen(toy):
+    secret = "hf_" + "s3cret" * 6
+    for arguments in (["-m", "seed=0,1", f"+logger.key={secret}"], [f"data.path=/no/{secret}"]):
+        process = geoalloc(
+            "train", *toy.arguments(*arguments), succeeds=False, env={"HF_TOKEN": secret}
+        )
+        assert secret not in process.output
+    logs = [path.read_text() for path in toy.root.rglob("*") if path.is_file()]
+    assert any("<HF_TOKEN>" in text for text in logs)
+    assert not any(secret in text for text in logs)
