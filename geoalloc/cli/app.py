@@ -1,6 +1,7 @@
 """Run a verb as a Hydra app: checked settings in, one-line errors and an exit code out."""
 
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -28,6 +29,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
+_URL_WITH_CREDENTIALS = re.compile(r"://([^/]*@|.*\?.*=)")
 
 
 @dataclass
@@ -147,6 +149,12 @@ class Preflight(Callback):
 
 
 def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
+    # Hydra saves a sweep's arguments, those of jobs that will be refused too.
+    require(
+        not any(map(_URL_WITH_CREDENTIALS.search, composed.hydra.overrides.task)),
+        "An argument is a URL with credentials. Give a local path or a hub id; for a private "
+        "repository, run `hf auth login`.",
+    )
     experiment = composed.get("experiment")
     require(
         multirun or not experiment,

@@ -2,7 +2,6 @@
 
 import logging
 
-from geoalloc.allocation.profile import read_profile
 from geoalloc.analysis.comparison import compare
 from geoalloc.analysis.delta_table import LEGEND, print_comparison
 from geoalloc.analysis.sheets import write_deltas, write_runs
@@ -11,6 +10,7 @@ from geoalloc.config.report import ReportConfig
 from geoalloc.errors import require
 from geoalloc.runs import find_runs
 from geoalloc.stages.diagnose import report_diagnoses
+from geoalloc.stages.profile import stored_profiles
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 def write_report(config: ReportConfig) -> None:
     root, folder = config.root_path, config.out_path
     comparisons = compare(find_runs(root), config.baseline)
-    profiles = [read_profile(path) for path in sorted(root.glob("profiles/*/profile.json"))]
+    profiles = stored_profiles(root)
     require(
         comparisons or profiles,
         f"There are no runs and no profiles under {root}. Train or measure first, or set root=.",

@@ -96,7 +96,11 @@ def test_the_public_api_is_lazy_and_whole():
 
 def test_no_secret_reaches_a_file_or_the_screen(toy):
     secret = "hf_" + "s3cret" * 6
-    for arguments in (["-m", "seed=0,1", f"+logger.key={secret}"], [f"data.path=/no/{secret}"]):
+    for arguments in (
+        ["-m", "seed=0,1", f"+logger.key={secret}"],
+        ["-m", f"data.path=/no,'https://me:{secret}@localhost/text'"],
+        [f"data.path=/no/{secret}"],
+    ):
         process = geoalloc(
             "train", *toy.arguments(*arguments), succeeds=False, env={"HF_TOKEN": secret}
         )
