@@ -1,9 +1,13 @@
+import json
+
 import pytest
 
 from geoalloc import schedule
+from geoalloc.errors import UserError
 from geoalloc.stages.allocate import show_widths
 from tests.allocation.profiles import noisy_profile, stored
 from tests.commands import geoalloc, imported_by, make_config
+from tests.data.loopback_hub import loopback_hub
 
 PROFILE = noisy_profile()
 
@@ -66,3 +70,95 @@ def test_too_few_clouds_are_pointed_out(clouds, note, tmp_path, capsys):
     text = capsys.readouterr().out
     assert note in text
     assert "from [red]x" in text
+
+
+def written(arguments, tmp_path, *overrides):
+    show_widths(make_config(*arguments, f"out={tmp_path / 'widths.json'}", *overrides))
+    return json.loads((tmp_path / "widths.json").read_text())
+
+
+def like(tmp_path, settings):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    return f"size.like={tmp_path / 'config.json'}"
+
+
+def test_any_depth_width_and_multiple_is_written_as_json(arguments, tmp_path):
+    for layers, width, multiple in [(80, 28672, 256), (7, 1001, 1), (1, 10, 5)]:
+        shape = [f"size.layers={layers}", f"size.width={width}", f"size.multiple={multiple}"]
+        saved = written(arguments, tmp_path, "allocation=topo_hyper", *shape)
+        work = PROFILE["work"]["topo"]["hyper"]
+        assert saved.pop("widths") == schedule(work, PROFILE["dimension"], layers, width, multiple)
+        assert saved.pop("rule")["reference"] == "made-up"
+        budget = {"layers": layers, "width": width, "multiple": multiple}
+        assert saved == {"format": 1, "allocation": "topo_hyper", **budget}
+
+
+@pytest.mark.parametrize(
+    ("settings", "width"),
+    [
+        ({"num_hidden_layers": 3, "intermediate_size": 11008}, 11008),
+        ({"model_type": "gpt2", "n_layer": 3, "n_embd": 768, "n_inner": None}, 3072),
+        ({"num_hidden_layers": 3, "ffn_dim": 512}, 512),
+        ({"text_config": {"num_hidden_layers": 3, "intermediate_size": 1024}}, 1024),
+        ({"num_hidden_layers": 3, "intermediate_size": 768, "ffn_widths": [768, 512, 256]}, 512),
+    ],
+)
+def test_a_transformers_config_gives_the_budget(settings, width, arguments, tmp_path, capsys):
+    # 256 does not divide the default size's width, which has no bearing here.
+    saved = written(arguments, tmp_path, like(tmp_path, settings), "size.multiple=256")
+    assert saved["widths"] == [width] * 3
+    assert "parameters" not in capsys.readouterr().out
+
+
+def test_a_local_config_needs_no_heavy_library(arguments, tmp_path):
+    like(tmp_path, {"num_hidden_layers": 5, "intermediate_size": 1024})
+    out = tmp_path / "new" / "widths.json"
+    own = ["allocation=topo_hyper", f"size.like={tmp_path}", f"out={out}"]
+    imported = imported_by("allocate", *arguments, *own)
+    assert not imported & {"torch", "transformers", "huggingface_hub"}
+    assert sum(json.loads(out.read_text())["widths"]) == 5 * 1024
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_hidden_layers": 3, "intermediate_size": 1000}, "set size.multiple=8"),
+        ({"num_hidden_layers": 3, "intermediate_size": 64, "num_experts": 8}, "mixture of experts"),
+        ({"num_layers": 3, "ffn_dim": 64, "is_encoder_decoder": True}, "encoder-decoder"),
+        ({"num_hidden_layers": 3}, "intermediate_size"),
+        ({"num_hidden_layers": "3", "intermediate_size": 64}, "num_hidden_layers"),
+        ({"num_hidden_layers": 2, "intermediate_size": [64, 65]}, "no whole mean"),
+        ([], "not a transformers config"),
+    ],
+)
+def test_a_config_without_a_budget_is_refused(settings, message, arguments, tmp_path):
+    with pytest.raises(UserError, match=message):
+        written(arguments, tmp_path, like(tmp_path, settings))
+    assert not (tmp_path / "widths.json").exists()
+
+
+def test_a_hub_id_fetches_the_config_alone_and_only_once(tmp_path):
+    like(tmp_path, {"num_hidden_layers": 2, "intermediate_size": 512})
+    out = tmp_path / "widths.json"
+    arguments = [f"root={tmp_path / 'root'}", "size.like=owner/name", f"out={out}"]
+    with loopback_hub(tmp_path, tmp_path / "home") as hub:
+        geoalloc("allocate", *arguments, env=hub.env)
+        fetched = {path.rpartition("/")[2] for path in hub.requests if "/resolve/" in path}
+        hub.requests.clear()
+        geoalloc("allocate", *arguments, "allocation=linear", env=hub.env)
+    assert fetched == {"config.json"}
+    assert not hub.requests
+    assert json.loads(out.read_text())["widths"] == [768, 256]
+
+
+def test_out_replaces_no_file_of_anothers(arguments, tmp_path):
+    before = (tmp_path / "profile.json").read_bytes()
+    for out, message in ((tmp_path / "profile.json", "did not write it"), (tmp_path, "a folder")):
+        with pytest.raises(UserError, match=message):
+            show_widths(make_config(*arguments, f"out={out}"))
+    assert (tmp_path / "profile.json").read_bytes() == before
+
+
+def test_training_refuses_a_borrowed_shape(toy):
+    with pytest.raises(UserError, match="for allocate only"):
+        toy.train("size.like=config.json")

@@ -1,0 +1,153 @@
+import pickle
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from geoalloc.config.families import FAMILIES
+from geoalloc.config.fields import hashed_settings
+from geoalloc.errors import UserError
+from geoalloc.model.loss import SummedLoss
+from tests.commands import geoalloc, make_config
+from tests.decoders import (
+    SIZE,
+    UNEVEN,
+    UNIFORM,
+    decoder,
+    flat_gradient,
+    random_rows,
+    relative_error,
+)
+
+# Six layers, since Gemma's sixth is its first global one.
+DEEP = replace(SIZE, layers=6)
+GEMMA = {"query_pre_attn_scalar": 16}  # the rotary bases and the window are the class's own
+CASES = {
+    "mistral": ("Mistral", {}, {}),
+    "mistral window": ("Mistral", {"window": 7}, {"sliding_window": 7}),
+    "mistral window one short": ("Mistral", {"window": 23}, {"sliding_window": 23}),
+    "qwen3": ("Qwen3", {}, {}),
+    "olmo2": ("Olmo2", {}, {}),
+    "gemma3": ("Gemma3", {}, GEMMA),
+    "gemma3 window and cap": (
+        "Gemma3",
+        {"window": 7, "logit_cap": 1.5},
+        {**GEMMA, "sliding_window": 7, "final_logit_softcapping": 1.5},
+    ),
+}
+
+
+def size_of(case):
+    return replace(DEEP, family=case.split()[0], **CASES[case][1])
+
+
+def stock_model(case):
+    name, _, settings = CASES[case]
+    model_class = getattr(transformers, f"{name}ForCausalLM")
+    config = model_class.config_class(
+        vocab_size=300,
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=6,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=16,
+        rms_norm_eps=1e-5,
+        tie_word_embeddings=True,
+        pad_token_id=None,
+        eos_token_id=None,
+        attn_implementation="eager",
+        **settings,
+    )
+    return model_class(config)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_at_uniform_width_norms_loss_and_gradients_are_the_stock_classs(case):
+    ours, stock = decoder([64] * 6, size=size_of(case)), stock_model(case)
+    for name, weight in stock.named_parameters():
+        assert weight.ndim > 1 or torch.equal(weight, ours.get_parameter(name)), name
+    stock.load_state_dict(ours.state_dict())
+    rows = random_rows(24)  # more than one chunk
+    rows[0, :2] = torch.tensor([0, 1])  # the padding ids of Gemma's and OLMo's default configs
+    expected = stock(rows, labels=rows).loss
+    expected_gradient = flat_gradient(expected, stock)
+    for bfloat16, limit, gradient_limit in ((False, 2e-6, 2e-5), (True, 1e-2, 8e-2)):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+            loss = SummedLoss()(ours, rows) / rows[:, 1:].numel()
+        assert loss.item() == pytest.approx(expected.item(), abs=limit)
+        assert relative_error(flat_gradient(loss, ours), expected_gradient) < gradient_limit
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_rules_have_equal_parameter_counts_and_share_their_weights(family):
+    size = replace(SIZE, family=family)
+    uniform, uneven = decoder(UNIFORM, size=size), decoder(UNEVEN, size=size)
+    assert [block.mlp.up_proj.out_features for block in uneven.model.layers] == UNEVEN
+    assert uniform.num_parameters() == uneven.num_parameters() == size.parameters(UNEVEN)
+    for weight, other in zip(uniform.parameters(), uneven.parameters(), strict=True):
+        shared = tuple(slice(min(pair)) for pair in zip(weight.shape, other.shape, strict=True))
+        assert torch.equal(weight[shared], other[shared])
+    assert type(pickle.loads(pickle.dumps(uneven))) is type(uneven)
+
+
+@pytest.mark.parametrize(
+    ("case", "masked"),
+    [
+        ("mistral", [False]),
+        ("mistral window", [True]),
+        ("qwen3", [False]),
+        ("olmo2", [False]),
+        ("gemma3", [False]),
+        ("gemma3 window and cap", [True, False]),
+    ],
+)
+def test_whole_blocks_compile_with_a_mask_only_where_a_window_needs_one(case, masked):
+    graphs = []
+    model, rows = decoder([32] * 6, size=size_of(case)), random_rows(2)
+    try:
+        compiled = SummedLoss(compile=True, backend=lambda graph, _: graphs.append(graph) or graph)
+        loss = compiled(model, rows) / rows[:, 1:].numel()
+    finally:
+        torch.compiler.reset()
+    plain = model(rows, labels=rows).loss
+    assert loss.item() == pytest.approx(plain.item(), abs=2e-6)
+    assert relative_error(flat_gradient(loss, model), flat_gradient(plain, model)) < 2e-5
+    assert len(graphs) == len(masked) + 1  # each kind of block, and the softmax
+    attention = [
+        (node.kwargs["attn_mask"] is not None, node.kwargs["is_causal"])
+        for graph in graphs
+        for node in graph.graph.nodes
+        if "scaled_dot_product_attention" in str(node.target)
+    ]
+    assert attention == [(mask, not mask) for mask in masked]
+
+
+def test_only_a_family_other_than_llama_enters_the_protocol():
+    llama = hashed_settings(make_config().size)
+    assert not llama.keys() & {"family", "window", "logit_cap", "like"}
+    gemma = make_config("size.family=gemma3", "size.window=64", "size.logit_cap=30").size
+    assert hashed_settings(gemma) == {**llama, "family": "gemma3", "window": 64, "logit_cap": 30}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"family": "qwen3", "window": 8}, "qwen3 has no sliding window"),
+        ({"family": "mistral", "logit_cap": 30}, "mistral cannot cap"),
+        ({"family": "mistral", "window": 0}, "size.window must be at least 2"),
+        ({"family": "gemma3", "logit_cap": 0}, "size.logit_cap must be above 0"),
+    ],
+)
+def test_a_setting_that_the_family_would_ignore_is_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        replace(SIZE, **settings)
+
+
+def test_an_unsupported_family_is_refused_before_anything_is_fetched_or_written(tmp_path):
+    root = tmp_path / "root"
+    arguments = ["size.family=gpt2", "data=sample", f"root={root}"]
+    refused = geoalloc("train", *arguments, succeeds=False, env={"HF_HUB_OFFLINE": "1"})
+    assert "llama, mistral, qwen3, gemma3, olmo2, not 'gpt2'" in refused.output
+    assert not root.exists()
