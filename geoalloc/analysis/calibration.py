@@ -120,7 +120,22 @@ def answers(calibration: Mapping[str, Any], profile: Profile) -> dict[str, Any]:
             name: {key: _spearman(curve, fit[key]) for key in ("C", "lambda_C")}
             for name, curve in _predictors(calibration, profile).items()
         },
+        "repeatability": _repeatability(calibration),
     }
+
+
+def _repeatability(calibration: Mapping[str, Any]) -> dict[str, float | None]:
+    """How alike the even and the odd sequences rank the layers. No predictor can follow noise."""
+
+    def half(first: int) -> dict[str, list[Any]]:
+        rows = [
+            row | {key: np.asarray(row[key])[:, first::2] for key in ("errors", "rises")}
+            for row in calibration["layers"]
+        ]
+        return fit_layers({"settings": calibration["settings"], "layers": rows})
+
+    even, odd = half(0), half(1)
+    return {key: _spearman(even[key], odd[key]) for key in ("C", "lambda_C")}
 
 
 def _predictors(calibration: Mapping[str, Any], profile: Profile) -> dict[str, Any]:
@@ -138,5 +153,5 @@ def _predictors(calibration: Mapping[str, Any], profile: Profile) -> dict[str, A
 
 
 def _spearman(curve: Any, estimates: list[float | None]) -> float | None:
-    known = [(x, y) for x, y in zip(curve, estimates, strict=True) if y is not None]
+    known = [(x, y) for x, y in zip(curve, estimates, strict=True) if None not in (x, y)]
     return correlate([([x for x, _ in known], [y for _, y in known])])["spearman"]

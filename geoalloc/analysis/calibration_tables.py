@@ -26,14 +26,14 @@ def print_calibration(out: Console, calibration: Mapping[str, Any], profile: Pro
     out.print()
     _print_questions(out, found)
     out.print("\nWhat ranks the layers as C and λC do?\n")
-    rows = (
-        [name, _shown(rho["C"]), _shown(rho["lambda_C"])] for name, rho in found["ranking"].items()
-    )
+    ranking = found["ranking"] | {"repeat: half against half": found["repeatability"]}
+    rows = ([name, _shown(rho["C"]), _shown(rho["lambda_C"])] for name, rho in ranking.items())
     print_table(out, ["predictor", "ρ with C", "ρ with λC"], rows, text="predictor")
     chance = min(1, 1.96 / max(1, found["fitted_layers"] - 1) ** 0.5)
     note = (
         f"ρ is Spearman's. One shuffle of the layers in twenty reaches about ±{chance:.2f}, and "
-        "two smooth curves do so more often."
+        "two smooth curves do so more often. The last row sets half of the sequences against the "
+        "rest: where it is low, noise hides any predictor, so raise calibrate.sequences."
     )
     print_notes(out, [note])
 

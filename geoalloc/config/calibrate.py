@@ -40,7 +40,7 @@ class Calibrate:
             f"order, unlike {self.spliced}.",
         )
         at_least("calibrate.tokens_per_neuron", self.tokens_per_neuron, MIN_TOKENS_PER_NEURON)
-        at_least("calibrate.sequences", self.sequences, 2)
+        at_least("calibrate.sequences", self.sequences, 4)  # two halves, each with a spread
         at_least("calibrate.length", self.length, 8)
         at_least("calibrate.seed", self.seed, 0)
         require(

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from geoalloc.allocation.rules import calibrated_widths, capped_widths
+from geoalloc.allocation.widths import Budget
+from geoalloc.config.allocation import Allocation
+from geoalloc.errors import UserError
+
+
+def widths(cost, a, width=30, **settings):
+    rule = Allocation(kind="calibrated", smoothing=0, **settings)
+    calibration = {"model": "toy", "fit": {"lambda_C": cost, "a": a}}
+    return calibrated_widths(rule, Budget(len(a), width, 1), calibration)
+
+
+def test_calibrated_widths_minimise_the_fitted_rise_in_loss():
+    first = np.arange(100, 701)
+    rise = 0.3 * (first / 400) ** -0.9 + 0.1 * ((800 - first) / 400) ** -0.2
+    best = first[rise.argmin()]
+    assert widths([0.3, 0.1], [0.9, 0.2], 400) == [best, 800 - best]
+    assert widths([8, 1], [2, 2], order="reversed", width_unit="neurons") == [20, 40]
+
+
+def test_a_negative_lambda_counts_as_zero():
+    assert widths([4, -9, 1], [1, 1, 1], 40) == [73, 10, 37]
+    assert widths([-1, -2], [1, 0.5]) == [30, 30]
+
+
+@pytest.mark.parametrize(
+    ("cost", "a", "message"),
+    [(1, 0, "layer 2 does not fall"), (1, -0.1, "a = -0.1"), (None, None, "Layer 2 .* no fitted")],
+)
+def test_a_law_that_does_not_fall_is_refused(cost, a, message):
+    with pytest.raises(UserError, match=message):
+        widths([1, cost], [1, a])
+
+
+def test_a_cap_passes_its_excess_on_and_keeps_the_total():
+    budget = Budget(4, 25, 1)
+    assert capped_widths([60, 25, 10, 5], [60] * 4, budget) == ([60, 25, 10, 5], [])
+    assert capped_widths([60, 25, 10, 5], [35] * 4, budget) == ([35, 35, 20, 10], [0, 1])
+    generator = np.random.default_rng(0)
+    for _ in range(200):
+        asked = 1 + generator.multinomial(96, generator.dirichlet([0.5] * 4))
+        limits = 1 + generator.multinomial(generator.integers(97, 160), [0.1, 0.2, 0.3, 0.4])
+        given, capped = capped_widths(asked, limits, budget)
+        assert sum(given) == 100 and (given <= limits).all() and min(given) > 0
+        assert all(given[layer] == limits[layer] for layer in capped)

@@ -1,0 +1,152 @@
+import copy
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+import torch
+
+from geoalloc.analysis.calibration import fit_layers
+from geoalloc.config.calibrate import Calibrate
+from geoalloc.errors import UserError
+from geoalloc.probes.narrowing import Narrowing, split_documents
+from geoalloc.probes.sites import ffn_sites
+from geoalloc.probes.width_curves import WidthCurves, schedule_losses
+from tests.references import FAMILIES, TEXTS, tiny_model, tiny_tokenizer
+
+SETTINGS = Calibrate(sequences=4, length=32, check_sequences=4)
+TOKENIZER = tiny_tokenizer()
+SHORT = [text[:60] for text in TEXTS] + [text[100:160] for text in TEXTS]  # so sequences hold </s>
+
+
+def fitted(model, settings):
+    curves = WidthCurves(model, TOKENIZER, TEXTS, settings)
+    rows = [curves.measure(layer) for layer in range(len(curves.widths))]
+    return rows, fit_layers({"settings": asdict(settings), "layers": rows})
+
+
+def by_surgery(model, ids, projections, layer):
+    """The losses, and `layer`'s input and output, of a copy with other projections as weights."""
+    model, seen = copy.deepcopy(model), []
+    ids = torch.as_tensor(ids)
+    sinks = ids[:, :-1] <= 1
+    sinks[:, 0] = True
+    for index, narrowed in projections.items():
+        site = ffn_sites(model)[index]
+        whole = copy.deepcopy(site.projection)
+        site.weight.detach().zero_()[:, narrowed.kept] = narrowed.weight.T
+        site.projection.bias = torch.nn.Parameter(narrowed.intercept)
+        site.projection.register_forward_hook(
+            lambda _, args, out, whole=whole: torch.where(sinks[..., None], whole(*args), out)
+        )
+    ffn_sites(model)[layer].block.register_forward_hook(lambda _, x, y: seen.extend([x[0], y]))
+    with torch.no_grad():
+        logits = model(ids[:, :-1]).logits
+    losses = torch.nn.functional.cross_entropy(logits.mT, ids[:, 1:], reduction="none").mean(dim=1)
+    return losses, *seen, ~sinks / (~sinks).sum(dim=1, keepdim=True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_errors_are_those_of_the_residual_stream_and_weights_stay(family):
+    model = tiny_model(family)
+    before = copy.deepcopy(model.state_dict())
+    row = WidthCurves(model, TOKENIZER, SHORT, SETTINGS).measure(1)
+    assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
+    assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+
+    narrowing = Narrowing(model, TOKENIZER, SHORT, SETTINGS, widest=24, sequences=4)
+    assert (narrowing.scored == 1).any()
+    intact, entering, h, mean = by_surgery(model, narrowing.scored, {}, 1)
+    narrowed = {1: narrowing.refit(1, 24).narrowed(6)}
+    loss, _, narrow_h, _ = by_surgery(model, narrowing.scored, narrowed, 1)
+    assert row["kept"] == [2, 3, 6, 12, 24]
+    error = ((narrow_h - h).square().sum(dim=-1) * mean).sum(dim=1)
+    np.testing.assert_allclose(row["errors"][2], error, rtol=1e-4)
+    np.testing.assert_allclose(row["rises"][0], loss - intact, atol=1e-5)
+    cosine = (torch.cosine_similarity(entering, h, dim=-1) * mean).sum(dim=1)
+    np.testing.assert_allclose(row["cosine"], cosine, atol=1e-5)
+
+
+class Scrambled(torch.nn.Module):
+    """Stands in for an activation function: it makes neurons uncorrelated, of unit variance."""
+
+    def forward(self, x):
+        return 2**0.5 * torch.sin(300 * x)
+
+
+def test_a_planted_decay_is_recovered():
+    planted = [(3.0, 1.0), (0.2, 1.6)]
+    model = tiny_model("gpt2", layers=2, n_inner=128)
+    for site, (c, a) in zip(ffn_sites(model), planted, strict=True):
+        site.block.mlp.act = Scrambled()
+        # Dropping all but the first w neurons costs c (w/128)^-a, for w from 1 to 64.
+        tail = c * (torch.arange(1, 65) / 128) ** -a
+        power = torch.cat([tail[:1], -tail.diff(), tail[-1].expand(64) / 64])
+        shuffle = torch.randperm(128, generator=torch.Generator().manual_seed(0))
+        site.weight.detach().mul_(power[shuffle].sqrt() / site.weight.detach().norm(dim=0))
+    _, fit = fitted(model, replace(SETTINGS, sequences=8, length=128, tokens_per_neuron=100))
+    assert fit["C"] == pytest.approx([c for c, _ in planted], rel=0.04)
+    assert fit["a"] == pytest.approx([a for _, a in planted], abs=0.02)
+    assert min(fit["r2"]) > 0.999
+
+
+def test_a_planted_count_of_useful_neurons_is_where_the_error_ends():
+    model = tiny_model()
+    for site, useful in zip(ffn_sites(model), (6, 12, 2), strict=True):
+        site.weight.detach()[:, :-useful] = 0
+    rows, fit = fitted(model, SETTINGS)
+    errs = [np.mean(row["errors"], axis=1) > 1e-10 * np.mean(row["error_at_zero"]) for row in rows]
+    assert np.array(errs).tolist() == [[1, 1, 0, 0, 0], [1, 1, 1, 0, 0], [0] * 5]
+    assert np.abs(rows[0]["rises"]).max() < 1e-5
+    assert [a is None for a in fit["a"]] == [a is None for a in fit["lambda"]] == [1, 0, 1]
+
+
+def test_a_schedule_narrows_all_layers_at_once_and_leaves_full_ones_alone():
+    model, schedules = tiny_model("gemma2"), [[10, 10, 10], [48, 5, 20], [48, 48, 48], [7, 48, 48]]
+    check = schedule_losses(model, TOKENIZER, TEXTS, SETTINGS, schedules)
+    narrowing = Narrowing(model, TOKENIZER, TEXTS, SETTINGS, widest=20, sequences=4)
+    refits = [narrowing.refit(layer, 20) for layer in range(3)]
+    for schedule, losses in zip(schedules, check["losses"], strict=True):
+        narrowed = {i: refits[i].narrowed(w) for i, w in enumerate(schedule) if w < 48}
+        expected = by_surgery(model, narrowing.scored, narrowed, 0)[0]
+        np.testing.assert_allclose(losses, expected, atol=1e-4)
+    assert check["losses"][2] == check["baseline"] != check["losses"][3]
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "olmo2", "gpt2"])
+def test_bfloat16_weights_are_read_in_float32(family):
+    narrow, wide = tiny_model(family), tiny_model(family)
+    for low, high in zip(narrow.parameters(), wide.parameters(), strict=True):
+        low.data = low.data.bfloat16()
+        high.data = low.data.float()
+    rows = [WidthCurves(model, TOKENIZER, TEXTS, SETTINGS).measure(1) for model in (narrow, wide)]
+    np.testing.assert_allclose(rows[0]["errors"], rows[1]["errors"], rtol=2e-3)
+    np.testing.assert_allclose(rows[0]["rises"], rows[1]["rises"], atol=1e-3)
+
+
+def test_no_scored_text_reaches_the_fit():
+    fit, scored = split_documents(TEXTS + TEXTS, seed=0)
+    assert (len(fit), len(scored)) == (30, 10) and sorted(fit + scored) == sorted(TEXTS)
+    model = tiny_model()
+    first, second = (
+        Narrowing(model, TOKENIZER, texts, SETTINGS, widest=24, sequences=4)
+        for texts in (TEXTS, [text.upper() if text in scored else text for text in TEXTS])
+    )
+    assert not np.array_equal(first.scored, second.scored)
+    assert torch.equal(*(each.refit(0, 24).narrowed(24).weight for each in (first, second)))
+
+
+def test_only_ordinary_tokens_count_and_too_few_are_refused():
+    model = tiny_model()
+    assert 480 <= WidthCurves(model, TOKENIZER, SHORT, SETTINGS).ran["fit_tokens"] < 480 + 30
+    with pytest.raises(UserError, match="Too few tokens: refitting 24 neurons takes 4,800"):
+        WidthCurves(model, TOKENIZER, SHORT, replace(SETTINGS, tokens_per_neuron=200))
+    with pytest.raises(UserError, match="only one is held out"):
+        WidthCurves(model, TOKENIZER, [TEXTS[0]] * 5, SETTINGS)
+
+
+@pytest.mark.cuda
+def test_a_gpu_gives_the_same_curves():
+    rows = [fitted(tiny_model("gemma2").to(device), SETTINGS)[0] for device in ("cpu", "cuda")]
+    for cpu, gpu in zip(*rows, strict=True):
+        np.testing.assert_allclose(cpu["errors"], gpu["errors"], rtol=1e-3)
+        np.testing.assert_allclose(cpu["rises"], gpu["rises"], atol=1e-4)
