@@ -17,8 +17,10 @@ def loss_and_slope(
     logits: Tensor, targets: Tensor, cap: float | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each row's cross-entropy, and its gradient in the logits: softmax minus one-hot."""
-    squashed = torch.tanh(logits.float() / cap) if cap else None
-    capped = logits if squashed is None else squashed * cap
+    capped = logits
+    if cap:
+        squashed = torch.tanh(logits.float() / cap)
+        capped = squashed * cap
     log_p = capped.log_softmax(dim=-1, dtype=torch.float32)
     losses = -log_p.gather(1, targets[:, None])[:, 0]
     slope = log_p.exp_()
@@ -28,7 +30,7 @@ def loss_and_slope(
         slope = torch.where(is_target, slope - 1, slope)
     else:
         slope.scatter_(1, targets[:, None], slope.gather(1, targets[:, None]) - 1)
-    if squashed is not None:
+    if cap:
         slope *= 1 - squashed.square()
     return losses, slope.to(logits.dtype)
 
