@@ -152,6 +152,6 @@ def _predictors(calibration: Mapping[str, Any], profile: Profile) -> dict[str, A
     }
 
 
-def _spearman(curve: Any, estimates: list[float | None]) -> float | None:
-    known = [(x, y) for x, y in zip(curve, estimates, strict=True) if None not in (x, y)]
+def _spearman(curve: Any, estimates: list[Any]) -> float | None:
+    known = [pair for pair in zip(curve, estimates, strict=True) if None not in pair]
     return correlate([([x for x, _ in known], [y for _, y in known])])["spearman"]

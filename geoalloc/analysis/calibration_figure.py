@@ -58,7 +58,7 @@ def _draw_curves(
         errors, at_zero = np.mean(row["errors"], axis=1), np.mean(row["error_at_zero"])
         real = errors > ROUNDING * at_zero
         widths, errors = np.divide(row["kept"], unit)[real], errors[real]
-        style = {"color": colours.cmap(colours.norm(layer + 1)), "markersize": 3, "linewidth": 0.9}
+        style: dict[str, Any] = {"color": colours.to_rgba(np.array(layer + 1)), "ms": 3, "lw": 0.9}
         absolute.plot(widths, errors, "o", **style)
         if fit["a"][layer] is not None:
             absolute.plot(widths, fit["C"][layer] * widths ** -fit["a"][layer], **style)

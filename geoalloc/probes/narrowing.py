@@ -21,8 +21,14 @@ SCORED_SHARE = 0.25  # of the documents; the others serve the refit
 _Hook = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor | None]
 
 
-def split_documents(texts: Sequence[str], seed: int) -> tuple[list[str], list[str]]:
-    """The documents to fit on, and those to score on."""
+def split_documents(
+    texts: Sequence[str], seed: int, *, for_check: bool
+) -> tuple[list[str], list[str]]:
+    """The documents to fit on, and those to score on.
+
+    The check scores other documents than the curves do. Otherwise `calibrated` would be judged
+    on the very losses that gave its λ.
+    """
     distinct = list(dict.fromkeys(texts))
     require(
         len(distinct) >= 2,
@@ -30,6 +36,8 @@ def split_documents(texts: Sequence[str], seed: int) -> tuple[list[str], list[st
         "Give more text (data.probe_share), or cut it finer (data.document_chars).",
     )
     shuffled = [distinct[index] for index in np.random.default_rng(seed).permutation(len(distinct))]
+    if for_check:
+        shuffled.reverse()
     scored = math.ceil(SCORED_SHARE * len(shuffled))
     return shuffled[scored:], shuffled[:scored]
 
@@ -39,7 +47,7 @@ def ffn_widths(model: Any) -> list[int]:
 
 
 class Narrowing:
-    """A model, the text that refits it to at most `widest` neurons, and `sequences` to score on.
+    """A model, the text that refits it to at most `widest` neurons, and sequences to score on.
 
     Position 0 and special tokens are attention sinks, which a few neurons make. They enter no fit
     and no error, and keep the whole FFN, or a rise in loss would measure the loss of the sink.
@@ -53,15 +61,15 @@ class Narrowing:
         settings: Calibrate,
         *,
         widest: int,
-        sequences: int,
+        for_check: bool,
     ) -> None:
         self.model, self.sites, self._tokenizer = model, ffn_sites(model), tokenizer
-        fit_texts, scored_texts = split_documents(texts, settings.seed)
+        fit_texts, scored_texts = split_documents(texts, settings.seed, for_check=for_check)
         self.scored = token_sequences(
             model,
             tokenizer,
             scored_texts,
-            count=sequences,
+            count=settings.check_sequences if for_check else settings.sequences,
             length=settings.length,
             seed=settings.seed,
         )

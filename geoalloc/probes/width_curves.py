@@ -27,7 +27,7 @@ class WidthCurves:
         self.widths, self._settings = ffn_widths(model), settings
         widest = kept_neurons(max(self.widths), settings.widths[-1])
         self._narrowing = Narrowing(
-            model, tokenizer, texts, settings, widest=widest, sequences=settings.sequences
+            model, tokenizer, texts, settings, widest=widest, for_check=False
         )
         self.ran = self._narrowing.ran
         self._replay = Replay(model, self._narrowing.scored)
@@ -61,7 +61,8 @@ class WidthCurves:
         # In Gemma and OLMo 2 a norm lies between the projection and the residual stream.
         normed = site.projection not in site.update.modules()
         update = site.update if normed else torch.nn.Identity()
-        masks, errors, cosines = [], [], []
+        masks: list[torch.Tensor] = []
+        errors, cosines = [], []
 
         def means(values: torch.Tensor) -> torch.Tensor:
             return (values.double() * masks[-1]).sum(dim=-1) / masks[-1].sum(dim=-1)
@@ -106,9 +107,7 @@ def schedule_losses(
         for width, column in zip(ffn_widths(model), zip(*schedules, strict=True), strict=True)
     ]
     widest = max(set().union(*narrower))
-    narrowing = Narrowing(
-        model, tokenizer, texts, settings, widest=widest, sequences=settings.check_sequences
-    )
+    narrowing = Narrowing(model, tokenizer, texts, settings, widest=widest, for_check=True)
     replays = [Replay(model, narrowing.scored) for _ in schedules]
     for layer, wanted in enumerate(tqdm(narrower, desc="Checking schedules", unit="layer")):
         if not wanted:

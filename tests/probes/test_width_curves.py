@@ -53,7 +53,7 @@ def test_errors_are_those_of_the_residual_stream_and_weights_stay(family):
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
     assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
 
-    narrowing = Narrowing(model, TOKENIZER, SHORT, SETTINGS, widest=24, sequences=4)
+    narrowing = Narrowing(model, TOKENIZER, SHORT, SETTINGS, widest=24, for_check=False)
     assert (narrowing.scored == 1).any()
     intact, entering, h, mean = by_surgery(model, narrowing.scored, {}, 1)
     narrowed = {1: narrowing.refit(1, 24).narrowed(6)}
@@ -103,7 +103,7 @@ def test_a_planted_count_of_useful_neurons_is_where_the_error_ends():
 def test_a_schedule_narrows_all_layers_at_once_and_leaves_full_ones_alone():
     model, schedules = tiny_model("gemma2"), [[10, 10, 10], [48, 5, 20], [48, 48, 48], [7, 48, 48]]
     check = schedule_losses(model, TOKENIZER, TEXTS, SETTINGS, schedules)
-    narrowing = Narrowing(model, TOKENIZER, TEXTS, SETTINGS, widest=20, sequences=4)
+    narrowing = Narrowing(model, TOKENIZER, TEXTS, SETTINGS, widest=20, for_check=True)
     refits = [narrowing.refit(layer, 20) for layer in range(3)]
     for schedule, losses in zip(schedules, check["losses"], strict=True):
         narrowed = {i: refits[i].narrowed(w) for i, w in enumerate(schedule) if w < 48}
@@ -124,11 +124,13 @@ def test_bfloat16_weights_are_read_in_float32(family):
 
 
 def test_no_scored_text_reaches_the_fit():
-    fit, scored = split_documents(TEXTS + TEXTS, seed=0)
+    fit, scored = split_documents(TEXTS + TEXTS, seed=0, for_check=False)
     assert (len(fit), len(scored)) == (30, 10) and sorted(fit + scored) == sorted(TEXTS)
+    check_fit, checked = split_documents(TEXTS, seed=0, for_check=True)
+    assert len(checked) == 10 and not set(checked) & {*scored, *check_fit}
     model = tiny_model()
     first, second = (
-        Narrowing(model, TOKENIZER, texts, SETTINGS, widest=24, sequences=4)
+        Narrowing(model, TOKENIZER, texts, SETTINGS, widest=24, for_check=False)
         for texts in (TEXTS, [text.upper() if text in scored else text for text in TEXTS])
     )
     assert not np.array_equal(first.scored, second.scored)
