@@ -16,10 +16,10 @@ from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
 from geoalloc.cli import sweep
-from geoalloc.cli.settings import checked, job_config, one_line, sweep_jobs
+from geoalloc.cli.settings import checked, job_config, one_line, sweep_jobs, typed_overrides
 from geoalloc.config.root import Config
 from geoalloc.errors import Stopped, UserError, require
 from geoalloc.logs import log, log_failure, log_to_file, log_to_terminal
@@ -29,6 +29,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
+_KEYS_OF_ONE_VERB = {"dry_run": "train", "out": "allocate", "size.like": "allocate"}
 _URL_WITH_CREDENTIALS = re.compile(r"://([^/]*@|.*\?.*=)")
 
 
@@ -118,7 +119,7 @@ def _run_job(verb: Verb, composed: DictConfig) -> None:
     with log_to_file(folder / f"{verb.name}.log"):
         try:
             if in_sweep:
-                log.info("\nJob %d: %s", settings.job.num + 1, " ".join(settings.overrides.task))
+                log.info("\nJob %d: %s", settings.job.num + 1, " ".join(typed_overrides(settings)))
             status = job(checked(composed, verb.schema)) or "done"
         except Exception as error:
             status, detail = sweep.FAILED, _describe(error, verb)
@@ -151,7 +152,7 @@ class Preflight(Callback):
 def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
     # Hydra saves a sweep's arguments, those of jobs that will be refused too.
     require(
-        not any(map(_URL_WITH_CREDENTIALS.search, composed.hydra.overrides.task)),
+        not any(map(_URL_WITH_CREDENTIALS.search, typed_overrides(composed.hydra))),
         "An argument is a URL with credentials. Give a local path or a hub id; for a private "
         "repository, run `hf auth login`.",
     )
@@ -160,9 +161,10 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
         multirun or not experiment,
         f"experiment={experiment} is a sweep of many jobs. Add -m.",
     )
-    dry_run = composed.get("dry_run")
-    require(not dry_run or verb.preview, f"dry_run=true is for train, not for {verb.name}.")
-    at_once = verb.preview if dry_run else verb.all_jobs
+    for key, owner in _KEYS_OF_ONE_VERB.items():
+        if verb.schema is Config and verb.name != owner:
+            require(not OmegaConf.select(composed, key), f"{key} is for {owner}, not {verb.name}.")
+    at_once = verb.preview if composed.get("dry_run") else verb.all_jobs
     if not multirun:
         config = checked(composed, verb.schema)
         if at_once:
@@ -174,14 +176,18 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
         at_once([job_config(composed, job, verb.schema) for job in jobs])
         sys.exit(0)
     # A fault of one job fails that job, in its turn. A fault of them all stops here.
-    faults = []
-    for job in jobs:
-        try:
-            job_config(composed, job, verb.schema)
-        except UserError as fault:
-            faults.append(fault)
-        else:
-            _launch.sweep = sweep.Sweep(Path(composed.hydra.sweep.dir), jobs)
-            log.info("%d jobs, with logs in %s", len(jobs), _launch.sweep.folder)
-            return
-    raise faults[0]
+    first_fault = _fault(verb, composed, jobs[0])
+    if first_fault and all(_fault(verb, composed, job) for job in jobs[1:]):
+        raise first_fault
+    _launch.sweep = sweep.Sweep(Path(composed.hydra.sweep.dir), jobs)
+    log.info("%d jobs, with logs in %s", len(jobs), _launch.sweep.folder)
+
+
+def _fault(verb: Verb, composed: DictConfig, job: list[str]) -> UserError | None:
+    try:
+        job_config(composed, job, verb.schema)
+    except UserError as fault:
+        return fault
+    except InterpolationResolutionError:
+        pass  # ${hydra:job.num} and the like have a value only inside the job
+    return None

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, cast
 
 from hydra import compose
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -86,13 +86,18 @@ def one_line(error: Exception, schema: type) -> str:
     return " ".join(text.split())
 
 
+def typed_overrides(hydra: Any) -> list[str]:
+    """The command's KEY=VALUE arguments, with any `${...}` in them left as it was typed."""
+    return cast(list[str], OmegaConf.to_container(hydra.overrides.task))
+
+
 def sweep_jobs(composed: DictConfig) -> list[list[str]]:
     """The overrides of each job, in the order of Hydra's basic sweeper."""
     preset = composed.hydra.sweeper.get("params") or {}
     arguments = [f"{key}={value}" for key, value in preset.items()]
     axes = {}
     for override in OverridesParser.create().parse_overrides(
-        [*arguments, *composed.hydra.overrides.task]
+        [*arguments, *typed_overrides(composed.hydra)]
     ):
         key = override.get_key_element()
         values = (

@@ -29,6 +29,7 @@ HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "ma
         ("+trainer.foo=1", "Unknown key trainer.foo."),
         ("trainer.deterministic=true", "+trainer.deterministic="),
         ("trainer.precision=16-mixed", "auto, bf16-mixed, 32-true"),
+        ("out=elsewhere", "out is for allocate, not train."),
         ("seed=1,2", "Add -m"),
         ("experiment=paper_440m", "Add -m"),
         ("data=files", "needs data.path="),
@@ -108,3 +109,9 @@ def test_no_secret_reaches_a_file_or_the_screen(toy):
     logs = [path.read_text() for path in toy.root.rglob("*") if path.is_file()]
     assert any("<HF_TOKEN>" in text for text in logs)
     assert not any(secret in text for text in logs)
+
+
+def test_a_sweep_can_name_files_by_job(tmp_path):
+    out = f"out={tmp_path}/${{hydra:job.num}}.json"
+    geoalloc("allocate", "-m", "allocation=cosine,linear", out, f"root={tmp_path}")
+    assert sorted(path.name for path in tmp_path.glob("*.json")) == ["0.json", "1.json"]

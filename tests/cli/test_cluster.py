@@ -1,4 +1,4 @@
-"""No Slurm is to be had: submitit's local executor and a recording `scontrol` stand in for it."""
+"""No Slurm is to be had: submitit's local executor and recording commands stand in for it."""
 
 import signal
 import socket
@@ -16,25 +16,32 @@ SBATCH = Path(__file__).parents[2] / "launch" / "sweep.sbatch"
 LONG = "train.steps=200"
 
 
-def test_the_shipped_launcher_config_requeues():
-    shown = geoalloc("train", "hydra/launcher=slurm", "--cfg", "hydra", "-p", "hydra.launcher")
-    for line in ("SlurmLauncher", "max_num_timeout: 100", "requeue: true", "signal_delay_s: 300"):
-        assert line in shown.stdout
+def stand_in(folder, name, script):
+    """Put a program on a PATH of its own. It can record to "$0.saw"."""
+    folder.mkdir(exist_ok=True)
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)
+    return {"PATH": f"{folder}:/usr/bin:/bin"}
+
+
+def test_the_shipped_launcher_asks_slurm_for_a_warning_and_a_requeue(toy, tmp_path):
+    stand_in(tmp_path / "bin", "srun", "exit 1")
+    path = stand_in(tmp_path / "bin", "sbatch", 'cp "$1" "$0.saw"; exit 1')
+    arguments = toy.arguments("seed=0,1", "hydra/launcher=slurm")
+    assert "2 not run" in geoalloc("train", "-m", *arguments, env=path, succeeds=False).output
+    script = (tmp_path / "bin" / "sbatch.saw").read_text().splitlines()
+    for option in ("--requeue", "--signal=USR2@300", "--time=1440", "--gpus-per-node=1"):
+        assert f"#SBATCH {option}" in script
 
 
 def test_submitit_saves_at_the_warning_and_the_requeued_job_finishes(toy):
-    local = (
-        "hydra/launcher=slurm",
-        "hydra.launcher._target_=hydra_plugins.hydra_submitit_launcher.submitit_launcher"
-        ".LocalLauncher",
-        "hydra.launcher.gpus_per_node=0",
-    )
     toy.train(LONG, "replicate=1")
     folder = toy.folder(LONG)
-    with toy.started("-m", LONG, "replicate=0,1", *local) as process:
+    with toy.started("-m", LONG, "replicate=0,1", "hydra/launcher=submitit_local") as process:
         wait_until(lambda: steps_logged(folder) >= 2, process)
         family = psutil.Process(process.pid).children(recursive=True)
-        (worker,) = [one for one in family if "geoalloc.stages.isolation" in one.cmdline()]
+        commands = {one: one.as_dict(["cmdline"], ad_value=[])["cmdline"] for one in family}
+        (worker,) = [one for one in family if "geoalloc.stages.isolation" in commands[one]]
         worker.parent().send_signal(signal.SIGUSR2)
         assert process.wait() == 0, process.log.read_text()
     assert "Sweep of 2 jobs: 2 finished." in process.log.read_text()
@@ -44,12 +51,9 @@ def test_submitit_saves_at_the_warning_and_the_requeued_job_finishes(toy):
 
 
 def test_the_sbatch_script_saves_requeues_and_reports(toy, tmp_path):
-    scontrol, folder = tmp_path / "bin" / "scontrol", toy.folder(LONG)
-    scontrol.parent.mkdir()
-    scontrol.write_text(f'#!/bin/sh\nls "{folder}" > "$0.saw"\necho "$@" >> "$0.saw"\n')
-    scontrol.chmod(0o755)
+    folder = toy.folder(LONG)
     slurm = {
-        "PATH": f"{scontrol.parent}:/usr/bin:/bin",
+        **stand_in(tmp_path / "bin", "scontrol", f'(ls "{folder}"; echo "$@") > "$0.saw"'),
         "GEOALLOC_PYTHON": sys.executable,
         "SLURM_JOB_ID": "77",
         "SLURM_JOB_NAME": "geoalloc",
@@ -60,7 +64,7 @@ def test_the_sbatch_script_saves_requeues_and_reports(toy, tmp_path):
         wait_until(lambda: steps_logged(folder) >= 2, process)
         process.send_signal(signal.SIGUSR1)
         assert process.wait() != 0
-    seen = scontrol.with_suffix(".saw").read_text().splitlines()
+    seen = (tmp_path / "bin" / "scontrol.saw").read_text().splitlines()
     assert runs.CHECKPOINT in seen
     assert seen[-1] == "requeue 77"
 
