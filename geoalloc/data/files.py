@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 def files_source(data: Data, root: Path) -> Source:
     path = Path(str(data.path)).expanduser()
     left_out: list[Path] = []
+    warning = "Files of unknown kinds are left out: %d, such as %s. A glob reads any as text."
     if path.is_file():
         label, paths = path.name.partition(".")[0], [path]
     elif path.is_dir():
@@ -34,20 +35,24 @@ def files_source(data: Data, root: Path) -> Source:
     else:
         # A folder that exists is taken literally, even if its name holds brackets.
         folder = next(parent for parent in path.parents if parent.is_dir())
-        label, paths = folder.resolve().name, _matches(folder, path.relative_to(folder), root)
+        label, matches = folder.resolve().name, _matches(folder, path.relative_to(folder), root)
+        paths = [match for match in matches if not match.is_dir()]
+        left_out = sorted(set(matches).difference(paths, (match.parent for match in matches)))
+        warning = "Folders that the glob matches are not read: %d, such as %s. Use ** to go deeper."
         require(paths, f"data.path={data.path} matches no file. Check it, from {Path.cwd()}.")
     found = [file_part(file, data) for file in paths]
 
     def parts() -> list[Part]:
         if left_out:
-            log.warning(
-                "Files of unknown kinds are left out: %d, such as %s. A glob reads any as text.",
-                len(left_out),
-                left_out[0],
-            )
+            log.warning(warning, len(left_out), left_out[0])
         return found
 
     kinds = [format_of(file.name) or TEXT for file in paths]
+    require(
+        data.column == Data().column or set(kinds) != {TEXT},
+        f"data.column is set, but {data.path} is read as plain text, which has no columns. Remove "
+        "the setting, or end the name of a table in .csv, .jsonl or .parquet.",
+    )
     return Source(label, content_identity(root, paths, kinds), parts)
 
 
@@ -103,13 +108,21 @@ def _walk(folder: Path, root: Path, above: tuple[Path, ...]) -> Iterator[Path]:
 
 def _matches(folder: Path, pattern: Path, root: Path) -> list[Path]:
     _require_apart(folder, root)
-    is_output = cache(lambda inner: _is_output(folder / inner, root))
+
+    @cache
+    def is_barred(inner: Path) -> bool:
+        """Whether it is our own output, or a link back up that would repeat the files."""
+        above = {(folder / parent).resolve() for parent in inner.parents}
+        loops = (folder / inner).is_symlink() and (folder / inner).resolve() in above
+        return loops or _is_output(folder / inner, root)
+
     # Unlike Path.glob, this passes over hidden files, as a shell does.
     names = map(Path, glob.glob(str(pattern), root_dir=folder, recursive=True))  # noqa: PTH207
     return [
         folder / name
         for name in sorted(set(names))
-        if not (folder / name).is_dir() and not any(map(is_output, name.parents[:-1]))
+        if not any(map(is_barred, name.parents[:-1]))
+        and not ((folder / name).is_dir() and is_barred(name))
     ]
 
 

@@ -167,13 +167,16 @@ def _index(header: list[str], column: str) -> int | None:
 
 def _dialect(header: str, column: str) -> dict[str, Any]:
     """Spreadsheets separate by the locale's mark: take the one under which `column` exists."""
+    best, most = {}, 0
     for mark in ",;\t":
         # Spaces after a separator are padding only if the header has them after each one.
         padded = 0 < header.count(mark) == header.count(f"{mark} ")
         dialect: dict[str, Any] = {"delimiter": mark, "skipinitialspace": padded}
-        if _index(next(csv.reader([header], **dialect)), column) is not None:
-            return dialect
-    return {}
+        cells = next(csv.reader([header], **dialect))
+        # With an unnamed column before a tab, the whole header also passes for one padded name.
+        if len(cells) > most and _index(cells, column) is not None:
+            best, most = dialect, len(cells)
+    return best
 
 
 def _csv_cells(text: IO[str], name: str, data: Data) -> Iterator[str]:
@@ -188,7 +191,8 @@ def _csv_cells(text: IO[str], name: str, data: Data) -> Iterator[str]:
         rows = csv.reader(chain([first], lines), strict=True, **_dialect(first, data.column))
         header = [cell.strip() for cell in next(rows)]
         if (index := _index(header, data.column)) is None:
-            raise missing_column(f"{name}, line {number}", data.column, header)
+            missing = missing_column(f"{name}, line {number}", data.column, header)
+            raise UserError(f"{missing} The header must be the first line: remove any above it.")
         number = header_line + rows.line_num
         for row in rows:
             place = f"{name}, line {number}"

@@ -149,7 +149,8 @@ def _extend(
     manifest.verify_tokenizer(folder)
     encoder = Encoder(folder / TOKENIZER, manifest.end_of_text, manifest.dtype)
     so_far = f", after the {manifest.train_tokens:,} that it holds" if manifest.train else ""
-    log.info("Writing tokens to %s%s.", folder, so_far)
+    goal = f" Reading stops at about {limit:,} training tokens." if limit else ""
+    log.info("Writing tokens to %s%s.%s", folder, so_far, goal)
     with held_out(config, source, [] if manifest.validation else [VALIDATION, PROBE]) as selections:
         start = None if manifest.covers(limit) else manifest.position
         with closing(feeding(source, config.data, selections, start)) as stream:

@@ -33,6 +33,18 @@ def test_a_glob_reads_what_it_matches(tmp_path, folder, pattern, expected):
     assert read_all(config_for(tmp_path, folder / pattern)) == expected
 
 
+def test_a_glob_names_the_folders_that_it_does_not_enter(tmp_path, folder, caplog):
+    assert len(read_all(config_for(tmp_path, folder / "**" / "*"))) == 5
+    assert "not read" not in caplog.text
+    assert read_all(config_for(tmp_path, folder / "*")) == ["b.txt", "c.py"]
+    assert f"Folders that the glob matches are not read: 1, such as {folder / 'a'}." in caplog.text
+
+
+def test_a_glob_reads_a_file_once_despite_a_link_back_up(tmp_path, folder):
+    (folder / "a" / "up").symlink_to(folder)
+    assert read_all(config_for(tmp_path, folder / "**" / "*.txt")) == ["b.txt"]
+
+
 def test_thousands_of_small_files(tmp_path):
     (tmp_path / "in").mkdir()
     for n in range(3000):

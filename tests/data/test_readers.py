@@ -68,6 +68,8 @@ SAME_CELLS = {
     "empty rows.csv": ",\n" + as_csv() + ",\n",
     "semicolons.csv": as_csv(delimiter=";"),
     "tabs.csv": as_csv(delimiter="\t"),
+    "unnamed index.csv": as_csv(header=("", "text")),
+    "unnamed index, tabs.csv": as_csv(header=("", "text"), delimiter="\t"),
     "capitals.csv": as_csv(header=("ID", "Text")),
     "padded.csv": re.sub(r"(?m)^(\d|id),", r"\1, ", as_csv()),
     "packed.csv.bz2": bz2.compress(as_csv().encode()),
@@ -85,6 +87,16 @@ def test_the_column_can_be_chosen(read):
     assert read("a.csv", "text,body\nno,yes\n", column="body") == ["yes"]
     assert read("a.jsonl", '{"text": "no", "body": "yes"}', column="body") == ["yes"]
     assert read("a.parquet", as_parquet(["yes"], "body"), column="body") == ["yes"]
+
+
+def test_an_unnamed_column_beside_a_tab_never_joins_the_text(read):
+    assert read("a.csv", "\ttext\n0\tone\n1\ttwo\n") == ["one", "two"]
+    assert read("a.csv", "text\t\none\tnote\n") == ["one"]
+
+
+def test_a_column_is_refused_where_it_would_be_ignored(read):
+    with pytest.raises(UserError, match=r"data\.column is set, but .*a\.dat is read as plain"):
+        read("a.dat", '{"body": "a"}', column="body")
 
 
 def test_text_is_cut_at_the_next_blank_line_and_the_rule_is_printed(read, caplog):
@@ -126,6 +138,7 @@ FAULTS = {
     "half.jsonl": ('{"text": "\\ud83d"}', "line 1: half of a"),
     "other.jsonl": ('{"body": "a"}', "line 1: expected one column 'text', found 'body'"),
     "other.csv": ("\nid,body\n1,a", "line 2: expected one column 'text', found 'id', 'body'"),
+    "title.csv": ("Report,\nid,text\n1,a", "line 1: .*found 'Report'.*must be the first line"),
     "twice.csv": ("text,text\na,b", "line 1: expected one column"),
     "comma.csv": ('id,text\n1,"a\nb"\n2,c, d\n', "line 4: 3 cells under a header of 2"),
     "short.csv": ("id,text\n1\n", "line 2: 1 cells under a header of 2"),

@@ -132,6 +132,7 @@ def test_max_tokens_takes_a_prefix_and_a_repeat_is_announced(built, tmp_path, ca
     from_much = ensure_tokens(config_for(*built, *limited))
     assert "512 tokens repeats the data: it makes 1.60 passes over 320" in caplog.text
     from_little = ensure_tokens(config_for(tmp_path, built[1], *limited))
+    assert "Reading stops at about 321 training tokens" in caplog.text
     assert len(list(from_little.folder.glob("train-*"))) == 1
     assert from_much.train_windows == from_little.train_windows == 20
     assert (from_much.training_rows(0, 1, 16) == from_little.training_rows(0, 1, 16)).all()
