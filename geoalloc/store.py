@@ -95,12 +95,14 @@ def lock_file(root: Path, key: str) -> FileLock:
 
 
 @contextmanager
-def locked(root: Path, key: str) -> Iterator[None]:
-    """Hold the lock named `key`, such as `tokens-FP`, waiting for it if need be."""
+def locked(root: Path, key: str, *, wait: bool = True) -> Iterator[None]:
+    """Hold the lock named `key`, such as `tokens-FP`. If it is taken, wait or raise `Timeout`."""
     lock = lock_file(root, key)
     try:
-        lock.acquire(timeout=0)
+        lock.acquire(timeout=0 if wait else 1)  # a dry run holds it for an instant
     except Timeout:
+        if not wait:
+            raise
         log.info("Waiting for another process that is working on %s.", key)
         lock.acquire()
     try:

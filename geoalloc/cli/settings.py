@@ -8,6 +8,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any, cast
 
 from hydra import compose
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
@@ -96,9 +97,8 @@ def sweep_jobs(composed: DictConfig) -> list[list[str]]:
     preset = composed.hydra.sweeper.get("params") or {}
     arguments = [f"{key}={value}" for key, value in preset.items()]
     axes = {}
-    for override in OverridesParser.create().parse_overrides(
-        [*arguments, *typed_overrides(composed.hydra)]
-    ):
+    parser = OverridesParser.create(GlobalHydra.instance().config_loader())  # for glob(...)
+    for override in parser.parse_overrides([*arguments, *typed_overrides(composed.hydra)]):
         key = override.get_key_element()
         values = (
             override.sweep_string_iterator()

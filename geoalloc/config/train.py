@@ -22,7 +22,7 @@ class Train:
     init_std: float = hashed(0.02)
     val_tokens: float = hashed(5e6)
     val_every: int | None = unhashed(None)  # steps; by default a tenth of the run
-    checkpoint_minutes: float = unhashed(10.0)
+    checkpoint_minutes: float = unhashed(30.0)
     keep_optimizer: bool = unhashed(False)
     compile: bool | None = unhashed(None)  # by default, where it pays
     geometry: bool = unhashed(False)

@@ -47,12 +47,20 @@ def check_trainer(trainer: Mapping[str, Any]) -> None:
     one_of("trainer.strategy", trainer["strategy"], ("auto", "ddp"))
     one_of("trainer.precision", str(trainer["precision"]), ("auto", "bf16-mixed", "32-true", "32"))
     require(trainer.get("num_nodes", 1) == 1, "trainer.num_nodes must be 1: a run uses one node.")
+    every = trainer.get("log_every_n_steps", 1)
+    require(isinstance(every, int) and every >= 1, "trainer.log_every_n_steps must be at least 1.")
+    one_of("trainer.profiler", trainer.get("profiler", "simple"), ("simple", "advanced", "pytorch"))
+    deterministic = trainer.get("deterministic", True)
+    require(
+        isinstance(deterministic, bool) or deterministic == "warn",
+        "trainer.deterministic must be true, false or warn.",
+    )
     devices = trainer["devices"]
     is_count = isinstance(devices, int) and (devices >= 1 or devices == -1)
     is_list = isinstance(devices, list) and devices and all(isinstance(d, int) for d in devices)
     require(
-        is_count or is_list or devices == "auto",
-        f"trainer.devices must be a count, a list of GPU indices or auto, not {devices!r}.",
+        is_count or (is_list and len(set(devices)) == len(devices)) or devices == "auto",
+        f"trainer.devices must be a count, a list of distinct GPUs or auto, not {devices!r}.",
     )
 
 

@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -96,18 +97,30 @@ def run_block(block: Any, states: Tensor, rotation: Any, mask: Tensor | None = N
     return block(states, attention_mask=mask, position_embeddings=rotation)
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Older transformers take rotary angles from a matrix product, which TF32 would blur."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
 def hidden_states(model: Any, tokens: Tensor, run: Callable[..., Tensor] = run_block) -> Tensor:
     """The input of the output layer, (batch, length, hidden), for unpadded `tokens`."""
     stack, config = model.model, model.config
     family = family_of(config.model_type)
     states = stack.embed_tokens(tokens)
     positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-    if family.global_rope_ratio:
-        kinds = config.layer_types
-        rotations = {kind: stack.rotary_emb(states, positions, kind) for kind in set(kinds)}
-    else:
-        kinds = [_SLIDING if family.windowed else _GLOBAL] * len(stack.layers)
-        rotations = {kinds[0]: stack.rotary_emb(states, position_ids=positions)}
+    with _without_tf32():
+        if family.global_rope_ratio:
+            kinds = config.layer_types
+            rotations = {kind: stack.rotary_emb(states, positions, kind) for kind in set(kinds)}
+        else:
+            kinds = [_SLIDING if family.windowed else _GLOBAL] * len(stack.layers)
+            rotations = {kinds[0]: stack.rotary_emb(states, position_ids=positions)}
     masks = {}
     if family.windowed and tokens.shape[1] > config.sliding_window:
         behind = positions.T - positions

@@ -1,13 +1,16 @@
 """`bench`: how fast some jobs train on this machine, and how long all of them would take."""
 
 import logging
-from dataclasses import asdict, replace
+from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
+from geoalloc import hub
 from geoalloc.allocation.rules import share_moved
 from geoalloc.config.root import Config
 from geoalloc.stages.isolation import run_isolated
-from geoalloc.stages.widths import describe, ensure_widths
+from geoalloc.stages.run import widths_here
+from geoalloc.stages.widths import find_widths
 from geoalloc.store import fingerprint
 
 log = logging.getLogger(__name__)
@@ -19,16 +22,20 @@ def bench(configs: list[Config]) -> None:
         alike.setdefault(_speed_key(config), []).append(config)
     hours = 0.0
     for jobs in alike.values():
-        rules = {fingerprint(asdict(job.allocation)): asdict(job.allocation) for job in jobs}
-        figures = run_isolated(bench_here, jobs[0], list(rules.values()))
-        _show(jobs[0], figures)
+        rules = {fingerprint(asdict(job.allocation)): job for job in jobs}
+        job, widths = max(
+            ((job, _widths(job)) for job in rules.values()), key=lambda pair: share_moved(pair[1])
+        )
+        log.info("Warming up %s, timing it, then checking the fast path.", job.allocation.name)
+        figures = run_isolated(bench_here, job, widths)
+        _show(job, figures)
         hours += len(jobs) * figures["run_hours"]
     if len(configs) > 1:
-        print(f"All {len(configs)} runs: {_duration(hours)}, before validation and start-up.")
+        print(f"All {len(configs)} runs: {_duration(hours)}, in training steps alone.")
 
 
 def _speed_key(config: Config) -> str:
-    """Jobs with one key are timed once. In an experiment, one rule stands for all of a size."""
+    """Jobs of one key are timed once. In an experiment, a size's most uneven rule stands for all."""
     rule = None if config.experiment else asdict(config.allocation)
     train = asdict(config.train) | {"lr": None}
     return fingerprint(
@@ -36,20 +43,17 @@ def _speed_key(config: Config) -> str:
     )
 
 
-def bench_here(config: Config, rules: list[dict[str, Any]]) -> dict[str, Any]:
-    """Time the most uneven of `rules`."""
-    from geoalloc.training.hardware import choose_hardware
+def _widths(config: Config) -> list[int]:
+    with suppress(hub.NotRecorded), hub.recorded_only():
+        if widths := find_widths(config):
+            return widths.values
+    return list(run_isolated(widths_here, config))
 
-    choose_hardware(config)  # before any download
-    jobs = [replace(config, allocation=replace(config.allocation, **rule)) for rule in rules]
-    job, widths = max(
-        ((job, ensure_widths(job)) for job in jobs), key=lambda pair: share_moved(pair[1].values)
-    )
-    log.info("%s\nWarming up, timing, then checking the fast path.", describe(job, widths))
 
+def bench_here(config: Config, widths: list[int]) -> dict[str, Any]:
     from geoalloc.training.benchmark import time_training
 
-    return {"allocation": job.allocation.name, **time_training(job, widths.values)}
+    return time_training(config, widths)
 
 
 def _duration(hours: float) -> str:
@@ -70,6 +74,6 @@ def _show(config: Config, figures: dict[str, Any]) -> None:
         f"gradient to {figures['gradient_error']:.0e})",
         "one run": f"{_duration(figures['run_hours'])} for {config.budget:,} tokens",
     }
-    print(f"size={config.size.name} allocation={figures['allocation']} on {figures['setup']}")
+    print(f"size={config.size.name} allocation={config.allocation.name} on {figures['setup']}")
     for label, value in lines.items():
         print(f"  {label:<18}{value}")

@@ -40,25 +40,34 @@ def run_isolated(function: Callable[..., Any], config: Config, *arguments: Any) 
             "parent": os.getpid(),
         }
         Path(scratch, "request.json").write_text(json.dumps(request))
-        code = _supervise([sys.executable, "-m", "geoalloc.stages.isolation", scratch])
+        code, signals = _supervise([sys.executable, "-m", "geoalloc.stages.isolation", scratch])
         replies = [json.loads(path.read_text()) for path in sorted(Path(scratch).glob("reply-*"))]
-    for reply in replies:
-        if "error" in reply:
-            raise UserError(reply["error"])
+    failure = next((reply["error"] for reply in replies if "error" in reply), None)
+    if signals:
+        if failure:
+            log.error("Error while stopping: %s", failure)
+        for number in dict.fromkeys(signals):
+            # submitit requeues from its handler, which must wait until the checkpoint is safe.
+            if callable(handler := signal.getsignal(number)):
+                handler(number, None)
+        raise Stopped(signals[0])
+    if failure:
+        raise UserError(failure)
     for number in STOP_SIGNALS:
         if code in (-number, 128 + number):
             raise Stopped(number)
     if code == -signal.SIGKILL:
         raise UserError(
-            "The job was killed (SIGKILL), most likely for using too much memory. Lower "
-            "train.microbatch and run the command again."
+            "The job was killed (SIGKILL), most likely for using too much host memory. Give it "
+            "more, or on a CPU lower train.microbatch, and run the command again."
         )
     if code != 0 or not replies:
         raise UserError(f"The job's process ended with status {code}.")
     return replies[0]["value"]
 
 
-def _supervise(command: list[str]) -> int:
+def _supervise(command: list[str]) -> tuple[int, list[int]]:
+    """The command's exit status, and the stop signals that were passed on to it."""
     received: list[int] = []
     worker: subprocess.Popen[bytes] | None = None
 
@@ -74,17 +83,10 @@ def _supervise(command: list[str]) -> int:
         worker = subprocess.Popen(command, env=environment)
         if received:
             worker.terminate()
-        code = worker.wait()
+        return worker.wait(), received
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-    for number in dict.fromkeys(received):
-        # submitit requeues from its handler, which must wait until the checkpoint is safe.
-        if callable(handler := previous[signal.Signals(number)]):
-            handler(number, None)
-    if received:
-        raise Stopped(received[0])
-    return code
 
 
 def _work(scratch: Path) -> int:

@@ -131,7 +131,8 @@ def _device(config: Config) -> Any:
     name = config.reference.device
     if name == "auto":
         usable = config.trainer["accelerator"] != "cpu" and torch.cuda.is_available()
-        name = "cuda" if usable else "cpu"
+        cards = config.trainer["devices"]
+        name = f"cuda:{cards[0] if isinstance(cards, list) else 0}" if usable else "cpu"
     device = torch.device(name)
     require(
         device.type == "cpu" or (device.index or 0) < torch.cuda.device_count(),

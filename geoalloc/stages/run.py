@@ -1,12 +1,13 @@
 """Find a run finished, or build what it needs and train it."""
 
-import gc
 import logging
 import math
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from filelock import Timeout
 from omegaconf import OmegaConf
 
 from geoalloc import hub, runs
@@ -34,8 +35,9 @@ def train(config: Config, *, wait: bool = True) -> str:
         log.info("Skipping a run that has ended.")
         return _conclude(plan)
     if plan and not wait and plan.status() == "running":
-        log.info("Another process is training %s.", plan.folder)
-        return "running"
+        return _leave(plan)
+    if not plan and config.allocation.needs_profile:
+        run_isolated(widths_here, config)  # apart, so that the reference's memory is all released
     return str(run_isolated(train_here, config, wait))
 
 
@@ -44,28 +46,38 @@ def train_in_sweep(config: Config) -> str:
     return train(config, wait=False)
 
 
+def widths_here(config: Config) -> list[int]:
+    from geoalloc.training.hardware import choose_hardware
+
+    choose_hardware(config)  # a machine that cannot train must fail before any download
+    return ensure_widths(config).values
+
+
 def train_here(config: Config, wait: bool = True) -> str:
     from geoalloc.training.hardware import choose_hardware
 
     hardware = choose_hardware(config)  # before any download
     widths = ensure_widths(config)
-    gc.collect()
     log.info("%s", describe(config, widths))
     corpus = ensure_tokens(config)
     plan = plan_run(config, widths)
     if not is_leader():
         _fit(config, plan, corpus, hardware)
         return "helped"
-    if not wait and plan.status() == "running":
-        log.info("Another process is training %s.", plan.folder)
-        return "running"
-    with locked(plan.root, plan.lock_key):
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(plan.root, plan.lock_key, wait=wait))
+        except Timeout:
+            return _leave(plan)
         if not plan.result:
             _open(config, plan, hardware)
             _fit(config, plan, corpus, hardware)
-            if not config.train.keep_optimizer:
-                (plan.folder / runs.CHECKPOINT).unlink(missing_ok=True)
     return _conclude(plan)
+
+
+def _leave(plan: Plan) -> str:
+    log.info("Another process is training %s.", plan.folder)
+    return "running"
 
 
 def _open(config: Config, plan: Plan, hardware: "Hardware") -> None:

@@ -103,6 +103,8 @@ def fit(
         if not record.diverged:
             result["weights_sha256"] = save_model(module.model, corpus.tokenizer_folder, folder)
         write_json(folder / runs.RESULT, result, format=runs.FORMAT)
+        if not config.train.keep_optimizer:
+            checkpoint.unlink(missing_ok=True)
         if logger:
             logger.experiment.summary["status"] = result["status"]
 

@@ -1,8 +1,10 @@
 """What a run will use on this machine: device, precision, threads and compiler."""
 
+import logging
 import os
 import platform
 import shutil
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from geoalloc.config.root import Config
 from geoalloc.config.trainer import asked_precision
 from geoalloc.errors import require
 from geoalloc.machine import cores
+
+log = logging.getLogger(__name__)
 
 # Compiling costs a CPU about a minute and saves it about a tenth, so it pays from some ten
 # minutes of work on a few cores.
@@ -46,7 +50,6 @@ class Hardware:
     def activate(self) -> None:
         torch.set_num_threads(self.threads)
         if self.accelerator == "cuda":
-            torch.cuda.empty_cache()  # a reference model may just have been measured
             # Whoever asks for 32-true gets it; under autocast few float32 products remain.
             torch.set_float32_matmul_precision("high" if self.dtype.itemsize == 2 else "highest")
 
@@ -96,12 +99,20 @@ def choose_hardware(config: Config) -> Hardware:
 def _should_compile(config: Config, gpu: int | None) -> bool:
     if config.train.compile is not None:
         return config.train.compile
-    if gpu is not None:
-        # Triton needs Volta or newer, and a C compiler for its launchers.
-        has_compiler = shutil.which(os.environ.get("CC", "gcc"))
-        return bool(has_compiler) and torch.cuda.get_device_capability(gpu)[0] >= 7
-    worthwhile = config.size.flops_per_token * config.budget >= _CPU_FLOPS_WORTH_COMPILING
-    return worthwhile and bool(shutil.which(os.environ.get("CXX", "g++")))
+    if gpu is None:
+        if config.size.flops_per_token * config.budget < _CPU_FLOPS_WORTH_COMPILING:
+            return False
+    elif torch.cuda.get_device_capability(gpu)[0] < 7:  # Triton needs Volta or newer
+        return False
+    compiler = os.environ.get("CXX", "g++") if gpu is None else os.environ.get("CC", "gcc")
+    if not shutil.which(compiler):
+        missing = compiler
+    elif not Path(sysconfig.get_path("include"), "Python.h").exists():
+        missing = "Python's headers (python3-dev)"
+    else:
+        return True
+    log.warning("Training uncompiled, which is slower. Install %s to compile.", missing)
+    return False
 
 
 def _processor() -> str:

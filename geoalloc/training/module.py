@@ -50,7 +50,9 @@ class LossPerToken(Metric):
 
 
 def _is_out_of_memory(error: RuntimeError) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+    # The CUDA runtime, cuBLAS, Triton and the CPU's allocator each raise a plain RuntimeError.
+    signs = ("out of memory", "ALLOC_FAILED", "DefaultCPUAllocator")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 class PairedTraining(lightning.LightningModule):

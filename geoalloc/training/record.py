@@ -10,6 +10,7 @@ from typing import Any
 
 import lightning
 import numpy as np
+import torch
 from tqdm import tqdm
 
 from geoalloc.config.root import Config
@@ -92,6 +93,8 @@ class Record(lightning.Callback):
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
         self.origins.append(self.origin)
         self.peak = matmul_peak(module.device, self.hardware.dtype) * trainer.world_size
+        if module.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(module.device)
         shown = trainer.is_global_zero and self.config.trainer.get("enable_progress_bar", True)
         self.bar = tqdm(
             desc="Training",

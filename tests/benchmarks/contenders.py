@@ -74,8 +74,11 @@ def ours(config, hardware):
 
 
 def stock_llama(size):
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+    # Under its own name, compiled SDPA is handed a mask, and so a slower kernel than ours.
+    AttentionInterface.register("unmasked_sdpa", sdpa_attention_forward)
     model = LlamaForCausalLM(
         LlamaConfig(
             vocab_size=size.vocab,
@@ -86,7 +89,7 @@ def stock_llama(size):
             max_position_embeddings=size.context,
             tie_word_embeddings=True,
             use_cache=False,
-            attn_implementation="sdpa",
+            attn_implementation="unmasked_sdpa",
         )
     )
     return model, lambda tokens: model(tokens).logits

@@ -17,6 +17,8 @@ import tempfile
 import numpy as np
 from scipy.stats import quantile_test
 
+from tests.commands import geoalloc
+
 PEERS = ("stock eager", "stock compiled", "litgpt eager", "litgpt compiled")
 OURS = "geoalloc uniform"
 
@@ -58,11 +60,13 @@ def main():
     names = [OURS, *rules, *filter(None, options.peers.split(","))]
 
     with tempfile.TemporaryDirectory() as scratch:
+        settings = [f"root={scratch}", *settings]
+        geoalloc("prepare", *settings, f"allocation=uniform,{options.rules}".rstrip(","))
         processes, warm_up = {}, {}
         try:
             for name in names:
                 print(f"Warming up {name}.", file=sys.stderr)
-                processes[name] = start(name, [f"root={scratch}", *settings], options)
+                processes[name] = start(name, settings, options)
                 warm_up[name] = take_turn(processes[name], 3)["seconds"]
             turns = {name: [] for name in names}
             for number in range(options.rounds):

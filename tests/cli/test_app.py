@@ -30,6 +30,8 @@ HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "ma
         ("trainer.deterministic=true", "+trainer.deterministic="),
         ("trainer.precision=16-mixed", "auto, bf16-mixed, 32-true"),
         ("out=elsewhere", "out is for allocate, not train."),
+        ("+trainer.log_every_n_steps=0", "must be at least 1"),
+        ("trainer.devices=[0,0]", "distinct GPUs"),
         ("seed=1,2", "Add -m"),
         ("experiment=paper_440m", "Add -m"),
         ("data=files", "needs data.path="),
@@ -113,5 +115,5 @@ def test_no_secret_reaches_a_file_or_the_screen(toy):
 
 def test_a_sweep_can_name_files_by_job(tmp_path):
     out = f"out={tmp_path}/${{hydra:job.num}}.json"
-    geoalloc("allocate", "-m", "allocation=cosine,linear", out, f"root={tmp_path}")
+    geoalloc("allocate", "-m", "allocation=glob([cos*,lin*])", out, f"root={tmp_path}")
     assert sorted(path.name for path in tmp_path.glob("*.json")) == ["0.json", "1.json"]

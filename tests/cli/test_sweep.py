@@ -63,6 +63,19 @@ def test_a_signal_saves_the_step_and_stops_the_sweep(toy, number, send):
     assert "Traceback" not in process.log.read_text()
 
 
+def test_a_save_that_fails_at_a_signal_is_reported(toy):
+    endless = "train.steps=100000"
+    folder = toy.folder(endless)
+    with toy.started(endless) as process:
+        wait_until(lambda: steps_logged(folder) >= 1, process)
+        (worker,) = psutil.Process(process.pid).children()
+        worker.rlimit(psutil.RLIMIT_FSIZE, (200_000, 200_000))
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+    assert "Error while stopping" in process.log.read_text()
+    assert "checkpoint.ckpt" in process.log.read_text()
+
+
 def test_jobs_keep_their_memory_to_themselves_and_die_with_the_sweep(toy):
     with toy.started("-m", "train.steps=2,100000", "logger=wandb") as process:
         sweep, workers, memory = psutil.Process(process.pid), [], []

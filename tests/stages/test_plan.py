@@ -7,7 +7,7 @@ from geoalloc.config import trainer
 from geoalloc.config.fields import hashed, hashed_settings
 from geoalloc.config.root import Config
 from geoalloc.stages.plan import find_plan
-from geoalloc.stages.run import preview, train_in_sweep
+from geoalloc.stages.run import preview, train_here, train_in_sweep
 from geoalloc.store import locked
 from tests.commands import make_config
 from tests.training.test_checkpoints import stop_at
@@ -85,6 +85,7 @@ def test_a_dry_run_tells_each_state_and_a_new_protocol(toy, capsys, caplog):
     with locked(toy.root, find_plan(jobs[2]).lock_key):
         preview(jobs)
         assert train_in_sweep(jobs[2]) == "running"
+        assert train_here(jobs[2], wait=False) == "running"
     *lines, total = capsys.readouterr().out.splitlines()
     states = [line.split()[0] for line in lines]
     assert states == ["finished", "resumable", "running", "new", "new", "new"]

@@ -25,7 +25,7 @@ def test_bench_times_an_experiment_once_a_size_by_its_most_uneven_rule(toy):
 
 
 def test_bench_catches_a_wrong_fast_path(toy, monkeypatch):
-    def not_causal(block, states, rotation):
+    def not_causal(block, states, rotation, mask):
         return block(states, position_embeddings=rotation, is_causal=False)
 
     monkeypatch.setattr("geoalloc.model.loss.run_block", not_causal)

@@ -45,6 +45,16 @@ def test_a_cpu_compiles_only_long_runs(gpus):
     assert choose_hardware(make_config("size=small")).compile
 
 
+def test_without_a_compiler_or_headers_a_gpu_trains_eagerly_and_says_so(gpus, monkeypatch, caplog):
+    gpus(8)
+    monkeypatch.setattr("sysconfig.get_path", lambda name: "/nowhere")
+    assert not choose_hardware(make_config()).compile
+    assert "python3-dev" in caplog.text
+    monkeypatch.setenv("CC", "no-such-cc")
+    assert not choose_hardware(make_config()).compile
+    assert "Install no-such-cc" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("cards", "overrides", "message"),
     [
