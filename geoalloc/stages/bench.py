@@ -35,7 +35,7 @@ def bench(configs: list[Config]) -> None:
 
 
 def _speed_key(config: Config) -> str:
-    """Jobs of one key are timed once. In an experiment, a size's most uneven rule stands for all."""
+    """Jobs of one key are timed once. In an experiment, the most uneven rule stands for all."""
     rule = None if config.experiment else asdict(config.allocation)
     train = asdict(config.train) | {"lr": None}
     return fingerprint(

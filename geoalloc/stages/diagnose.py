@@ -98,7 +98,8 @@ def _measure(config: Config, path: Path) -> None:
         count, length, seed = settings.sequences, settings.length, settings.seed
         ids = token_sequences(model, tokenizer, texts, count=count, length=length, seed=seed)
         removal = RankRemoval(model, ids)
-        ran = {"length": ids.shape[1], "dtype": str(model.dtype).removeprefix("torch.")}
+        dtype = str(model.dtype).removeprefix("torch.")
+        ran = {"length": ids.shape[1], "dtype": dtype, "documents": len(texts)}
         measured = {
             "settings": hashed_settings(settings) | ran,
             "baseline": removal.baseline.tolist(),
