@@ -1,6 +1,8 @@
 """What this process may use, and for how long."""
 
+import ctypes
 import os
+import platform
 import signal
 import threading
 import time
@@ -20,6 +22,15 @@ def cores() -> int:
 
     limits = (os.environ.get(name, "") for name in ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS"))
     return max(1, min([cpu_count(), *(int(limit) for limit in limits if limit.isdigit())]))
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning activations to the kernel, to fault them in again next step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # mallopt's names for them
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**25)  # the most that it accepts
 
 
 def exit_with_parent(parent: int) -> None:

@@ -1,5 +1,7 @@
 """Run a job in a fresh process, so that its memory, compiled code and crashes stay its own."""
 
+import atexit
+import gc
 import json
 import logging
 import os
@@ -92,6 +94,9 @@ def _supervise(command: list[str]) -> tuple[int, list[int]]:
 def _work(scratch: Path) -> int:
     request = json.loads((scratch / "request.json").read_text())
     exit_with_parent(request["parent"] if is_leader() else os.getppid())
+    # Collecting among torch's and transformers' objects costs seconds, at import and at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     log_to_terminal()
     if not is_leader():
         logging.getLogger("geoalloc").setLevel(logging.ERROR)

@@ -16,7 +16,7 @@ from geoalloc import runs
 from geoalloc.config.root import Config
 from geoalloc.config.trainer import DEFAULTS
 from geoalloc.data.corpus import Corpus
-from geoalloc.machine import is_leader
+from geoalloc.machine import is_leader, keep_freed_memory
 from geoalloc.model.decoder import build_decoder
 from geoalloc.model.initialisation import initialise
 from geoalloc.model.saving import save_model
@@ -50,6 +50,8 @@ def build_trainer(
     warnings.filterwarnings("ignore", message=".*LeafSpec.*")
     warnings.filterwarnings("ignore", message="The `srun` command is available")
     hardware.activate()
+    if hardware.accelerator == "cpu":
+        keep_freed_memory()
     passed = {key: value for key, value in config.trainer.items() if key not in DEFAULTS}
     options: dict[str, Any] = {"enable_model_summary": False, "log_every_n_steps": 1, **passed}
     options["enable_progress_bar"] = False  # Record draws it: Lightning's ETA is off on a resume

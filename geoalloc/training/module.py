@@ -1,5 +1,6 @@
 """The LightningModule. One Lightning batch is one optimizer step, split into microbatches."""
 
+import gc
 import logging
 import math
 from collections.abc import Callable
@@ -69,11 +70,12 @@ class PairedTraining(lightning.LightningModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         weights = list(self.model.parameters())
+        groups: list[dict[str, Any]] = [
+            {"params": [weight for weight in weights if weight.ndim > 1]},
+            {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0},
+        ]
         return torch.optim.AdamW(
-            [
-                {"params": [weight for weight in weights if weight.ndim > 1]},
-                {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0},
-            ],
+            groups,
             lr=self.settings.lr,
             betas=(self.settings.beta1, self.settings.beta2),
             weight_decay=self.settings.weight_decay,
@@ -153,6 +155,7 @@ class PairedTraining(lightning.LightningModule):
                     ) from error
             # Only here, outside the handler, are the failed pass's activations released.
             self.zero_grad()
+            gc.collect()
             torch.cuda.empty_cache()
             self.microbatch //= 2
             log.warning("Out of memory: going on at microbatch %d.", self.microbatch)

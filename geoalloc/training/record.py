@@ -143,7 +143,7 @@ class Record(lightning.Callback):
                 file.write(_csv([row], header=False))
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from error
-        if "val_loss" in row or row["step"] % trainer.log_every_n_steps == 0:
+        if "val_loss" in row or row["step"] % self.config.trainer.get("log_every_n_steps", 1) == 0:
             for logger in trainer.loggers:
                 logger.log_metrics(row, step=int(row["step"]))
         self.bar.set_postfix_str(
