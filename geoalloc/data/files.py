@@ -51,7 +51,7 @@ def files_source(data: Data, root: Path) -> Source:
     require(
         data.column == Data().column or set(kinds) != {TEXT},
         f"data.column is set, but {data.path} is read as plain text, which has no columns. Remove "
-        "the setting, or end the name of a table in .csv, .jsonl or .parquet.",
+        "the setting, or end the name of a table in .csv, .tsv, .jsonl or .parquet.",
     )
     return Source(label, content_identity(root, paths, kinds), parts)
 

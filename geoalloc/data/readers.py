@@ -6,28 +6,34 @@
 import csv
 import io
 import json
+import lzma
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import PurePath
 from typing import IO, Any
 
 from geoalloc.config.data import Data
 from geoalloc.data.documents import LEADING_BLANK_LINES
+from geoalloc.data.header import column_index, dialect_of
+from geoalloc.data.xz import XzReader
 from geoalloc.errors import UserError, require
 
 MAX_DOCUMENT_CHARS = 10_000_000
 _MAX_LINE_CHARS = 6 * MAX_DOCUMENT_CHARS + 100_000  # JSON may spend six characters on one
 _TOO_LONG = f"a document may hold at most {MAX_DOCUMENT_CHARS:,} characters. Split it."
+_AS_JSON = "Write one JSON object on each line, or one array of them."
 
-TEXT, JSONL, CSV, PARQUET = "text", "jsonl", "csv", "parquet"
+TEXT, JSONL, CSV, TSV, PARQUET = "text", "jsonl", "csv", "tsv", "parquet"
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), TEXT),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), JSONL),
     ".csv": CSV,
+    ".tsv": TSV,
     ".parquet": PARQUET,
 }
-_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 
 # Where plain text is cut, best first.
 _BREAKS = (re.compile(r"\n[^\S\n]*\n"), re.compile(r"\n"), re.compile(r"\s"))
@@ -43,7 +49,7 @@ def format_of(name: str) -> str | None:
 def rule_of(format: str, data: Data) -> str:
     if format == TEXT:
         return f"a text file, cut at the next blank line every {data.document_chars:,} characters"
-    return f"the {data.column!r} value of one {'line' if format == JSONL else 'row'}"
+    return f"the {data.column!r} value of one {'JSON object' if format == JSONL else 'row'}"
 
 
 def read_records(file: IO[bytes], name: str, format: str, data: Data) -> Iterator[str]:
@@ -51,13 +57,18 @@ def read_records(file: IO[bytes], name: str, format: str, data: Data) -> Iterato
         if format == PARQUET:
             yield from _parquet_cells(file, name, data)
             return
-        if compression := _COMPRESSIONS.get(PurePath(name).suffix.lower()):
+        compression = _COMPRESSIONS.get(PurePath(name).suffix.lower())
+        if compression == "xz":
+            file = io.BufferedReader(XzReader(file))
+        elif compression:
             # Unlike the zstandard package, pyarrow notices a truncated stream.
             import pyarrow
 
             file = pyarrow.CompressedInputStream(file, compression)
         with io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as text:
             yield from _TEXT_READERS[format](text, name, data)
+    except lzma.LZMAError as error:
+        raise _damaged(name, error) from error
     except OSError as error:
         # pyarrow reports bad data as a bare OSError; the system's and the network's are not ours.
         if type(error) is not OSError or error.errno is not None:
@@ -129,26 +140,41 @@ def _pieces(text: IO[str], name: str, data: Data) -> Iterator[str]:
         held = held[cut:]
 
 
-def _lines(text: IO[str], name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE_CHARS), ""), 1):
-        if len(line) == _MAX_LINE_CHARS:
-            raise UserError(f"{name}, line {number}: {_TOO_LONG}")
-        _check_encoding(line, name, number)
-        yield line.removeprefix("\ufeff")  # joining files with `cat` leaves BOMs inside
+def _lines(text: IO[str]) -> Iterator[tuple[int, str]]:
+    return enumerate(iter(lambda: text.readline(_MAX_LINE_CHARS), ""), 1)
+
+
+def _checked_line(line: str, name: str, number: int) -> str:
+    if len(line) == _MAX_LINE_CHARS:
+        raise UserError(f"{name}, line {number}: {_TOO_LONG}")
+    _check_encoding(line, name, number)
+    return line.removeprefix("\ufeff")  # joining files with `cat` leaves BOMs inside
+
+
+def _parsed(source: str, name: str, first_line: int) -> Any:
+    try:
+        return json.loads(source.rstrip("\n"))
+    except (ValueError, RecursionError) as error:
+        line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise UserError(f"{name}, line {line}: this is not JSON ({cause}). {_AS_JSON}") from error
+
+
+def _json_records(text: IO[str], name: str) -> Iterator[tuple[str, Any]]:
+    """Each record with its place. A file that is one array is held in memory whole."""
+    begun = False
+    for number, line in _lines(text):
+        if not begun and line.lstrip().startswith("["):
+            _check_encoding(whole := line + text.read(), name, number)
+            for item, record in enumerate(_parsed(whole, name, number), 1):
+                yield f"{name}, item {item}", record
+        elif (line := _checked_line(line, name, number)).strip():
+            begun = True
+            yield f"{name}, line {number}", _parsed(line, name, number)
 
 
 def _json_values(text: IO[str], name: str, data: Data) -> Iterator[str]:
-    for number, line in enumerate(_lines(text, name), 1):
-        if not line.strip():
-            continue
-        place = f"{name}, line {number}"
-        advice = "Write one JSON object on each line."
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            raise UserError(f"{place}: this is not JSON ({cause}). {advice}") from error
-        require(isinstance(record, dict), f"{place}: this is not a JSON object. {advice}")
+    for place, record in _json_records(text, name):
+        require(isinstance(record, dict), f"{place}: this is not a JSON object. {_AS_JSON}")
         if data.column not in record:
             raise missing_column(place, data.column, record)
         value = checked_text(record[data.column], place, data)
@@ -156,41 +182,19 @@ def _json_values(text: IO[str], name: str, data: Data) -> Iterator[str]:
         yield value
 
 
-def _index(header: list[str], column: str) -> int | None:
-    """Where `column` is: the one exact match, or else the one match in any case."""
-    for fold in (str.strip, lambda name: name.strip().casefold()):
-        names = [fold(name) for name in header]
-        if names.count(fold(column)) == 1:
-            return names.index(fold(column))
-    return None
-
-
-def _dialect(header: str, column: str) -> dict[str, Any]:
-    """Spreadsheets separate by the locale's mark: take the one under which `column` exists."""
-    best, most = {}, 0
-    for mark in ",;\t":
-        # Spaces after a separator are padding only if the header has them after each one.
-        padded = 0 < header.count(mark) == header.count(f"{mark} ")
-        dialect: dict[str, Any] = {"delimiter": mark, "skipinitialspace": padded}
-        cells = next(csv.reader([header], **dialect))
-        # With an unnamed column before a tab, the whole header also passes for one padded name.
-        if len(cells) > most and _index(cells, column) is not None:
-            best, most = dialect, len(cells)
-    return best
-
-
-def _csv_cells(text: IO[str], name: str, data: Data) -> Iterator[str]:
+def _csv_cells(text: IO[str], name: str, data: Data, *, marks: str) -> Iterator[str]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS + 1))
-    lines = _lines(text, name)
+    lines = (_checked_line(line, name, number) for number, line in _lines(text))
     top = next(((n, line) for n, line in enumerate(lines, 1) if line.strip(',;" \t\n')), None)
     if top is None:
         return
     header_line, first = top
     number = header_line
     try:
-        rows = csv.reader(chain([first], lines), strict=True, **_dialect(first, data.column))
+        dialect = dialect_of(first, data.column, marks)
+        rows = csv.reader(chain([first], lines), strict=True, **dialect)
         header = [cell.strip() for cell in next(rows)]
-        if (index := _index(header, data.column)) is None:
+        if (index := column_index(header, data.column)) is None:
             missing = missing_column(f"{name}, line {number}", data.column, header)
             raise UserError(f"{missing} The header must be the first line: remove any above it.")
         number = header_line + rows.line_num
@@ -240,5 +244,6 @@ def _parquet_cells(file: IO[bytes], name: str, data: Data) -> Iterator[str]:
 _TEXT_READERS: dict[str, Callable[[IO[str], str, Data], Iterator[str]]] = {
     TEXT: _pieces,
     JSONL: _json_values,
-    CSV: _csv_cells,
+    CSV: partial(_csv_cells, marks=",;\t"),
+    TSV: partial(_csv_cells, marks="\t"),
 }

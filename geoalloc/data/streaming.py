@@ -2,10 +2,13 @@
 
 import glob
 import logging
+import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import IO
 
 from geoalloc import hub
 from geoalloc.config.data import Data
@@ -90,7 +93,7 @@ def _resolve(repo: str, commit: str | None, data: Data) -> tuple[str, dict[str, 
 def _note_unused(present: Iterable[str], splits: dict[str, list[str]]) -> None:
     """`datasets` passes over files of a second format, or with unexpected names, in silence."""
     others = sorted(set(present).difference(*splits.values()))
-    if unused := [name for name in others if readers.format_of(name) and not name.endswith(_CARDS)]:
+    if unused := [name for name in others if _format_of_data(name) or _is_zip(name)]:
         log.warning(
             "Files that are in no split of this subset are left out: %d, such as %s.",
             len(unused),
@@ -98,10 +101,22 @@ def _note_unused(present: Iterable[str], splits: dict[str, list[str]]) -> None:
         )
 
 
+def _format_of_data(name: str) -> str | None:
+    return None if name.endswith(_CARDS) else readers.format_of(name)
+
+
+def _is_zip(name: str) -> bool:
+    return name.lower().endswith(".zip")
+
+
 def _part(builder: str, url: str, data: Data) -> Part:
     format = _OWN_READERS.get(builder)
     if builder == "parquet" and glob.escape(url) != url:
         format = readers.PARQUET  # `datasets` would take brackets in the name for a pattern
+    if builder == "parquet" and _is_zip(url):
+        format = readers.PARQUET
+    if builder == "csv" and readers.format_of(url) == readers.TSV:
+        format = readers.TSV
     if format:
         return Part(url, readers.rule_of(format, data), partial(_file_records, url, format, data))
     rule = readers.rule_of(readers.PARQUET, data)
@@ -113,7 +128,29 @@ def _file_records(url: str, format: str, data: Data) -> Iterator[str]:
 
     system = fsspec.filesystem("hf" if url.startswith("hf://") else "file")
     with _explained(str(data.path), url), system.open(url, "rb") as file:
-        yield from readers.read_records(file, url, format, data)
+        read = _zipped_records if _is_zip(url) else readers.read_records
+        yield from read(file, url, format, data)
+
+
+def _zipped_records(file: IO[bytes], url: str, format: str, data: Data) -> Iterator[str]:
+    """The records of the members that are of the dataset's own kind, in order of name."""
+    kinds = (readers.CSV, readers.TSV) if format == readers.CSV else (format,)
+    with zipfile.ZipFile(file) as archive:
+        wanted, others = [], []
+        for member in sorted(archive.infolist(), key=lambda member: member.filename):
+            if member.is_dir() or any(part[0] == "." for part in PurePath(member.filename).parts):
+                continue
+            if (kind := _format_of_data(member.filename)) in kinds:
+                wanted.append((member, str(kind)))
+            else:
+                others.append(member.filename)
+        require(wanted, f"{url} holds no {format} file. Unpack it, and use data=files.")
+        if others:
+            warning = "Files of another kind in %s are left out: %d, such as %s."
+            log.warning(warning, url, len(others), others[0])
+        for member, kind in wanted:
+            with archive.open(member) as inner:
+                yield from readers.read_records(inner, f"{url}/{member.filename}", kind, data)
 
 
 def _streamed_records(builder: str, url: str, data: Data) -> Iterator[str]:
@@ -142,7 +179,7 @@ def _explained(repo: str, subject: str) -> Iterator[None]:
             yield
     except UserError:
         raise
-    except (ValueError, RuntimeError, OSError) as error:
+    except (ValueError, RuntimeError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         cause = " ".join(str(error).split())[:400]
         raise UserError(
             f"{subject} cannot be read ({cause}). Check data.path, data.subset and the files."

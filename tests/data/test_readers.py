@@ -3,6 +3,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import re
 
 import pyarrow
@@ -21,6 +22,14 @@ CELLS = ["NA", "007", "2024-01-02", "null", "1.50", 'a, "b";\n\n  c', "naÃ¯ve æ•
 
 def as_jsonl(cells=CELLS):
     return "".join(json.dumps({"id": 1, "text": c}, ensure_ascii=False) + "\n" for c in cells)
+
+
+def as_array(cells=CELLS, **layout):
+    return json.dumps([{"id": 1, "text": cell} for cell in cells], **layout)
+
+
+def xz(text):
+    return lzma.compress(text.encode(), preset=0)
 
 
 def as_csv(header=("id", "text"), **dialect):
@@ -62,6 +71,10 @@ SAME_CELLS = {
     "escaped crlf.jsonl": as_jsonl([cell.replace("\n", "\r\n") for cell in CELLS]),
     "members.json.gz": b"".join(gzip.compress(as_jsonl([cell]).encode()) for cell in CELLS),
     "frames.jsonl.zst": zstd(as_jsonl(CELLS[:2])) + zstd(as_jsonl(CELLS[2:])),
+    "streams.jsonl.xz": xz(as_jsonl(CELLS[:2])) + xz(as_jsonl(CELLS[2:])),
+    "array.json": as_array(),
+    "indented array.json.xz": xz(windows(as_array(indent=2, ensure_ascii=False))),
+    "tabs.tsv": as_csv(delimiter="\t"),
     "clean.csv": as_csv(),
     "my data [v2].CSV": windows(as_csv()),
     "old mac.csv": as_csv().replace("\n", "\r"),
@@ -94,6 +107,15 @@ def test_an_unnamed_column_beside_a_tab_never_joins_the_text(read):
     assert read("a.csv", "text\t\none\tnote\n") == ["one"]
 
 
+def test_a_tsv_file_is_split_at_tabs_alone(read):
+    assert read("a.tsv", "text\none, two; three\n") == ["one, two; three"]
+
+
+def test_an_array_may_be_longer_than_any_line(read, monkeypatch):
+    monkeypatch.setattr("geoalloc.data.readers._MAX_LINE_CHARS", 50)
+    assert read("a.json", as_array()) == CELLS
+
+
 def test_a_column_is_refused_where_it_would_be_ignored(read):
     with pytest.raises(UserError, match=r"data\.column is set, but .*a\.dat is read as plain"):
         read("a.dat", '{"body": "a"}', column="body")
@@ -115,6 +137,7 @@ def test_one_large_text_file_loses_nothing_however_it_was_saved(read, separator)
     assert all(4000 <= len(piece) <= 16000 for piece in pieces[:-1]) and len(pieces) > 10
     assert read("book [copy].txt", windows("\n" * 20000 + text)) == pieces
     assert read("book.txt.gz", gzip.compress(text.encode())) == pieces
+    assert read("book.txt.xz", xz(text)) == pieces
 
 
 @pytest.mark.parametrize(
@@ -132,7 +155,13 @@ FAULTS = {
     "latin.csv": (b"text\nfine\ncaf\xe9", "line 3: this is not UTF-8"),
     "latin.jsonl": (b'\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
     "cut.jsonl": ('{"text": "a"}\n\n{"text": "b', "line 3: this is not JSON"),
-    "array.json": ('[{"text": "a"}]', "line 1: this is not a JSON object"),
+    "list.jsonl": ('{"text": "a"}\n[{"text": "a"}]', "line 2: this is not a JSON object"),
+    "lists.json": ('[{"text": "a"}]\n[{"text": "b"}]', "line 2: this is not JSON"),
+    "cut.json": ('\n[\n{"text": "a"},\n{"text": "b\n', "line 4: this is not JSON"),
+    "latin.json": (b'[\n{"text": "caf\xe9"}]', "line 2: this is not UTF-8"),
+    "number.json": (as_array(["a", 7]), "item 2: 'text' is of type int"),
+    "cut.txt.xz": (xz("some text")[:-9], "is damaged"),
+    "second.txt.xz": (xz("one") + b"?" + xz("two")[1:], "is damaged"),
     "number.jsonl": (as_jsonl(["a", 7]), "line 2: 'text' is of type int, not text"),
     "null.jsonl": (as_jsonl([None]), "line 1: 'text' is null"),
     "half.jsonl": ('{"text": "\\ud83d"}', "line 1: half of a"),

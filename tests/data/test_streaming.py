@@ -1,5 +1,8 @@
+import io
 import json
+import lzma
 import re
+import zipfile
 
 import pyarrow
 import pytest
@@ -103,8 +106,9 @@ def test_a_hub_dataset_of_compressed_json_is_not_retyped(tmp_path):
     texts = [f"{1000 + n}-01-02" for n in range(2000)]
     (tmp_path / "repo").mkdir()
     lines = corpora.write_jsonl(tmp_path / "lines", texts).read_bytes()
-    for name in ("part [1].jsonl.zst", "part [2].jsonl.zst"):
-        (tmp_path / "repo" / name).write_bytes(pyarrow.compress(lines, "zstd", asbytes=True))
+    packed = pyarrow.compress(lines, "zstd", asbytes=True)
+    (tmp_path / "repo" / "part [1].jsonl.zst").write_bytes(packed)
+    (tmp_path / "repo" / "part [2].jsonl.zip").write_bytes(zipped({"a.jsonl": lines}))
     (tmp_path / "repo" / "odd.txt").write_text("left out")
     arguments = corpora.overrides(tmp_path / "a", "owner/dates", "train.steps=900", kind="hub")
     with loopback_hub(tmp_path / "repo", tmp_path / "home") as hub:
@@ -119,6 +123,60 @@ def test_csv_cells_of_a_dataset_stay_text(tmp_path):
     (tmp_path / "set").mkdir()
     (tmp_path / "set" / "train.csv").write_text("\ufefftext\n007\nNA\n1.50\n")
     assert read_all(streamed(tmp_path / "out", tmp_path / "set")) == ["007", "NA", "1.50"]
+
+
+def zipped(members):
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    return out.getvalue()
+
+
+def as_parquet(cells):
+    parquet.write_table(pyarrow.table({"text": cells}), out := io.BytesIO())
+    return out.getvalue()
+
+
+CELLS = ["007", "2024-01-02", "a, b"]
+LINES = [json.dumps({"text": cell}) + "\n" for cell in CELLS]
+TSV = "text\n" + "\n".join(CELLS)
+PACKED = {
+    "train.json": f"[{','.join(LINES)}]".encode(),
+    "train.jsonl.xz": lzma.compress("".join(LINES).encode(), preset=0),
+    "train.tsv": TSV.encode(),
+    "train.zip": zipped(
+        {"d/": "", "d/b.jsonl": LINES[2], "d/a.jsonl": LINES[0] + LINES[1], "d/._a.jsonl": "\0"}
+    ),
+    "train-tables.zip": zipped({"a.tsv": TSV}),
+    "train-columns.zip": zipped({"a.parquet": as_parquet(CELLS)}),
+    "train.txt.zip": zipped(
+        {f"{n}.txt": cell for n, cell in enumerate(CELLS)} | {"README.md": "x"}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_arrays_archives_and_tsv_are_read_as_written(tmp_path, name, caplog):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / name).write_bytes(PACKED[name])
+    assert read_all(streamed(tmp_path / "out", tmp_path / "set")) == CELLS
+    assert ("left out: 1, such as README.md" in caplog.text) == (name == "train.txt.zip")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (PACKED["train.zip"][:-30], "cannot be read"),
+        (zipped({"a.bin": "x"}), "holds no jsonl file"),
+    ],
+    ids=["cut", "foreign"],
+)
+def test_a_useless_archive_is_named(tmp_path, content, message):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "train.jsonl.zip").write_bytes(content)
+    with pytest.raises(UserError, match=rf"train\.jsonl\.zip {message}"):
+        read_all(streamed(tmp_path / "out", tmp_path / "set"))
 
 
 def test_odd_files_and_rows_are_read_or_reported(tmp_path, caplog):
