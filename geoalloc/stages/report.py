@@ -14,6 +14,14 @@ from geoalloc.stages.profile import stored_profiles
 
 log = logging.getLogger(__name__)
 
+_OPTIONAL = (
+    "profiles.png",
+    "profiles.pdf",
+    "diagnostics.png",
+    "diagnostics.pdf",
+    "diagnostics.csv",
+)
+
 
 def write_report(config: ReportConfig) -> None:
     root, folder = config.root_path, config.out_path
@@ -38,4 +46,8 @@ def write_report(config: ReportConfig) -> None:
 
         written.append(draw_profiles(profiles, folder / "profiles"))
     written += report_diagnoses(root, folder)
+    current = {path.stem for path in written}
+    for path in (folder / name for name in _OPTIONAL):
+        if path.stem not in current:  # its sources have been deleted
+            path.unlink(missing_ok=True)
     log.info("Wrote %s to %s", ", ".join(path.name for path in written), folder)

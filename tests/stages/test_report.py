@@ -209,6 +209,21 @@ def test_profiles_without_runs(tmp_path, report):
     assert (tmp_path / "report/profiles.png").stat().st_size > 10_000
 
 
+def test_no_file_outlives_its_sources(root, report):
+    def files():
+        return {path.name for path in (root / "report").iterdir()} - {"deltas.csv", "runs.csv"}
+
+    stored(root / "profiles/model/profile.json", noisy_profile(0))
+    (root / "report").mkdir()
+    for name in ("diagnostics.png", "diagnostics.pdf", "diagnostics.csv", "diagnostics.md"):
+        (root / "report" / name).write_text("older")
+    report()
+    assert files() == {"profiles.png", "profiles.pdf", "diagnostics.md"}
+    shutil.rmtree(root / "profiles")
+    report()
+    assert files() == {"diagnostics.md"}
+
+
 def test_the_command_at_80_columns(root):
     write_seeds(root, "[bold]a_rule_with_a_long_name_of_its_own", [13.0, 4.0, "diverged"])
     out = root / "elsewhere"
