@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from geoalloc.allocation.profile import Profile
-from geoalloc.analysis.diagnostics import correlate
+from geoalloc.analysis.diagnostics import half_against_half, spearman
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.calibrate import MIN_WIDTHS
 from geoalloc.config.measure import STATISTICS
@@ -19,7 +19,7 @@ ROUNDING = 1e-9  # an error below this share of the error without neurons is flo
 STRAIGHT = 0.98  # the R² from which a curve counts as a power law
 
 _WITH_INTERVALS = ("C", "a", "bend", "lambda", "lambda_C")
-_QUALITIES = ("r2", "r2_exponential", "lambda_r2")
+_WITHOUT_INTERVALS = ("a_narrow", "a_wide", "r2", "r2_exponential", "lambda_r2")
 
 
 def width_unit(measured: Mapping[str, Any]) -> float:
@@ -32,7 +32,7 @@ def fit_layers(measured: Mapping[str, Any]) -> dict[str, list[Any]]:
     settings, unit = measured["settings"], width_unit(measured)
     spliced = [settings["widths"].index(share) for share in settings["spliced"]]
     fits = [_fit_layer(row, unit, spliced) for row in measured["layers"]]
-    keys = [*_WITH_INTERVALS, *(f"{key}_interval" for key in _WITH_INTERVALS), *_QUALITIES]
+    keys = [*_WITH_INTERVALS, *(f"{key}_interval" for key in _WITH_INTERVALS), *_WITHOUT_INTERVALS]
     return {key: [fit.get(key) for fit in fits] for key in keys}
 
 
@@ -48,6 +48,7 @@ def _fit_layer(row: Mapping[str, Any], unit: float, spliced: list[int]) -> dict[
         slope, log_c = np.polyfit(x, y, 1)
         local = -np.diff(y, axis=0) / np.diff(x)[:, None]
         fit |= _estimate("a", -slope) | _estimate("bend", local[-1] - local[0])
+        fit |= {"a_narrow": float(local[0, 0]), "a_wide": float(local[-1, 0])}
         fit |= {key: np.exp(value).tolist() for key, value in _estimate("C", log_c).items()}
         fit |= {"r2": _r2(x, y[:, 0]), "r2_exponential": _r2(kept, y[:, 0])}
     if real[spliced].any():
@@ -87,7 +88,7 @@ def predicted_exponents(profile: Profile) -> np.ndarray:
 
 def answers(calibration: Mapping[str, Any], profile: Profile) -> dict[str, Any]:
     """Is it a power law, is its exponent 3/d, and what ranks the layers as C and λC do?"""
-    fit = calibration["fit"]
+    fit = fit_layers(calibration)
     fitted = [layer for layer, r2 in enumerate(fit["r2"]) if r2 is not None]
 
     def column(key: str) -> np.ndarray:
@@ -112,30 +113,29 @@ def answers(calibration: Mapping[str, Any], profile: Profile) -> dict[str, Any]:
         },
         "exponent": {
             "median_a": median(column("a")),
+            "median_a_narrow": median(column("a_narrow")),
+            "median_a_wide": median(column("a_wide")),
             "median_predicted": median(predicted[fitted]),
             "covered": covering("a", predicted[fitted]),
-            "spearman": _spearman(predicted, fit["a"]),
+            "spearman": spearman(predicted, fit["a"]),
         },
         "ranking": {
-            name: {key: _spearman(curve, fit[key]) for key in ("C", "lambda_C")}
+            name: {key: spearman(curve, fit[key]) for key in ("C", "lambda_C")}
             for name, curve in _predictors(calibration, profile).items()
         },
-        "repeatability": _repeatability(calibration),
+        "repeatability": {key: _repeatability(calibration, key) for key in ("C", "lambda_C")},
     }
 
 
-def _repeatability(calibration: Mapping[str, Any]) -> dict[str, float | None]:
-    """How alike the even and the odd sequences rank the layers. No predictor can follow noise."""
-
-    def half(first: int) -> dict[str, list[Any]]:
+def _repeatability(calibration: Mapping[str, Any], key: str) -> float | None:
+    def estimate(half: slice) -> list[Any]:
         rows = [
-            row | {key: np.asarray(row[key])[:, first::2] for key in ("errors", "rises")}
+            row | {part: np.asarray(row[part])[:, half] for part in ("errors", "rises")}
             for row in calibration["layers"]
         ]
-        return fit_layers({"settings": calibration["settings"], "layers": rows})
+        return fit_layers({"settings": calibration["settings"], "layers": rows})[key]
 
-    even, odd = half(0), half(1)
-    return {key: _spearman(even[key], odd[key]) for key in ("C", "lambda_C")}
+    return half_against_half(estimate)
 
 
 def _predictors(calibration: Mapping[str, Any], profile: Profile) -> dict[str, Any]:
@@ -149,9 +149,5 @@ def _predictors(calibration: Mapping[str, Any], profile: Profile) -> dict[str, A
         "baseline: depth": range(len(rows)),
         "baseline: residual norm": profile["residual_norm"],
         "baseline: 1 - block cosine": [1 - np.mean(row["cosine"]) for row in rows],
+        "baseline: update variance": [np.mean(row["error_at_zero"]) for row in rows],
     }
-
-
-def _spearman(curve: Any, estimates: list[Any]) -> float | None:
-    known = [pair for pair in zip(curve, estimates, strict=True) if None not in pair]
-    return correlate([([x for x, _ in known], [y for _, y in known])])["spearman"]

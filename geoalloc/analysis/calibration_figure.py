@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from geoalloc.allocation.profile import Profile
-from geoalloc.analysis.calibration import ROUNDING, predicted_exponents, width_unit
+from geoalloc.analysis.calibration import ROUNDING, fit_layers, predicted_exponents, width_unit
 
 
 def calibration_panels(calibration: Mapping[str, Any], profile: Profile) -> Figure:
@@ -20,10 +20,10 @@ def calibration_panels(calibration: Mapping[str, Any], profile: Profile) -> Figu
     figure.suptitle(title, parse_math=False)
     (absolute, relative), (exponent, cost) = figure.subplots(2, 2)
     colours = ScalarMappable(Normalize(1, len(calibration["layers"])), "viridis")
-    _draw_curves(absolute, relative, calibration, colours)
+    fit = fit_layers(calibration)
+    _draw_curves(absolute, relative, calibration, fit, colours)
     figure.colorbar(colours, ax=relative, label="layer", ticks=MaxNLocator(integer=True), aspect=35)
 
-    fit = calibration["fit"]
     layers = np.arange(1, len(fit["a"]) + 1)
     _draw_estimates(exponent, fit, "a", "fitted a")
     exponent.plot(layers, predicted_exponents(profile), "s--", color="C1", ms=3.5, label="3 / d")
@@ -48,9 +48,13 @@ def calibration_panels(calibration: Mapping[str, Any], profile: Profile) -> Figu
 
 
 def _draw_curves(
-    absolute: Axes, relative: Axes, calibration: Mapping[str, Any], colours: ScalarMappable
+    absolute: Axes,
+    relative: Axes,
+    calibration: Mapping[str, Any],
+    fit: Mapping[str, Any],
+    colours: ScalarMappable,
 ) -> None:
-    fit, unit = calibration["fit"], width_unit(calibration)
+    unit = width_unit(calibration)
     for axes, label in ((absolute, "mean squared error"), (relative, "share of the error")):
         axes.set_xscale("log", base=2)
         axes.set(yscale="log", xlabel="neurons kept / the reference's width", ylabel=label)

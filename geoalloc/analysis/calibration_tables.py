@@ -7,8 +7,8 @@ import numpy as np
 from rich.console import Console
 
 from geoalloc.allocation.profile import Profile
-from geoalloc.analysis.calibration import STRAIGHT, answers, predicted_exponents
-from geoalloc.analysis.diagnostics import standard_error
+from geoalloc.analysis.calibration import STRAIGHT, answers, fit_layers, predicted_exponents
+from geoalloc.analysis.diagnostics import sharing_caution, standard_error
 from geoalloc.analysis.terminal import print_notes, print_table
 
 
@@ -19,9 +19,9 @@ def _shown(value: float | None, format: str = ".2f") -> str:
 def print_calibration(out: Console, calibration: Mapping[str, Any], profile: Profile) -> None:
     settings = calibration["settings"]
     out.print(f"{profile['model']} on {profile['text']}")
-    print_notes(out, [_sample(settings, calibration["baseline"])])
+    print_notes(out, _sample(settings, calibration["baseline"]))
     out.print()
-    _print_layers(out, calibration["fit"], profile)
+    _print_layers(out, fit_layers(calibration), profile)
     found = answers(calibration, profile)
     out.print()
     _print_questions(out, found)
@@ -38,16 +38,13 @@ def print_calibration(out: Console, calibration: Mapping[str, Any], profile: Pro
     print_notes(out, [note])
 
 
-def _sample(settings: Mapping[str, Any], baseline: list[float]) -> str:
-    shared = len(baseline) > settings["scored_documents"]
-    caution = (
-        f" They share {settings['scored_documents']} documents, so the uncertainty is understated."
-    )
-    return (
+def _sample(settings: Mapping[str, Any], baseline: list[float]) -> list[str]:
+    sample = (
         f"Refitted on {settings['fit_tokens']:,} tokens, with {settings['dtype']} weights. The "
         f"intact loss is {np.mean(baseline):.4f} on {len(baseline)} other sequences of "
-        f"{settings['length']} tokens.{caution if shared else ''}"
+        f"{settings['length']} tokens."
     )
+    return [sample, *sharing_caution(len(baseline), settings["scored_documents"])]
 
 
 def _print_layers(out: Console, fit: Mapping[str, Any], profile: Profile) -> None:
@@ -92,11 +89,14 @@ def _print_questions(out: Console, found: Mapping[str, Any]) -> None:
         ("  median of a at the wide end less a at the narrow end", _shown(law["median_bend"])),
         ("Does a match 3/d?", ""),
         ("  median a", _shown(exponent["median_a"])),
+        ("  median a between the two narrowest widths", _shown(exponent["median_a_narrow"])),
+        ("  median a between the two widest", _shown(exponent["median_a_wide"])),
         ("  median 3/d", _shown(exponent["median_predicted"])),
         ("  layers whose interval for a holds 3/d", layers(exponent["covered"])),
         ("  ρ of a with 3/d", _shown(exponent["spearman"])),
     ]
     print_table(out, ["question", "answer"], rows, text="question")
+    print_notes(out, ["Where the two ends differ, a and its match depend on calibrate.widths."])
 
 
 def print_check(
@@ -110,7 +110,7 @@ def print_check(
     baseline = next(iter(rules))
     total = sum(rules[baseline]["widths"])
     out.print(f"\nEvery FFN narrowed at once, to {total:,} neurons in all")
-    print_notes(out, [_sample(check["settings"], check["baseline"])])
+    print_notes(out, _sample(check["settings"], check["baseline"]))
     out.print()
     rows = []
     for name, rule in rules.items():

@@ -3,7 +3,7 @@
 A figure that the data cannot give, such as a correlation with a flat curve, is None.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -59,6 +59,8 @@ class Diagnosis:
             "standard_error": standard_error(slopes).tolist(),
             "r2": list(map(_explained, curves, lines)),
             "reliability": max(0.0, float(1 - noise / slope.var())) if np.ptp(slope) else None,
+            "repeatability": half_against_half(lambda half: slopes[:, half].mean(axis=1)),
+            "negative": int((slope < 0).sum()),
         }
 
     @cached_property
@@ -118,6 +120,17 @@ def correlate(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> Corre
     return {"pearson": pooled(np.asarray), "spearman": pooled(rankdata)}
 
 
+def spearman(first: Any, second: Any) -> float | None:
+    """Over the layers at which both curves have a value."""
+    known = [pair for pair in zip(first, second, strict=True) if None not in pair]
+    return correlate([([x for x, _ in known], [y for _, y in known])])["spearman"]
+
+
+def half_against_half(estimate: Callable[[slice], Any]) -> float | None:
+    """How alike the even and the odd sequences rank the layers. No predictor can follow noise."""
+    return spearman(estimate(slice(0, None, 2)), estimate(slice(1, None, 2)))
+
+
 def one_per_model(diagnoses: Sequence[Diagnosis]) -> list[Diagnosis]:
     """Each model's diagnosis on the most tokens, so that a pool counts no model twice."""
     best: dict[str | None, Diagnosis] = {}
@@ -129,6 +142,13 @@ def one_per_model(diagnoses: Sequence[Diagnosis]) -> list[Diagnosis]:
 def standard_error(values: np.ndarray) -> np.ndarray:
     """Of the mean over the last axis, which is the sequences."""
     return values.std(axis=-1, ddof=1) / np.sqrt(values.shape[-1])
+
+
+def sharing_caution(sequences: int, documents: int) -> list[str]:
+    """A note, if the sequences cannot be the independent samples that their errors assume."""
+    shared = f"{documents} documents" if documents > 1 else "one document"
+    note = f"The {sequences} sequences share {shared}, so the uncertainty is understated."
+    return [note] if sequences > documents else []
 
 
 def _explained(observed: np.ndarray, predicted: np.ndarray) -> float | None:

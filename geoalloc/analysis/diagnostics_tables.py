@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from geoalloc.analysis.diagnostics import Diagnosis, correlations, one_per_model
+from geoalloc.analysis.diagnostics import Diagnosis, correlations, one_per_model, sharing_caution
 from geoalloc.analysis.labels import differences
 from geoalloc.analysis.profile_figure import profile_labels
 from geoalloc.analysis.terminal import print_notes, print_table
@@ -16,14 +16,16 @@ from geoalloc.config.measure import STATISTICS
 from geoalloc.store import atomic_write
 
 FORMAT = 1
-UNRELIABLE = 0.8  # below this, noise in λ shrinks a correlation by more than a tenth
+UNRELIABLE = 0.8  # below this, noise in λ shrinks Pearson's r by more than a tenth
+UNREPEATABLE = UNRELIABLE / (2 - UNRELIABLE)  # the same for half the sequences, by Spearman-Brown
 
 _CORRELATIONS = ("lambda_pearson", "lambda_spearman", "norm_pearson", "norm_spearman")
 _HEADINGS = ("work", "r with λ", "ρ with λ", "r with norm", "ρ with norm")
 _LEGEND = "r is Pearson's and ρ Spearman's, over layers; norm is the residual norm."
 _COLUMNS = (
     *("scope", "model", "statistic", "space", *_CORRELATIONS, "in_pool", "layers", "tokens"),
-    *("lambda_reliability", "additivity_r2", "additivity_r2_identity", "format"),
+    *("lambda_reliability", "lambda_repeatability", "lambda_negative"),
+    *("additivity_r2", "additivity_r2_identity", "format"),
 )
 
 
@@ -54,7 +56,7 @@ def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
     _print_sensitivity(out, diagnosis)
     out.print(f"\n{_additivity(diagnosis)}\n")
     _print_correlations(out, [diagnosis])
-    print_notes(out, [_LEGEND, *_reliability(diagnosis)])
+    print_notes(out, [_LEGEND, *_noise_notes(diagnosis)])
 
 
 def print_association(out: Console, diagnoses: Sequence[Diagnosis]) -> None:
@@ -62,7 +64,7 @@ def print_association(out: Console, diagnoses: Sequence[Diagnosis]) -> None:
     for label, diagnosis in zip(diagnosis_labels(diagnoses), diagnoses, strict=True):
         out.print(f"\nDiagnostics of {label}\n{_additivity(diagnosis)}\n")
         _print_correlations(out, [diagnosis])
-        print_notes(out, _reliability(diagnosis))
+        print_notes(out, _noise_notes(diagnosis))
     if len(pool := one_per_model(diagnoses)) > 1:
         out.print(f"\nPooled over {len(pool)} models, each standardised on its own\n")
         _print_correlations(out, pool)
@@ -82,6 +84,8 @@ def write_association(path: Path, diagnoses: Sequence[Diagnosis]) -> None:
                 "layers": len(each.rises),
                 "tokens": each.tokens,
                 "lambda_reliability": each.sensitivity["reliability"],
+                "lambda_repeatability": each.sensitivity["repeatability"],
+                "lambda_negative": each.sensitivity["negative"],
                 "additivity_r2": each.additivity["r2"],
                 "additivity_r2_identity": each.additivity["r2_identity"],
                 "format": FORMAT,
@@ -138,10 +142,27 @@ def _additivity(diagnosis: Diagnosis) -> str:
     )
 
 
-def _reliability(diagnosis: Diagnosis) -> Iterator[str]:
-    reliability = diagnosis.sensitivity["reliability"]
+def _noise_notes(diagnosis: Diagnosis) -> Iterator[str]:
+    fit, settings = diagnosis.sensitivity, diagnosis.settings
+    reliability, repeatability = fit["reliability"], fit["repeatability"]
+    yield (
+        f"λ has reliability {number(reliability)}, which bears on r. Half against half, the "
+        f"sequences rank the layers alike at ρ = {number(repeatability)}."
+    )
     if reliability is not None and reliability < UNRELIABLE:
         yield (
             f"Sampling noise makes {1 - reliability:.0%} of λ's variance over layers, which pulls "
-            "its correlations towards 0. Raise diagnose.sequences."
+            "each r with λ towards 0. Raise diagnose.sequences."
         )
+    if repeatability is not None and repeatability < UNREPEATABLE:
+        yield (
+            "The halves disagree on the ranking, so noise pulls each ρ with λ towards 0. Raise "
+            "diagnose.sequences."
+        )
+    count = f"λ is negative in {fit['negative']} of {len(fit['lambda'])} layers."
+    meaning = (
+        " That points to the first-order part of the rise, which is additive by construction, so "
+        "additivity is flattered too."
+    )
+    yield count + meaning if fit["negative"] else count
+    yield from sharing_caution(settings["sequences"], settings["documents"])

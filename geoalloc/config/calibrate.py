@@ -6,7 +6,8 @@ from itertools import pairwise
 from geoalloc.config.fields import at_least, hashed, unhashed
 from geoalloc.errors import require
 
-# Held-out error is inflated by about 1 + w/(n - w) on n tokens, which flattens the curve.
+# Held-out error is inflated by at least 1 + w/(n - w) on n tokens, which flattens the curve.
+# Real text does worse, so this minimum leaves a bias in a: docs/calibration.md gives its size.
 MIN_TOKENS_PER_NEURON = 20
 MIN_WIDTHS = 3  # any two points lie on a power law
 

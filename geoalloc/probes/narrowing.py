@@ -43,7 +43,21 @@ def split_documents(
 
 
 def ffn_widths(model: Any) -> list[int]:
-    return [site.weight.shape[1] for site in ffn_sites(model)]
+    widths = [site.weight.shape[1] for site in ffn_sites(model)]
+    require_unpadded(model, widths)
+    return widths
+
+
+def require_unpadded(model: Any, counts: Sequence[int]) -> None:
+    """Refuse to take shares of `counts`, one a layer, if they include an export's dead neurons."""
+    trained = getattr(model.config, "ffn_widths", counts)
+    for layer, (count, width) in enumerate(zip(counts, trained, strict=True), 1):
+        require(
+            count <= width,
+            f"The reference is an export whose layer {layer} is padded with zeros beyond its "
+            f"{width:,} neurons, and the padding would be counted. Set reference.source= to the "
+            "run folder that it was exported from.",
+        )
 
 
 class Narrowing:

@@ -9,7 +9,7 @@ from geoalloc.config.fields import hashed_settings
 from geoalloc.config.root import Config
 from geoalloc.errors import require
 from geoalloc.stages.profile import PROFILE, ensure_profile, profile_folder
-from geoalloc.stages.reference import identify, loaded_reference
+from geoalloc.stages.reference import identify, loaded_reference, model_source
 from geoalloc.stages.text import probe_documents
 from geoalloc.store import fingerprint, locked, read_json, write_json
 
@@ -20,12 +20,7 @@ FORMAT = 1
 
 
 def calibration_file(config: Config) -> Path:
-    source = identify(config)
-    require(
-        source.kind != "profile",
-        f"Calibration narrows a model's FFNs, and reference.source={source.location} is only a "
-        "profile. Name the model's hub id or folder, or a run folder.",
-    )
+    model_source(config)
     key = fingerprint({"recipe": RECIPE, "calibrate": hashed_settings(config.calibrate)})
     return profile_folder(config) / f"calibrate-{key}.json"
 

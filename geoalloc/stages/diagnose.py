@@ -14,7 +14,7 @@ from geoalloc.config.root import Config
 from geoalloc.errors import require
 from geoalloc.stages import statistics
 from geoalloc.stages.profile import PROFILE, ensure_profile, profile_folder
-from geoalloc.stages.reference import identify, loaded_reference
+from geoalloc.stages.reference import loaded_reference, model_source
 from geoalloc.stages.text import probe_documents
 from geoalloc.store import fingerprint, locked, read_json, write_json
 
@@ -31,12 +31,7 @@ def diagnosis_file(config: Config) -> Path:
 
 
 def ensure_diagnosis(config: Config) -> Diagnosis:
-    source = identify(config)
-    require(
-        source.kind != "profile",
-        f"diagnose perturbs a model's weights, and reference.source={source.location} is only a "
-        "profile. Name the model's hub id or folder, or a run folder.",
-    )
+    model_source(config)
     profile, path = ensure_profile(config), diagnosis_file(config)
     if not path.exists():
         with locked(config.root_path, f"{path.stem}-{path.parent.name}"):
@@ -89,6 +84,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _measure(config: Config, path: Path) -> None:
+    from geoalloc.probes.narrowing import require_unpadded
     from geoalloc.probes.sensitivity import RankRemoval
     from geoalloc.probes.sequences import token_sequences
 
@@ -98,6 +94,7 @@ def _measure(config: Config, path: Path) -> None:
         count, length, seed = settings.sequences, settings.length, settings.seed
         ids = token_sequences(model, tokenizer, texts, count=count, length=length, seed=seed)
         removal = RankRemoval(model, ids)
+        require_unpadded(model, removal.ranks)
         dtype = str(model.dtype).removeprefix("torch.")
         ran = {"length": ids.shape[1], "dtype": dtype, "documents": len(texts)}
         measured = {

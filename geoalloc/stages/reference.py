@@ -1,5 +1,6 @@
 """The reference model: what `reference.source` names, and how it is loaded."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ _MODEL_FILES = (
 
 @dataclass(frozen=True)
 class Source:
-    kind: Literal["hub", "folder", "run", "profile"]
+    kind: Literal["hub", "folder", "run", "profile"]  # a run is whatever `load_run` reads
     location: str  # the hub id, or the path
     label: str
     revision: str  # the hub's commit, or a digest of the local content
@@ -70,7 +71,23 @@ def identify(config: Config) -> Source:
         f"The folder {source} holds no config.json. Name a model folder, one seed's run folder, "
         "or a profile.json itself.",
     )
-    return Source("folder", str(path), path.resolve().name, _digest(root, files))
+    compact = _is_compact(path / "config.json")
+    require(
+        not compact or (path / "tokenizer.json").exists(),
+        f"The folder {source} holds no tokenizer.json. Save the run's tokenizer there too, with "
+        "AutoTokenizer.from_pretrained(RUN).save_pretrained(FOLDER).",
+    )
+    kind: Literal["run", "folder"] = "run" if compact else "folder"
+    return Source(kind, str(path), path.resolve().name, _digest(root, files))
+
+
+def _is_compact(config_file: Path) -> bool:
+    """Whether a model from `load_run` saved it. No stock class can build its FFNs."""
+    try:
+        settings = json.loads(config_file.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{config_file} is damaged ({error}). Restore it.") from error
+    return isinstance(settings, dict) and "geoalloc_format" in settings
 
 
 def _digest(root: Path, files: list[Path]) -> str:
@@ -82,7 +99,7 @@ def _digest(root: Path, files: list[Path]) -> str:
 
 def check_reference(config: Config) -> None:
     """Fail now, from its config.json alone, if the reference is gated or cannot be read."""
-    source = _model_source(config)
+    source = model_source(config)
     _device(config)
     if source.kind != "run":
         with ExitStack() as afterwards, _fetching(config, source, afterwards, quiet=True):
@@ -97,7 +114,7 @@ def loaded_reference(config: Config) -> Iterator[tuple[Any, Any]]:
     """
     import torch
 
-    source = _model_source(config)
+    source = model_source(config)
     device = _device(config)
     name = config.reference.dtype
     if name == "auto":
@@ -116,11 +133,13 @@ def loaded_reference(config: Config) -> Iterator[tuple[Any, Any]]:
         yield model.to(device).eval(), tokenizer
 
 
-def _model_source(config: Config) -> Source:
+def model_source(config: Config) -> Source:
+    """As `identify`, for work that needs the weights."""
     source = identify(config)
     require(
         source.kind != "profile",
-        f"This needs the model itself, and reference.source={source.location} is only its profile.",
+        f"This needs the model itself, and reference.source={source.location} is only its profile. "
+        "Name the model's hub id or folder, or a run folder.",
     )
     return source
 

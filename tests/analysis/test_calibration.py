@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 
 from geoalloc.analysis.calibration import answers, fit_layers
+from geoalloc.analysis.calibration_figure import calibration_panels
+from geoalloc.analysis.calibration_tables import print_calibration
+from geoalloc.analysis.terminal import console
 
 SHARES = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])
 SETTINGS = {"widths": SHARES.tolist(), "spliced": [1 / 8, 1 / 2]}
@@ -41,27 +44,36 @@ def test_intervals_cover_about_95_percent():
         assert 0.91 < covered < 0.98, key
 
 
+PROFILE = {
+    "model": "toy",
+    "text": "prose",
+    "work": {"topo": {"raw": [1, 2, 3, 4], "hyper": [4, 3, 1, 2]}, "mine": {"raw": [1] * 4}},
+    "residual_norm": [4, 3, 2, 1],
+}
+
+
 def found(rows, dimension):
-    profile = {
-        "work": {"topo": {"raw": [1, 2, 3, 4], "hyper": [4, 3, 1, 2]}, "mine": {"raw": [1] * 4}},
-        "dimension": dimension,
-        "residual_norm": [4, 3, 2, 1],
-    }
-    return answers({"settings": SETTINGS, "fit": fit_of(*rows), "layers": rows}, profile)
+    profile = PROFILE | {"dimension": dimension}
+    return answers({"settings": SETTINGS, "layers": rows}, profile)
 
 
 def test_the_answers_when_the_assumptions_hold():
     laws = [(1, 1.0, 0.8), (2, 0.75, 0.2), (3, 0.5, 0.1), (4, 0.3, 0.01)]
     rows = [layer(c * SHARES**-a, sensitivity, noise=0.01) for c, a, sensitivity in laws]
+    for row, variance in zip(rows, ([1, 399], [100, 100], [300, 300], [2, 798]), strict=True):
+        row["error_at_zero"] = variance
     result = found(rows, [3, 4, 6, 10])
     law = result["power_law"]
     assert (law["straight"], law["beats_exponential"], law["unbent"]) == (4, 4, 4)
     assert result["exponent"] == pytest.approx(
-        {"median_a": 0.625, "median_predicted": 0.625, "covered": 4, "spearman": 1}, abs=0.01
+        dict.fromkeys(["median_a", "median_a_narrow", "median_a_wide", "median_predicted"], 0.625)
+        | {"covered": 4, "spearman": 1},
+        abs=0.01,
     )
     assert result["ranking"].pop("mine") == {"C": None, "lambda_C": None}
     expected = {"topo_raw": 1, "topo_hyper": -0.8, "baseline: depth": 1}
     expected |= {"baseline: residual norm": -1, "baseline: 1 - block cosine": -1}
+    expected["baseline: update variance"] = 0.8
     assert {name: rho["C"] for name, rho in result["ranking"].items()} == pytest.approx(expected)
     assert result["ranking"]["topo_raw"]["lambda_C"] == pytest.approx(-1)
 
@@ -80,3 +92,21 @@ def test_the_answers_when_they_fail():
     assert result["fitted_layers"] == 3 and law["median_bend"] > 0.5
     assert (law["straight"], law["beats_exponential"], law["unbent"]) == (0, 0, 0)
     assert (result["exponent"]["covered"], result["exponent"]["spearman"]) == (0, pytest.approx(-1))
+
+
+def test_a_bent_curve_shows_both_ends_and_no_stored_summary_is_shown(capsys):
+    # Over the four doublings of width, these layers' exponents are k × (0.1, 0.2, 0.3, 0.4).
+    rows = [layer(2 ** (-k * np.array([0, 0.1, 0.3, 0.6, 1])), 0.1) for k in (1, 1.5, 2.5, 9)]
+    ran = {"fit_tokens": 99, "dtype": "float32", "length": 9, "scored_documents": 5}
+    stale = {"fit": fit_of(*[layer(SHARES**-7, 0.1)] * 4), "answers": {}}
+    stored = {"settings": SETTINGS | ran, "baseline": [3.0] * 16, "layers": rows} | stale
+    profile = PROFILE | {"dimension": [3, 4, 5, 6]}
+    print_calibration(console(), stored, profile)
+    text = " ".join(capsys.readouterr().out.split())
+    assert (
+        "median a 0.50 median a between the two narrowest widths 0.20 "
+        "median a between the two widest 0.80"
+    ) in text
+    assert "7.00" not in text and "The 16 sequences share 5 documents" in text
+    drawn = calibration_panels(stored, profile).axes[2].lines[0].get_ydata()
+    assert list(drawn) == pytest.approx([0.25, 0.375, 0.625, 2.25])

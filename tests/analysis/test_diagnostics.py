@@ -7,7 +7,11 @@ from scipy import stats
 
 from geoalloc.analysis.diagnostics import Diagnosis, correlate
 from geoalloc.analysis.diagnostics_figure import diagnostics_panels
-from geoalloc.analysis.diagnostics_tables import print_diagnosis, write_association
+from geoalloc.analysis.diagnostics_tables import (
+    print_association,
+    print_diagnosis,
+    write_association,
+)
 from geoalloc.analysis.terminal import console
 
 SHARES = np.array([0.05, 0.1, 0.2, 0.5])
@@ -21,7 +25,7 @@ def planted(slopes=SLOPES, *, noise=(-1, 1), power=1, joint=1, sets=SETS, work=S
     rises = own[:, None, :] * (SHARES**power * [1, 1, 1, 7])[:, None]
     settings = {"sequences": own.shape[1], "length": 9, "dtype": "float32", "linear_up_to": 0.2}
     measured = {
-        "settings": settings | {"fractions": SHARES.tolist()},
+        "settings": settings | {"fractions": SHARES.tolist(), "documents": 16},
         "baseline": [3.0] * own.shape[1],
         "layers": [{"rank": 100, "removed": [5, 10, 20, 50], "rises": each} for each in rises],
         "sets": [
@@ -66,7 +70,50 @@ def test_reliability_is_the_share_of_variance_that_is_not_noise(capsys):
     assert reliability == pytest.approx(0.5, abs=0.03)
     for scale, warned in ((0.1, False), (10, True)):
         print_diagnosis(console(), planted(noise=scale * np.eye(4, 2)))
-        assert ("Raise diagnose.sequences" in capsys.readouterr().out) == warned
+        assert ("Sampling noise makes" in capsys.readouterr().out) == warned
+
+
+def shown(diagnosis, capsys, folder):
+    """What diagnose and report print, each on one line, and the first row of the sheet."""
+    print_diagnosis(console(), diagnosis)
+    alone = " ".join(capsys.readouterr().out.split())
+    print_association(console(), [diagnosis])
+    write_association(folder / "out.csv", [diagnosis])
+    with (folder / "out.csv").open() as file:
+        return [alone, " ".join(capsys.readouterr().out.split())], next(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(("swing", "rho", "warned"), [(2, 0.2, True), (0.1, 1, False)])
+def test_one_fragile_layer_carries_reliability_but_not_the_ranking(
+    capsys, tmp_path, swing, rho, warned
+):
+    # At a swing of 2 the even sequences give 1, 4, 7, 100, and the odd ones 5, 4, 3, 100.
+    noise = swing * np.outer([-1, 0, 1, 0], [1, -1, 1, -1])
+    diagnosis = planted([3, 4, 5, 100], noise=noise)
+    fit = diagnosis.summary()["sensitivity"]
+    assert fit["reliability"] > 0.99 and fit["repeatability"] == pytest.approx(rho)
+    texts, row = shown(diagnosis, capsys, tmp_path)
+    assert float(row["lambda_repeatability"]) == pytest.approx(rho)
+    for text in texts:
+        assert "reliability 1.00" in text and f"alike at ρ = {rho:.2f}." in text
+        assert ("Raise diagnose.sequences" in text) == warned
+
+
+@pytest.mark.parametrize(("slopes", "count"), [([-4, 0, -2, 8], 2), (SLOPES, 0)])
+def test_negative_lambdas_are_counted(capsys, tmp_path, slopes, count):
+    texts, row = shown(planted(slopes), capsys, tmp_path)
+    assert row["lambda_negative"] == str(count)
+    for text in texts:
+        assert f"λ is negative in {count} of 4 layers." in text
+        assert ("additivity is flattered" in text) == bool(count)
+
+
+@pytest.mark.parametrize(("documents", "cautioned"), [(2, True), (3, False)])
+def test_sequences_that_share_documents_get_a_caution(capsys, tmp_path, documents, cautioned):
+    diagnosis = planted(noise=(-1, 0, 1))
+    diagnosis.settings["documents"] = documents
+    for text in shown(diagnosis, capsys, tmp_path)[0]:
+        assert (f"The 3 sequences share {documents} documents, so" in text) == cautioned
 
 
 def test_the_two_r2_tell_additive_from_proportional():

@@ -77,7 +77,7 @@ def test_the_command_prints_the_stored_numbers_and_repeats_nothing(finished):
     assert "Loading" not in process.stderr
     printed, path = process.stdout, calibration_file(config)
     stored = json.loads(path.read_text())
-    assert (stored["format"], stored["model"], len(stored["answers"]["ranking"])) == (1, "toy", 12)
+    assert (stored["format"], stored["model"], len(stored["answers"]["ranking"])) == (1, "toy", 13)
     assert f"{stored['fit']['C'][2]:.3g}" in printed
     assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     assert list(check["rules"]) == ["uniform", "cosine", "topo_raw", "calibrated"]
@@ -189,7 +189,7 @@ def test_a_run_of_unequal_widths_calibrates_a_run_that_trains(toy):
 def test_a_profile_alone_is_refused(finished, tmp_path):
     profile = profile_folder(make_config(*finished)) / PROFILE
     config = make_config(f"reference.source={profile}", f"root={tmp_path}", "allocation=calibrated")
-    with pytest.raises(UserError, match=r"is only a profile\. Name the model"):
+    with pytest.raises(UserError, match=r"is only its profile\. Name the model"):
         find_widths(config)
 
 

@@ -18,6 +18,7 @@ from geoalloc.stages.diagnose import (
     show_diagnosis,
 )
 from geoalloc.stages.profile import PROFILE, profile_folder
+from geoalloc.stages.text import probe_documents
 from tests.commands import command, imported_by, make_config
 from tests.references import SMALL_OVERRIDES, save_reference
 
@@ -71,6 +72,8 @@ def test_the_file_its_tables_and_its_figure(finished, capsys):
     assert (stored["format"], stored["model"], stored["settings"]["dtype"]) == (1, "toy", "float32")
     assert [row["removed"] for row in stored["layers"]] == [[2, 3, 6, 11, 16]] * LAYERS
     assert len(stored["sets"]) == SETS
+    assert stored["settings"]["documents"] == len(probe_documents(config))
+    assert f"ρ = {stored['sensitivity']['repeatability']:.2f}" in " ".join(printed.split())
     assert {layer for row in stored["sets"] for layer in row["layers"]} == {1, 2, 3, 4, 5, 6}
     assert [len(spaces) for spaces in stored["association"].values()] == [3, 3, 3]
     assert f"{stored['sensitivity']['lambda'][-1]:.4f}" in printed
@@ -136,7 +139,7 @@ def test_the_report_overlays_and_pools(fresh, tmp_path, capsys):
 
 def test_a_profile_alone_is_refused(finished, tmp_path):
     profile = profile_folder(make_config(*finished)) / PROFILE
-    with pytest.raises(UserError, match=r"is only a profile\. Name the model"):
+    with pytest.raises(UserError, match=r"is only its profile\. Name the model"):
         show_diagnosis(make_config(f"reference.source={profile}", f"root={tmp_path}"))
 
 

@@ -5,8 +5,14 @@ import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
+from geoalloc import load_run
+from geoalloc.config.export import ExportConfig
 from geoalloc.errors import UserError
+from geoalloc.stages.calibration import ensure_calibration
+from geoalloc.stages.diagnose import ensure_diagnosis
+from geoalloc.stages.export import export_run
 from geoalloc.stages.profile import ensure_profile
 from geoalloc.stages.reference import identify, loaded_reference
 from tests.commands import make_config
@@ -93,6 +99,38 @@ def test_sources_that_are_no_model_are_refused(folder, configure, tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             load(config)
+
+
+def test_a_damaged_config_is_named(folder, configure):
+    (folder / "config.json").write_text("{")
+    with pytest.raises(UserError, match=r"config\.json is damaged"):
+        identify(configure(folder))
+
+
+def test_a_saved_run_loads_at_its_own_widths(toy, configure, tmp_path):
+    run = toy.train("allocation=manual", "allocation.widths=[128,48,16]")
+    model, saved = load_run(run.folder), tmp_path / "compact"
+    model.save_pretrained(saved)
+    with pytest.raises(UserError, match=r"holds no tokenizer\.json\. Save the run's"):
+        identify(configure(saved))
+    AutoTokenizer.from_pretrained(run.folder).save_pretrained(saved)
+    assert identify(configure(saved)).label == "compact"
+    torch.testing.assert_close(load(configure(saved)), model.state_dict(), atol=0, rtol=0)
+
+
+def test_an_exports_padding_is_never_counted(toy, configure, tmp_path):
+    def exported(*widths):
+        run = toy.train("allocation=manual", f"allocation.widths={list(widths)}")
+        export_run(ExportConfig(run=str(run.folder), out=str(out := tmp_path / str(widths[0]))))
+        return configure(out, "calibrate.sequences=4", "diagnose.sequences=2", "diagnose.sets=0")
+
+    padded = exported(128, 48, 16)
+    with pytest.raises(UserError, match=r"layer 2 is padded .* 48 neurons.* run folder"):
+        ensure_calibration(padded)
+    # The rank is at most the model's width, 32, so only the narrower layer's is overstated.
+    with pytest.raises(UserError, match=r"layer 3 is padded .* 16 neurons.* run folder"):
+        ensure_diagnosis(padded)
+    assert [row["width"] for row in ensure_calibration(exported(64, 64, 64))["layers"]] == [64] * 3
 
 
 def test_weights_that_would_be_left_random_are_refused(folder, configure):
