@@ -62,9 +62,22 @@ def load_run(folder: str | os.PathLike[str]) -> Any:
     require(isinstance(settings, dict) and "geoalloc_format" in settings, no_model)
     check_format(path / "config.json", settings["geoalloc_format"], FORMAT)
     model_class = variable_width_class(family_of(settings["model_type"]))
-    model = model_class.from_pretrained(path, use_safetensors=True)
+    model = load_whole(model_class, path, use_safetensors=True)
     if runs.is_run(path):  # save_pretrained keeps these settings in a file of their own
         model.generation_config = _generation_settings(model.config, path / TOKENIZER)
+    return model
+
+
+def load_whole(model_class: Any, source: str | Path, **options: Any) -> Any:
+    """`from_pretrained`, but a weight that it would fill with random numbers is an error."""
+    model, report = model_class.from_pretrained(
+        source, ignore_mismatched_sizes=True, output_loading_info=True, **options
+    )
+    if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise UserError(
+            f"The weights of {source} do not fit its config.json: {absent[0]} is missing "
+            f"or has another shape ({len(absent)} in all). Save or download the model again."
+        )
     return model
 
 

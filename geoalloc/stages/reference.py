@@ -218,12 +218,12 @@ def _architecture(config: Config, source: Source) -> Any:
 def _load(config: Config, source: Source, dtype: Any) -> tuple[Any, Any]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    from geoalloc.model.saving import load_run, load_whole
+
     # Given pickled weights, transformers would ask a bot on the hub to open a pull request.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     options = _options(config, source)
     if source.kind == "run":
-        from geoalloc.model.saving import load_run
-
         model = load_run(Path(source.location))
         # model.to(dtype) would round the rotary frequencies too.
         for parameter in model.parameters():
@@ -232,20 +232,12 @@ def _load(config: Config, source: Source, dtype: Any) -> tuple[Any, Any]:
     # The default attention kernel drops Gemma 2's soft cap on attention scores, without a word.
     capped = getattr(_architecture(config, source), "attn_logit_softcapping", None)
     tokenizer = AutoTokenizer.from_pretrained(source.location, **options)
-    model, report = AutoModelForCausalLM.from_pretrained(
+    model = load_whole(
+        AutoModelForCausalLM,
         source.location,
         dtype=dtype,
         use_safetensors=None if config.reference.allow_pickle else True,
         attn_implementation="eager" if capped else None,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
         **options,
     )
-    # transformers fills these with random numbers.
-    absent = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
-    if absent:
-        raise UserError(
-            f"The weights of {source.location} do not fit its config.json: {absent[0]} is missing "
-            f"or has another shape ({len(absent)} in all). Save or download the model again."
-        )
     return model, tokenizer

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 import geoalloc
@@ -154,6 +154,11 @@ def test_load_run_names_what_is_wrong(toy, tmp_path):
     with pytest.raises(ValueError, match="holds no model"):
         geoalloc.load_run(tmp_path)
     folder = toy.train().folder
+    geoalloc.load_run(folder).save_pretrained(saved := tmp_path / "saved")
+    kept = {name: w for name, w in load_file(saved / runs.WEIGHTS).items() if "0.mlp" not in name}
+    save_file(kept, saved / runs.WEIGHTS)
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp\.down_proj\.weight is missing"):
+        geoalloc.load_run(saved)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"geoalloc_format": 99}))
     with pytest.raises(ValueError, match="Upgrade"):
