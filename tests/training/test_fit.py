@@ -53,7 +53,7 @@ def test_the_rate_warms_up_then_falls_to_a_tenth():
 
 
 def test_the_loss_falls_on_real_text(toy):
-    run = toy.train("train.steps=300", "train.lr=5e-3")
+    run = toy.train("train.steps=300", "train.batch_size=32", "train.microbatch=32")
     checks = [row["val_loss"] for row in run.metrics() if row["val_loss"] is not None]
     assert len(checks) == 10
     # A model that ignored the context could not beat the entropy of the held-out tokens.
