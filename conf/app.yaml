@@ -11,13 +11,3 @@ hydra:
   callbacks:
     preflight:
       _target_: geoalloc.cli.app.Preflight
-  help:
-    template: |
-      ${hydra.help.header}
-
-      Choose with GROUP=OPTION:
-
-      $APP_CONFIG_GROUPS
-      Set with KEY=VALUE. With -m, KEY=A,B sweeps over the values.
-
-      $CONFIG

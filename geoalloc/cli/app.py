@@ -1,9 +1,11 @@
 """Run a verb as a Hydra app: checked settings in, one-line errors and an exit code out."""
 
+import gc
 import os
 import re
 import signal
 import sys
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +30,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds conf/ inside the package; a checkout holds it beside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+_HELP, _MULTIRUN = ("-h", "--help"), ("-m", "--multirun")
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
 _KEYS_OF_ONE_VERB = {"dry_run": "train", "out": "allocate", "size.like": "allocate"}
 _URL_WITH_CREDENTIALS = re.compile(r"://([^/]*@|.*\?.*=)")
@@ -71,13 +74,8 @@ def register(verb: Verb) -> None:
     store.store(name="schema", node=verb.schema)
     own_logging = [{"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]
     base = ["config"] if verb.schema is Config else ["schema", "app"]
-    header = (verb.about or "").strip()
-    about: dict[str, Any] = {"job": {"name": verb.name}, "help": {"header": header}}
-    if verb.all_jobs:
-        about["mode"] = RunMode.MULTIRUN
-    if verb.schema is not Config:  # it takes none of the config groups
-        about["help"]["template"] = "${hydra.help.header}\n\nSet with KEY=VALUE.\n\n$CONFIG"
-    store.store(name=verb.name, node={"defaults": [*base, "_self_", *own_logging], "hydra": about})
+    own = {"job": {"name": verb.name}, "mode": RunMode.MULTIRUN if verb.all_jobs else None}
+    store.store(name=verb.name, node={"defaults": [*base, "_self_", *own_logging], "hydra": own})
     OmegaConf.register_new_resolver("geoalloc_path", os.path.expanduser, replace=True)
 
 
@@ -87,8 +85,8 @@ def run(verb: Verb) -> None:
     log_to_terminal()
     register(verb)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit
-    # argparse rejects overrides on both sides of a flag.
-    sys.argv[1:] = sorted(sys.argv[1:], key=lambda argument: argument not in ("-m", "--multirun"))
+    gc.set_threshold(50_000)  # composing makes objects by the thousand, and next to no garbage
+    sys.argv[1:] = _for_hydra(sys.argv[1:], verb)
 
     def task(composed: DictConfig) -> None:
         _run_job(verb, composed)
@@ -102,6 +100,27 @@ def run(verb: Verb) -> None:
     finally:
         complete = _launch.sweep is None or _launch.sweep.summarise()
     sys.exit(0 if complete else 1)
+
+
+def _for_hydra(arguments: list[str], verb: Verb) -> list[str]:
+    rest = [argument for argument in arguments if argument not in (*_HELP, *_MULTIRUN)]
+    if any(flag in arguments for flag in _HELP):
+        # Hydra's own help takes seconds, since it copies every config once for each option.
+        print(_introduction(verb))
+        return ["--cfg", "job", *rest]
+    # argparse rejects overrides on both sides of a flag.
+    return ["--multirun", *rest] if len(rest) < len(arguments) else rest
+
+
+def _introduction(verb: Verb) -> str:
+    lines = [(verb.about or "").strip(), ""]
+    if verb.schema is Config:
+        lines.append("Choose with GROUP=OPTION:\n")
+        for group in sorted({path.parent for path in CONF.glob("*/*.yaml")}):
+            options = ", ".join(sorted(path.stem for path in group.glob("*.yaml")))
+            lines.append(textwrap.fill(f"{group.name}: {options}", 100, subsequent_indent="  "))
+        lines.append("")
+    return "\n".join([*lines, "Set with KEY=VALUE. With -m, KEY=A,B sweeps over the values.\n"])
 
 
 def _describe(error: Exception, verb: Verb) -> str:

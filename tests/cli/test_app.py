@@ -74,6 +74,12 @@ def test_help_imports_nothing_heavy(verb):
     assert not imported_by(verb, "--help") & HEAVY
 
 
+def test_help_lists_the_options_and_the_settings():
+    shown = geoalloc("train", "-m", "size=440m", "--help").stdout
+    for part in ("Train one rule", "size: 128m, 256m, 440m, small, tiny", "layers: 24"):
+        assert part in shown
+
+
 def test_skipping_a_finished_run_imports_nothing_heavy(toy):
     result = toy.train().folder / "result.json"
     written = result.stat().st_mtime_ns
