@@ -1,6 +1,8 @@
 """What this process may use, and for how long."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 import signal
@@ -22,6 +24,12 @@ def cores() -> int:
 
     limits = (os.environ.get(name, "") for name in ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS"))
     return max(1, min([cpu_count(), *(int(limit) for limit in limits if limit.isdigit())]))
+
+
+def collect_garbage_rarely() -> None:
+    """Searching Hydra's and torch's many objects costs up to seconds, at import and at exit."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
 
 def keep_freed_memory() -> None:

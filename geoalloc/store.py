@@ -121,7 +121,7 @@ def content_digests(root: Path, paths: Sequence[Path]) -> list[str]:
     stats = [path.stat() for path in paths]
     # ctime moves on every write and cannot be set back, unlike mtime.
     stamps = [
-        (str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        (str(path.absolute()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         for path, stat in zip(paths, stats, strict=True)
     ]
     memo = root / "cache" / "digests" / f"{fingerprint({'files': stamps})}.json"

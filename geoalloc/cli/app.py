@@ -1,6 +1,5 @@
 """Run a verb as a Hydra app: checked settings in, one-line errors and an exit code out."""
 
-import gc
 import os
 import re
 import signal
@@ -25,6 +24,7 @@ from geoalloc.cli.settings import checked, job_config, one_line, sweep_jobs, typ
 from geoalloc.config.root import Config
 from geoalloc.errors import Stopped, UserError, require
 from geoalloc.logs import log, log_failure, log_to_file, log_to_terminal
+from geoalloc.machine import collect_garbage_rarely
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds conf/ inside the package; a checkout holds it beside.
@@ -63,6 +63,7 @@ class _Failed(SystemExit):
 class _Launch:
     verb: Verb
     sweep: "sweep.Sweep | None" = None
+    config: Any = None  # of a single job, once checked
 
 
 _launch: _Launch
@@ -85,7 +86,7 @@ def run(verb: Verb) -> None:
     log_to_terminal()
     register(verb)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit
-    gc.set_threshold(50_000)  # composing makes objects by the thousand, and next to no garbage
+    collect_garbage_rarely()
     sys.argv[1:] = _for_hydra(sys.argv[1:], verb)
 
     def task(composed: DictConfig) -> None:
@@ -139,7 +140,7 @@ def _run_job(verb: Verb, composed: DictConfig) -> None:
         try:
             if in_sweep:
                 log.info("\nJob %d: %s", settings.job.num + 1, " ".join(typed_overrides(settings)))
-            status = job(checked(composed, verb.schema)) or "done"
+            status = job(checked(composed, verb.schema) if in_sweep else _launch.config) or "done"
         except Exception as error:
             status, detail = sweep.FAILED, _describe(error, verb)
             if not in_sweep:
@@ -185,9 +186,9 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
             require(not OmegaConf.select(composed, key), f"{key} is for {owner}, not {verb.name}.")
     at_once = verb.preview if composed.get("dry_run") else verb.all_jobs
     if not multirun:
-        config = checked(composed, verb.schema)
+        _launch.config = checked(composed, verb.schema)
         if at_once:
-            at_once([config])
+            at_once([_launch.config])
             sys.exit(0)
         return
     jobs = sweep_jobs(composed)

@@ -1,7 +1,5 @@
 """Run a job in a fresh process, so that its memory, compiled code and crashes stay its own."""
 
-import atexit
-import gc
 import json
 import logging
 import os
@@ -20,7 +18,7 @@ from omegaconf import OmegaConf
 from geoalloc.config.root import Config
 from geoalloc.errors import Stopped, UserError
 from geoalloc.logs import current_log_file, log_failure, log_to_file, log_to_terminal
-from geoalloc.machine import STOP_SIGNALS, exit_with_parent, is_leader
+from geoalloc.machine import STOP_SIGNALS, collect_garbage_rarely, exit_with_parent, is_leader
 
 log = logging.getLogger("geoalloc.stages.isolation")  # __name__ is __main__ in the worker
 
@@ -94,9 +92,7 @@ def _supervise(command: list[str]) -> tuple[int, list[int]]:
 def _work(scratch: Path) -> int:
     request = json.loads((scratch / "request.json").read_text())
     exit_with_parent(request["parent"] if is_leader() else os.getppid())
-    # Collecting among torch's and transformers' objects costs seconds, at import and at exit.
-    gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    collect_garbage_rarely()
     log_to_terminal()
     if not is_leader():
         logging.getLogger("geoalloc").setLevel(logging.ERROR)
