@@ -12,14 +12,25 @@ if [ ! -f "$stamp" ] || [ "$(cat "$stamp")" != "$wanted" ]; then
   echo "$wanted" > "$stamp"
 fi
 
-# Trains a sweep and reports on it, even if some of its jobs failed.
-sweep_and_report() {
-  local status=0 argument where=()
+# Prints the root that these arguments set, or else the default.
+root_in() {
+  local argument root=outputs
   for argument in "$@"; do
-    case "$argument" in root=*) where=("$argument") ;; esac
+    case "$argument" in root=*) root="${argument#root=}" ;; esac
   done
-  geoalloc train --multirun "$@" || status=$?
-  case " $* " in *" dry_run=true "*) return "$status" ;; esac
-  [ "$status" -gt 1 ] || geoalloc report ${where[@]+"${where[@]}"}
+  echo "$root"
+}
+
+is_dry_run() {
+  case " $* " in *" dry_run=true "*) return 0 ;; *) return 1 ;; esac
+}
+
+# Runs a sweep of the verb $1 and reports on it, even if some of its jobs failed.
+sweep_and_report() {
+  local status=0
+  geoalloc "$@" --multirun || status=$?
+  if [ "$status" -le 1 ] && ! is_dry_run "$@"; then
+    geoalloc report root="$(root_in "$@")" || status=1
+  fi
   return "$status"
 }

@@ -4,4 +4,4 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 
-sweep_and_report seed=0,1,2 allocation=uniform,cosine,topo_hyper size=tiny data=sample "$@"
+sweep_and_report train seed=0,1,2 allocation=uniform,cosine,topo_hyper size=tiny data=sample "$@"

@@ -1,0 +1,22 @@
+# @package _global_
+# The protocol of docs/study.md, tuned on uniform alone: four minutes a run on one core.
+size:
+  name: study
+  layers: 6
+  hidden: 48
+  heads: 2
+  width: 128
+  multiple: 4
+  context: 64
+  vocab: 1024
+  tokenizer: bpe
+  needs_gpu: false
+train:
+  tokens: 3072000
+  batch_size: 32
+  microbatch: 32
+  lr: 1e-2
+  warmup: 0.05
+  final_lr: 0
+  init_std: 0.08
+  val_tokens: 262144
