@@ -1,5 +1,6 @@
 """Where messages go: to the terminal, and to the job's log file."""
 
+import functools
 import logging
 import os
 import re
@@ -59,3 +60,9 @@ def log_failure(error: Exception) -> str:
     log.error("The job failed.", exc_info=error, extra={"file_only": expected})
     line = " ".join((str(error) if expected else f"{type(error).__name__}: {error}").split())
     return _Redacting().format(logging.makeLogRecord({"msg": line}))
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For a cause that one job meets many times."""
+    log.warning("%s", message)

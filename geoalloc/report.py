@@ -1,11 +1,20 @@
-"""Compare each rule with a baseline, seed by seed, and draw every measured profile.
+"""Compare each rule with a baseline, seed by seed: tables, figures, report.html and W&B.
 
-Example: python -m geoalloc.report root=outputs baseline=cosine
+Example: python -m geoalloc.report root=outputs baseline=cosine size=128m,256m seed=0,1,2
+
+size=, protocol=, allocation= and seed= choose the runs. logger=csv leaves W&B out.
 """
 
+from dataclasses import fields
+
 from geoalloc.cli.app import Verb, run
-from geoalloc.config.report import ReportConfig
+from geoalloc.config.report import Filters, ReportConfig
 from geoalloc.stages.report import write_report
 
 if __name__ == "__main__":
-    run(Verb("report", __doc__, job=write_report, schema=ReportConfig))
+    filters = [key.name for key in fields(Filters)]
+    run(
+        Verb(
+            "report", __doc__, write_report, schema=ReportConfig, groups=["logger"], filters=filters
+        )
+    )

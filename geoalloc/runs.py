@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
-from geoalloc.errors import require
-from geoalloc.store import read_json
+from geoalloc.errors import UserError, require
+from geoalloc.store import fingerprint, read_json
 
 FORMAT = 1
 
@@ -14,6 +14,7 @@ RUN = "run.json"
 SETTINGS = "config.yaml"
 RESULT = "result.json"
 METRICS = "metrics.csv"
+WANDB = "wandb.json"  # the id of its W&B run, if it has one
 CHECKPOINT = "checkpoint.ckpt"
 WEIGHTS = "model.safetensors"  # with config.json and the tokenizer's files beside it
 
@@ -74,8 +75,42 @@ class Run:
             ]
 
 
+def read_checks(folder: Path) -> dict[int, float]:
+    """The finite losses of the checks during training, by tokens. The run may be under way."""
+    # A long run has thousands of rows, and the csv module is ten times slower.
+    import numpy as np
+    import pyarrow.csv
+
+    path = folder / METRICS
+    if not path.exists():
+        return {}
+    types = {"tokens": pyarrow.float64(), "val_loss": pyarrow.float64()}
+    try:
+        table = pyarrow.csv.read_csv(
+            path,
+            # A row that is still being written lacks columns.
+            parse_options=pyarrow.csv.ParseOptions(invalid_row_handler=lambda _: "skip"),
+            convert_options=pyarrow.csv.ConvertOptions(column_types=types, include_columns=types),
+        )
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} cannot be read ({error}).") from error
+    rows = np.column_stack([table[column].to_numpy() for column in types])
+    return {int(tokens): float(loss) for tokens, loss in rows[np.isfinite(rows).all(axis=1)]}
+
+
 def seed_folder_name(seed: int, replicate: int) -> str:
     return f"seed{seed}-replicate{replicate}" if replicate else f"seed{seed}"
+
+
+def variant_of(widths: list[int]) -> str:
+    return fingerprint({"widths": widths})
+
+
+def uniform_partner(folder: Path, identity: Identity) -> Path:
+    """Where the uniform run of this run's protocol and seed is, or will be."""
+    layers = len(identity["widths"])
+    variant = variant_of([sum(identity["widths"]) // layers] * layers)
+    return folder.parents[1] / f"uniform-{variant}" / seed_folder_name(identity["seed"], 0)
 
 
 def is_run(folder: Path) -> bool:

@@ -5,23 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from geoalloc.analysis.comparison import Comparison, Row, final_loss, unequal
-from geoalloc.analysis.labels import numbered
+from geoalloc.analysis.paired import EXACT_SEEDS
 
 DIVERGED, MISMATCHED = "†", "*"
 
 
-def row_names(comparison: Comparison) -> list[str]:
-    """Each row's rule, numbered if the rule has several variants."""
-    return numbered([row.variant.allocation for row in comparison.rows])
-
-
-def marks(comparison: Comparison, row: Row) -> str:
+def marked(comparison: Comparison, name: str, row: Row) -> str:
+    """`name`, with the marks that the notes explain."""
     diverged = DIVERGED if row.variant.seeds_that("diverged") else ""
-    return diverged + (MISMATCHED if comparison.mismatches(row) else "")
+    return f"{name} {diverged}{MISMATCHED if comparison.mismatches(row) else ''}".strip()
 
 
 def caveats(comparison: Comparison, baseline: str) -> list[str]:
-    named = list(zip(row_names(comparison), comparison.rows, strict=True))
+    named = comparison.named_rows
     return [
         *_variants(named),
         *_baseline(comparison, baseline),
@@ -89,6 +85,8 @@ def _gaps(comparison: Comparison, name: str, row: Row) -> Iterator[str]:
     }.items():
         if seeds:
             yield f"{name} {gap} {_seeds(seeds)}."
+    if row.paired and row.paired.p_sign_flip and len(row.seeds) > EXACT_SEEDS:
+        yield f"{name} has over {EXACT_SEEDS} seeds, so its sign flips are sampled, 9,999 times."
     if row.paired and comparison.baseline and len(row.seeds) < len(comparison.baseline.losses):
         loss = statistics.fmean(comparison.baseline.losses[seed] for seed in row.seeds)
         yield f"{name} is paired in {_seeds(row.seeds)}, where the baseline's loss is {loss:.4f}."

@@ -1,6 +1,5 @@
 """Sort runs into fair comparisons, and pair each rule with the baseline seed by seed."""
 
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,10 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from geoalloc.analysis.labels import differences
-from geoalloc.analysis.paired import Paired, holm, paired
+import numpy as np
+
+from geoalloc.analysis.labels import differences, numbered
+from geoalloc.analysis.paired import ALPHA, Paired, holm, paired, seeds_needed
 from geoalloc.errors import require
-from geoalloc.runs import RESULT, RUN, Identity, Run
+from geoalloc.runs import Identity, Run
+from geoalloc.store import slug
 
 # What should be equal within a pair, and that no fingerprint holds.
 CIRCUMSTANCES = ("git_commit", "hardware", "precision")
@@ -40,6 +42,11 @@ class Variant:
         losses = {seed: final_loss(run) for seed, run in self.by_seed.items()}
         return {seed: loss for seed, loss in losses.items() if loss is not None}
 
+    @property
+    def has_diverged(self) -> bool:
+        """A replicate counts here: it shows just as well that the rule can diverge."""
+        return any(run.status == "diverged" for run in self.runs)
+
     def seeds_that(self, status: str) -> list[int]:
         return [seed for seed, run in self.by_seed.items() if run.status == status]
 
@@ -50,6 +57,9 @@ class Row:
     seeds: list[int]  # the paired seeds; with nothing to pair against, the finished ones
     paired: Paired | None = None
     p_holm: float | None = None
+    # To find the effect that was asked for: in one test, and at Holm's strictest step.
+    seeds_needed: int | None = None
+    seeds_needed_holm: int | None = None
 
     @property
     def loss(self) -> float | None:
@@ -58,6 +68,11 @@ class Row:
     @property
     def loss_sd(self) -> float | None:
         return statistics.stdev(self._losses) if len(self.seeds) > 1 else None
+
+    @property
+    def perplexity(self) -> float | None:
+        with np.errstate(over="ignore"):  # a run can blow up and still end on a finite loss
+            return None if self.loss is None else float(np.exp(self.loss))
 
     @property
     def _losses(self) -> list[float]:
@@ -73,6 +88,30 @@ class Comparison:
     label: str  # the settings in which it differs from the size's other protocols
     candidates: list[Variant]  # those that answer to the baseline's name
     rows: list[Row]
+    effect: float  # in nats, that the rows' seeds_needed would find
+
+    @property
+    def id(self) -> str:
+        return f"{self.size}-{self.protocol}"
+
+    @property
+    def title(self) -> str:
+        return f"Size {self.size}, protocol {self.protocol}"
+
+    @property
+    def named_rows(self) -> list[tuple[str, Row]]:
+        """Each row under its rule's name, which is numbered if the rule has several variants."""
+        names = numbered([row.variant.allocation for row in self.rows])
+        return list(zip(names, self.rows, strict=True))
+
+    @property
+    def contenders(self) -> list[tuple[str, Row]]:
+        """The named rows that are set against the baseline, if there is one."""
+        return self.named_rows[1:] if self.baseline else []
+
+    @property
+    def baseline_name(self) -> str | None:
+        return self.named_rows[0][0] if self.baseline else None
 
     @property
     def baseline(self) -> Variant | None:
@@ -85,6 +124,11 @@ class Comparison:
     def missing(self, row: Row) -> list[int]:
         """The seeds that another rule has, and this one has not started."""
         return sorted(self.seeds - row.variant.by_seed.keys())
+
+    def deltas(self, row: Row) -> list[float]:
+        """Rule minus baseline, for each of the row's seeds."""
+        assert self.baseline
+        return [row.variant.losses[seed] - self.baseline.losses[seed] for seed in row.seeds]
 
     def mismatches(self, row: Row) -> dict[str, list[int]]:
         """The paired seeds whose two runs differ, by the circumstance in which they do."""
@@ -106,11 +150,10 @@ def unequal(runs: list[Run]) -> list[str]:
     return [key for key in CIRCUMSTANCES if any(each[key] != results[0][key] for each in results)]
 
 
-def compare(runs: Iterable[Run], baseline: str) -> list[Comparison]:
+def compare(runs: Iterable[Run], baseline: str, effect: float) -> list[Comparison]:
     """One comparison for each protocol, smallest model first."""
     by_protocol = defaultdict(list)
     for run in runs:
-        _check(run)
         by_protocol[run.identity["protocol"]].append(run)
     groups = sorted(by_protocol.values(), key=lambda group: group[0].identity["parameters"])
     firsts = [group[0].identity for group in groups]
@@ -118,25 +161,30 @@ def compare(runs: Iterable[Run], baseline: str) -> list[Comparison]:
         [first["size"] for first in firsts], [first["protocol_settings"] for first in firsts]
     )
     return [
-        _comparison(first, label, _variants(group), baseline)
+        _comparison(first, label, _variants(group), baseline, effect)
         for first, label, group in zip(firsts, labels, groups, strict=True)
     ]
 
 
-def _comparison(first: Identity, label: str, variants: list[Variant], baseline: str) -> Comparison:
-    wanted = baseline.replace("-", "_")  # the paper spells rules with hyphens
-    candidates = [
-        variant
-        for variant in variants
-        if wanted in (variant.allocation.replace("-", "_"), variant.id.replace("-", "_"))
-    ]
-    comparison = Comparison(first["size"], first["protocol"], label, candidates, [])
+def answers_to(identity: Identity, name: str) -> bool:
+    """Whether `name` is the run's rule, or its variant as RULE-FP, with hyphens or underscores."""
+    rule, variant = identity["allocation"], identity["variant"]
+    names = (rule, f"{rule}-{variant}", f"{slug(rule)}-{variant}")
+    return name.replace("-", "_") in (each.replace("-", "_") for each in names)
+
+
+def _comparison(
+    first: Identity, label: str, variants: list[Variant], baseline: str, effect: float
+) -> Comparison:
+    candidates = [each for each in variants if answers_to(each.runs[0].identity, baseline)]
+    comparison = Comparison(first["size"], first["protocol"], label, candidates, [], effect)
     for variant in sorted(variants, key=lambda variant: variant is not comparison.baseline):
         comparison.rows.append(_row(variant, comparison.baseline))
-    tests = [(row, row.paired.p_value) for row in comparison.rows if row.paired]
-    tested = [(row, p_value) for row, p_value in tests if p_value is not None]
-    for (row, _), corrected in zip(tested, holm([p for _, p in tested]), strict=True):
+    tested: list[Any] = [row for row in comparison.rows if row.paired and row.paired.delta_sd]
+    for row, corrected in zip(tested, holm([row.paired.p_value for row in tested]), strict=True):
         row.p_holm = corrected
+        row.seeds_needed = seeds_needed(effect, row.paired.delta_sd)
+        row.seeds_needed_holm = seeds_needed(effect, row.paired.delta_sd, ALPHA / len(tested))
     return comparison
 
 
@@ -164,27 +212,3 @@ def _variants(runs: list[Run]) -> list[Variant]:
     return [
         Variant(*key, label, each) for key, label, each in zip(keys, labels, members, strict=True)
     ]
-
-
-_TYPES = {
-    str: ("allocation", "variant", "size", "protocol"),
-    int: ("seed", "replicate", "parameters"),
-    dict: ("rule", "protocol_settings"),
-    list: ("widths",),
-}
-
-
-def _check(run: Run) -> None:
-    """A value of the wrong kind would pair the wrong runs, or turn every figure into NaN."""
-    values: dict[str, Any] = dict(run.identity)
-    wrong = [key for kind, keys in _TYPES.items() for key in keys if type(values[key]) is not kind]
-    if run.result and run.status not in ("finished", "diverged"):
-        wrong.append("status")
-    loss: Any = values.get("val_loss")
-    if run.status == "finished" and not (type(loss) in (int, float) and math.isfinite(loss)):
-        wrong.append("val_loss")
-    require(
-        not wrong,
-        f"{run.folder / (RESULT if run.result else RUN)} is damaged: it has no valid "
-        f"{', '.join(wrong)}. Restore it, or delete it.",
-    )

@@ -1,6 +1,5 @@
 """The diagnostics as tables on the terminal, and as diagnostics.csv."""
 
-import csv
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,9 @@ from rich.console import Console
 from geoalloc.analysis.diagnostics import Diagnosis, correlations, one_per_model, sharing_caution
 from geoalloc.analysis.labels import differences
 from geoalloc.analysis.profile_figure import profile_labels
+from geoalloc.analysis.sheets import write_sheet
 from geoalloc.analysis.terminal import print_notes, print_table
 from geoalloc.config.measure import STATISTICS
-from geoalloc.store import atomic_write
 
 FORMAT = 1
 UNRELIABLE = 0.8  # below this, noise in λ shrinks Pearson's r by more than a tenth
@@ -72,26 +71,27 @@ def print_association(out: Console, diagnoses: Sequence[Diagnosis]) -> None:
 
 
 def write_association(path: Path, diagnoses: Sequence[Diagnosis]) -> None:
+    write_sheet(path, _COLUMNS, _records(diagnoses))
+
+
+def _records(diagnoses: Sequence[Diagnosis]) -> Iterator[dict[str, Any]]:
     pool = one_per_model(diagnoses)
-    with atomic_write(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, _COLUMNS)
-        writer.writeheader()
-        for label, each in zip(diagnosis_labels(diagnoses), diagnoses, strict=True):
-            about = {
-                "scope": "model",
-                "model": label,
-                "in_pool": any(each is member for member in pool),
-                "layers": len(each.rises),
-                "tokens": each.tokens,
-                "lambda_reliability": each.sensitivity["reliability"],
-                "lambda_repeatability": each.sensitivity["repeatability"],
-                "lambda_negative": each.sensitivity["negative"],
-                "additivity_r2": each.additivity["r2"],
-                "additivity_r2_identity": each.additivity["r2_identity"],
-                "format": FORMAT,
-            }
-            writer.writerows(about | row for row in _rows([each]))
-        writer.writerows({"scope": "pooled", "format": FORMAT} | row for row in _rows(pool))
+    for label, each in zip(diagnosis_labels(diagnoses), diagnoses, strict=True):
+        about = {
+            "scope": "model",
+            "model": label,
+            "in_pool": any(each is member for member in pool),
+            "layers": len(each.rises),
+            "tokens": each.tokens,
+            "lambda_reliability": each.sensitivity["reliability"],
+            "lambda_repeatability": each.sensitivity["repeatability"],
+            "lambda_negative": each.sensitivity["negative"],
+            "additivity_r2": each.additivity["r2"],
+            "additivity_r2_identity": each.additivity["r2_identity"],
+            "format": FORMAT,
+        }
+        yield from (about | row for row in _rows([each]))
+    yield from ({"scope": "pooled", "format": FORMAT} | row for row in _rows(pool))
 
 
 def _rows(diagnoses: Sequence[Diagnosis]) -> Iterator[dict[str, Any]]:

@@ -11,7 +11,7 @@ def differences(names: Sequence[str], settings: Sequence[Mapping[str, Any]]) -> 
     for name, own in zip(names, settings, strict=True):
         namesakes = [other for each, other in zip(names, settings, strict=True) if each == name]
         keys = [key for key in own if any(other.get(key) != own[key] for other in namesakes)]
-        labels.append(", ".join(f"{key}={_text(own[key])}" for key in keys))
+        labels.append(", ".join(f"{key}={setting_text(own[key])}" for key in keys))
     return labels
 
 
@@ -23,5 +23,5 @@ def numbered(names: Sequence[str]) -> list[str]:
     ]
 
 
-def _text(value: Any) -> str:
+def setting_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

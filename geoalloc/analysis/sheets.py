@@ -6,9 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from geoalloc.analysis.comparison import Comparison, Row
+from geoalloc.analysis.verdicts import verdict
 from geoalloc.store import atomic_write
 
 FORMAT = 1
@@ -20,6 +19,7 @@ DELTAS = (
     *("normal_low", "normal_high", "t_low", "t_high", "p_value", "p_holm"),
     *("baseline_variant", "seeds", "diverged", "unfinished", "missing", "mismatched"),
     *("protocol_label", "variant_label", "format"),
+    *("p_sign_flip", "effect", "seeds_needed", "seeds_needed_holm", "verdict"),
 )
 RUNS = (
     *_KEYS,
@@ -29,13 +29,16 @@ RUNS = (
 
 
 def write_deltas(path: Path, comparisons: Sequence[Comparison]) -> None:
-    _write(path, DELTAS, (_delta(each, row) for each in comparisons for row in each.rows))
+    write_sheet(path, DELTAS, delta_records(comparisons))
 
 
 def write_runs(path: Path, comparisons: Sequence[Comparison]) -> None:
-    _write(
-        path, RUNS, (run for each in comparisons for row in each.rows for run in _runs(each, row))
-    )
+    records = (run for each in comparisons for row in each.rows for run in _runs(each, row))
+    write_sheet(path, RUNS, (record | {"format": FORMAT} for record in records))
+
+
+def delta_records(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+    return [_delta(each, row) for each in comparisons for row in each.rows]
 
 
 def _keys(comparison: Comparison, row: Row) -> dict[str, Any]:
@@ -53,7 +56,7 @@ def _delta(comparison: Comparison, row: Row) -> dict[str, Any]:
         "n": len(row.seeds),
         "loss": row.loss,
         "loss_sd": row.loss_sd,
-        "perplexity": None if row.loss is None else float(np.exp(row.loss)),
+        "perplexity": row.perplexity,
         "p_holm": row.p_holm,
         "seeds": row.seeds,
         "diverged": row.variant.seeds_that("diverged"),
@@ -62,22 +65,33 @@ def _delta(comparison: Comparison, row: Row) -> dict[str, Any]:
         "mismatched": list(comparison.mismatches(row)),
         "protocol_label": comparison.label,
         "variant_label": row.variant.label,
+        "format": FORMAT,
+        "effect": comparison.effect,
+        "seeds_needed": row.seeds_needed,
+        "seeds_needed_holm": row.seeds_needed_holm,
+        "verdict": verdict(comparison, row),
     }
 
 
 def _runs(comparison: Comparison, row: Row) -> Iterator[dict[str, Any]]:
     for run in row.variant.runs:
-        yield {**(run.result or run.identity), "status": run.status, "folder": run.folder}
+        yield {**(run.result or run.identity), "status": run.status, "folder": str(run.folder)}
     for seed in comparison.missing(row):
         yield {**_keys(comparison, row), "seed": seed, "replicate": 0, "status": "missing"}
 
 
-def _write(path: Path, columns: Sequence[str], records: Iterable[dict[str, Any]]) -> None:
+def write_sheet(path: Path, columns: Sequence[str], records: Iterable[dict[str, Any]]) -> None:
     with atomic_write(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(columns)
-        for record in records:
-            cells = map((record | {"format": FORMAT}).get, columns)
-            writer.writerow(
-                " ".join(map(str, cell)) if isinstance(cell, list) else cell for cell in cells
-            )
+        writer.writerows([_inert(flat(record.get(key))) for key in columns] for record in records)
+
+
+def flat(cell: Any) -> Any:
+    return " ".join(map(str, cell)) if isinstance(cell, list) else cell
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run a name such as `=half` or `-early` as a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

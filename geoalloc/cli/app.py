@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
@@ -49,6 +50,10 @@ class Verb:
     # Stands in for the jobs under dry_run=true.
     preview: Callable[[list[Any]], None] | None = None
     schema: type = Config
+    # With another schema: the config groups that it takes, none of them by default.
+    groups: Sequence[str] = ()
+    # Keys under `only.` that take a list, and that may be given without that prefix.
+    filters: Sequence[str] = ()
 
 
 class _Failed(SystemExit):
@@ -74,7 +79,8 @@ def register(verb: Verb) -> None:
     store = ConfigStore.instance()
     store.store(name="schema", node=verb.schema)
     own_logging = [{"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]
-    base = ["config"] if verb.schema is Config else ["schema", "app"]
+    groups = [{group: None} for group in verb.groups]
+    base = ["config"] if verb.schema is Config else ["schema", "app", *groups]
     own = {"job": {"name": verb.name}, "mode": RunMode.MULTIRUN if verb.all_jobs else None}
     store.store(name=verb.name, node={"defaults": [*base, "_self_", *own_logging], "hydra": own})
     OmegaConf.register_new_resolver("geoalloc_path", os.path.expanduser, replace=True)
@@ -104,13 +110,21 @@ def run(verb: Verb) -> None:
 
 
 def _for_hydra(arguments: list[str], verb: Verb) -> list[str]:
-    rest = [argument for argument in arguments if argument not in (*_HELP, *_MULTIRUN)]
+    rest = [_as_filter(each, verb) for each in arguments if each not in (*_HELP, *_MULTIRUN)]
     if any(flag in arguments for flag in _HELP):
         # Hydra's own help takes seconds, since it copies every config once for each option.
         print(_introduction(verb))
         return ["--cfg", "job", *rest]
     # argparse rejects overrides on both sides of a flag.
     return ["--multirun", *rest] if len(rest) < len(arguments) else rest
+
+
+def _as_filter(argument: str, verb: Verb) -> str:
+    """Hydra would take `size=` for a config group, `a,b` for a sweep and `12e34` for a number."""
+    key, equals, value = argument.removeprefix("only.").partition("=")
+    if not equals or key not in verb.filters:
+        return argument
+    return f"only.{key}={QuotedString(value, Quote.single).with_quotes()}"
 
 
 def _introduction(verb: Verb) -> str:
@@ -180,6 +194,10 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
     require(
         multirun or not experiment,
         f"experiment={experiment} is a sweep of many jobs. Add -m.",
+    )
+    require(
+        experiment != "paper_diagnostics" or verb.name not in ("train", "prepare", "bench"),
+        f"experiment={experiment} trains nothing. It is for diagnose or measure, not {verb.name}.",
     )
     for key, owner in _KEYS_OF_ONE_VERB.items():
         if verb.schema is Config and verb.name != owner:

@@ -1,10 +1,45 @@
 """The settings of `geoalloc.report`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from geoalloc.config.fields import unhashed
+from geoalloc.config.fields import between, one_of, unhashed
 from geoalloc.errors import require
+
+
+@dataclass
+class Filters:
+    """Each is a list with commas. On the command line, `only.` may be left out."""
+
+    size: str | None = unhashed(None)
+    protocol: str | None = unhashed(None)
+    allocation: str | None = unhashed(None)  # the baseline always stays
+    seed: str | None = unhashed(None)
+
+    def __post_init__(self) -> None:
+        for key, values in self.chosen.items():
+            require(all(values), f"{key}= has an empty value. Write {key}=A or {key}=A,B.")
+
+    @property
+    def chosen(self) -> dict[str, list[str]]:
+        return {
+            key: [value.strip(" '\"") for value in text.strip("[]").split(",")]
+            for key, text in asdict(self).items()
+            if text is not None
+        }
+
+
+@dataclass
+class ReportLogger:
+    """What is left unset follows the newest run that was logged to W&B, if any was."""
+
+    kind: str | None = unhashed(None)
+    project: str | None = unhashed(None)
+    entity: str | None = unhashed(None)
+
+    def __post_init__(self) -> None:
+        if self.kind is not None:
+            one_of("logger.kind", self.kind, ("wandb", "csv"))
 
 
 @dataclass
@@ -12,9 +47,18 @@ class ReportConfig:
     root: str = unhashed("outputs")
     out: str | None = unhashed(None)  # by default, report/ under the root
     baseline: str = unhashed("uniform")  # a rule's name, or NAME-FP for one of its variants
+    effect: float = unhashed(0.019)  # nats, for the seeds needed; this is the paper's gain
+    only: Filters = field(default_factory=Filters)
+    logger: ReportLogger = field(default_factory=ReportLogger)
+    dashboard: bool = unhashed(False)  # create or update the project's W&B dashboard
 
     def __post_init__(self) -> None:
         require(self.baseline, "baseline must name a rule, such as uniform.")
+        between("effect", self.effect, 1e-6, 100)
+        require(
+            not (self.dashboard and self.logger.kind == "csv"),
+            "dashboard=true needs W&B, which logger=csv turns off.",
+        )
         # Checked before Hydra makes the folder for its logs.
         require(
             self.root_path.is_dir(),

@@ -63,7 +63,7 @@ def plan_run(config: Config, widths: Widths) -> Plan:
     settings = protocol_settings(config)
     identity = runs.Identity(
         allocation=config.allocation.name,
-        variant=fingerprint({"widths": widths.values}),
+        variant=runs.variant_of(widths.values),
         rule=widths.rule,
         size=config.size.name,
         seed=config.seed,

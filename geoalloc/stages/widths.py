@@ -1,7 +1,6 @@
 """A config's FFN widths, and the settings behind them."""
 
 import functools
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,8 +13,7 @@ from geoalloc.config.fields import hashed_settings
 from geoalloc.config.measure import STATISTICS
 from geoalloc.config.root import Config
 from geoalloc.errors import require
-
-log = logging.getLogger(__name__)
+from geoalloc.logs import warn_once
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ def ensure_widths(config: Config) -> Widths:
 
 def warn_of_ignored(rule: Allocation) -> None:
     for key, value in rule.ignored().items():
-        _warn_once(f"Warning: allocation.{key}={value} has no effect on {rule.name}.")
+        warn_once(f"Warning: allocation.{key}={value} has no effect on {rule.name}.")
 
 
 def describe(config: Config, widths: Widths) -> str:
@@ -111,7 +109,7 @@ def _from_calibration(config: Config, calibration: dict[str, Any]) -> Widths:
 def warn_of_negative(calibration: Mapping[str, Any]) -> None:
     fitted = enumerate(calibration["fit"]["lambda"], start=1)
     if negative := [str(layer) for layer, value in fitted if value < 0]:
-        _warn_once(
+        warn_once(
             f"Warning: calibrated takes {calibration['model']}'s negative λ as 0, in these layers: "
             f"{', '.join(negative)}. More calibrate.sequences make λ less noisy."
         )
@@ -127,7 +125,7 @@ def _widths(
     if settings.get("order", "original") != "original" and values == values_of(
         replace(rule, order="original"), budget
     ):
-        _warn_once(
+        warn_once(
             f"Warning: allocation.order={rule.order} leaves {rule.name}'s widths as they were."
         )
     if rule.kind not in ("uniform", "manual"):
@@ -148,9 +146,3 @@ def _provenance(config: Config, profile: Profile) -> dict[str, Any]:
         "text": profile["text"],
         **{names[key]: value for key, value in profile["settings"].items() if key in names},
     }
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    """One job asks for its widths several times."""
-    log.warning("%s", message)

@@ -13,6 +13,7 @@ import lightning
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from geoalloc import runs
+from geoalloc.analysis.wandb_session import survived
 from geoalloc.config.root import Config
 from geoalloc.config.trainer import DEFAULTS
 from geoalloc.data.corpus import Corpus
@@ -27,7 +28,7 @@ from geoalloc.training.checkpoints import Checkpoints, SafeCheckpointIO
 from geoalloc.training.hardware import Hardware
 from geoalloc.training.module import PairedTraining
 from geoalloc.training.record import Record
-from geoalloc.training.tracking import wandb_logger
+from geoalloc.training.tracking import PairedDelta, wandb_logger
 
 
 def build_module(
@@ -96,7 +97,9 @@ def fit(
     with ExitStack() as stack:
         tracked = config.logger.kind == "wandb" and is_leader()
         logger = tracked and stack.enter_context(wandb_logger(config, identity, folder))
-        every_callback = [record, *callbacks, Checkpoints(checkpoint, record)]
+        partner = runs.uniform_partner(folder, identity)
+        live = [PairedDelta(record, partner)] if tracked and partner != folder else []
+        every_callback = [record, *live, *callbacks, Checkpoints(checkpoint, record)]
         trainer = build_trainer(config, hardware, folder, every_callback, logger)
         trainer.fit(module, batches, ckpt_path=checkpoint if checkpoint.exists() else None)
         if not trainer.is_global_zero:
@@ -108,7 +111,8 @@ def fit(
         if not config.train.keep_optimizer:
             checkpoint.unlink(missing_ok=True)
         if logger:
-            logger.experiment.summary["status"] = result["status"]
+            with survived():
+                logger.experiment.summary["status"] = result["status"]
 
 
 def _outcome(

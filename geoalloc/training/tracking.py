@@ -1,84 +1,97 @@
-"""One W&B run for each job, offline whenever the service cannot be had."""
+"""One W&B run for each job, with its widths and its live difference from the uniform run."""
 
 import logging
-import os
+import math
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import lightning
 from lightning.pytorch.loggers import WandbLogger
 
+from geoalloc import runs
+from geoalloc.analysis.comparison import final_loss
+from geoalloc.analysis.wandb_session import survived, wandb_run
 from geoalloc.config.root import Config
-from geoalloc.runs import Identity, seed_folder_name
+from geoalloc.errors import UserError
 from geoalloc.store import read_json, write_json
+from geoalloc.training.record import Record
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 30
 
-
-def keep_wandb_under(root: Path) -> None:
-    for variable, folder in (("WANDB_CACHE_DIR", "cache"), ("WANDB_DATA_DIR", "staging")):
-        os.environ.setdefault(variable, str(root.resolve() / "wandb" / folder))
+class _Surviving(WandbLogger):
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        with survived():
+            super().log_metrics(metrics, step)
 
 
 @contextmanager
-def wandb_logger(config: Config, identity: Identity, folder: Path) -> Iterator[WandbLogger]:
-    keep_wandb_under(config.root_path)
-    run = _start(config, identity, _run_id(folder))
-    run.define_metric("*", step_metric="trainer/global_step")
-    exit_code = 1
-    try:
-        yield WandbLogger(experiment=run)
-        exit_code = 0
-    finally:
-        run.finish(exit_code=exit_code)
+def wandb_logger(config: Config, identity: runs.Identity, folder: Path) -> Iterator[WandbLogger]:
+    group = f"{identity['size']}-{identity['protocol']}"
+    rule, seed = identity["allocation"], runs.seed_folder_name(config.seed, config.replicate)
+    # A panel groups by one key, and must never average over protocols or variants.
+    series = f"{group}/{rule}-{identity['variant']}"
+    with wandb_run(
+        config.root_path,
+        id=_run_id(folder),
+        project=config.logger.project,
+        entity=config.logger.entity,
+        name=f"{identity['size']}-{rule}-{seed}",
+        group=group,
+        job_type=rule[:64],
+        tags=[tag[:64] for tag in (identity["size"], identity["protocol"], rule, seed)],
+        config={**identity, "series": series, "settings": asdict(config)},
+    ) as run:
+        with survived():
+            run.define_metric("*", step_metric="trainer/global_step")
+            run.define_metric("ffn_width", step_metric="layer")
+            if not (folder / runs.CHECKPOINT).exists():
+                for layer, width in enumerate(identity["widths"], start=1):
+                    run.log({"layer": layer, "ffn_width": width})
+        yield _Surviving(experiment=run)
 
 
 def _run_id(folder: Path) -> str:
     """Kept with the run, so that a resumed job goes on with the same W&B run."""
-    path = folder / "wandb.json"
+    path = folder / runs.WANDB
     if not path.exists():
         write_json(path, {"id": uuid.uuid4().hex[:12]}, format=1)
     return str(read_json(path, format=1)["id"])
 
 
-def _start(config: Config, identity: Identity, run_id: str) -> Any:
-    import wandb
+class PairedDelta(lightning.Callback):
+    """Logs this run's loss minus its partner's, at every check that both have made.
 
-    group = f"{identity['size']}-{identity['protocol']}"
-    rule, seed = identity["allocation"], seed_folder_name(config.seed, config.replicate)
-    options = {
-        "id": run_id,
-        "project": config.logger.project,
-        "entity": config.logger.entity,
-        "dir": str(config.root_path),
-        "name": f"{identity['size']}-{rule}-{seed}",
-        "group": group,
-        "job_type": rule[:64],
-        "tags": [tag[:64] for tag in (identity["size"], identity["protocol"], rule, seed)],
-        "config": {**identity, "settings": asdict(config)},
-        "settings": wandb.Settings(
-            silent=True,
-            console="off",
-            init_timeout=_PATIENCE_SECONDS,
-            finish_timeout=4 * _PATIENCE_SECONDS,
-        ),
-    }
-    mode = os.environ.get("WANDB_MODE", "online")
-    reason = f"WANDB_MODE={mode}"
-    if mode == "online":
+    The partner may be training on another card. A check that it makes later than this run is
+    logged at this run's next one.
+    """
+
+    def __init__(self, record: Record, partner: Path) -> None:
+        self.record = record
+        self.partner = partner
+        self.waiting: list[dict[str, float]] = []
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
+        latest = self.record.rows[-1]
+        if not math.isfinite(latest.get("val_loss", math.nan)):
+            return
+        self.waiting.append(latest)
         try:
-            if wandb.login(prompt=False, verify=False):
-                return wandb.init(**options, resume="allow")
-            reason = "no API key"
-        except Exception as error:  # its failures share no class, and none may stop training
-            wandb.teardown()  # the failed attempt still holds the run's id
-            reason = f"cannot connect: {type(error).__name__}"
-    if mode == "disabled":
-        return wandb.init(**options, mode="disabled")
-    log.info("W&B logs offline (%s). `wandb sync` uploads %s/wandb.", reason, config.root)
-    return wandb.init(**options, mode="offline")
+            self._log_waiting(trainer)
+        except (UserError, OSError) as error:  # a fault in another run must not stop this one
+            log.warning("No paired delta at step %d: %s", latest["step"], error)
+
+    def _log_waiting(self, trainer: lightning.Trainer) -> None:
+        checks = runs.read_checks(self.partner)
+        for row in [row for row in self.waiting if row["tokens"] in checks]:
+            delta = row["val_loss"] - checks[int(row["tokens"])]
+            values = {"tokens": row["tokens"], "paired_delta": delta}
+            if "final_val_loss" in row and (final := final_loss(runs.read_run(self.partner))):
+                values["final_paired_delta"] = row["final_val_loss"] - final
+            for logger in trainer.loggers:
+                logger.log_metrics(values, step=int(row["step"]))
+            self.waiting.remove(row)

@@ -6,8 +6,8 @@ from geoalloc import runs
 from geoalloc.store import fingerprint, write_json
 
 
-def write_run(root, allocation, seed, loss, *, rule=None, settings=None, **fields):
-    """`loss` is a number, "diverged" or "unfinished"."""
+def write_run(root, allocation, seed, loss, *, rule=None, settings=None, checks=None, **fields):
+    """`loss` is a number, "diverged" or "unfinished". `checks` maps steps to their losses."""
     rule, settings = rule or {}, {"train.lr": 0.001, "train.steps": 10} | (settings or {})
     size = fields.get("size", "tiny")
     identity = {
@@ -25,6 +25,9 @@ def write_run(root, allocation, seed, loss, *, rule=None, settings=None, **field
     parent = root / "runs" / f"{size}-{identity['protocol']}" / f"rule-{identity['variant']}"
     folder = parent / runs.seed_folder_name(seed, identity["replicate"])
     write_json(folder / runs.RUN, identity, format=runs.FORMAT)
+    if checks := checks or ({5: loss + 1, 10: loss} if isinstance(loss, float) else None):
+        rows = (f"{step},{10 * step},9.0,{checks.get(step, '')},0.1\n" for step in range(1, 11))
+        (folder / runs.METRICS).write_text("step,tokens,train_loss,val_loss,lr\n" + "".join(rows))
     if loss != "unfinished":
         result = {
             "status": "diverged" if loss == "diverged" else "finished",

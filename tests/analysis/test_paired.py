@@ -3,8 +3,11 @@ from dataclasses import astuple
 
 import numpy as np
 import pytest
+from scipy import stats
+from statsmodels.stats.multitest import multipletests
+from statsmodels.stats.power import TTestPower
 
-from geoalloc.analysis.paired import Paired, holm, paired
+from geoalloc.analysis.paired import Paired, holm, paired, seeds_needed
 
 
 def test_three_seeds_against_the_closed_form():
@@ -14,7 +17,8 @@ def test_three_seeds_against_the_closed_form():
     error = sd / math.sqrt(3)
     t, critical = 0.3 / error, 0.95 * math.sqrt(2 / (1 - 0.95**2))
     bounds = [-0.3 + sign * width * error for width in (1.96, critical) for sign in (-1, 1)]
-    assert astuple(found) == pytest.approx((-0.3, sd, *bounds, 1 - t / math.sqrt(2 + t**2)))
+    p_values = 1 - t / math.sqrt(2 + t**2), 2 / 8
+    assert astuple(found) == pytest.approx((-0.3, sd, *bounds, *p_values))
 
 
 def test_the_t_interval_covers_95_percent_and_the_papers_does_not():
@@ -40,3 +44,39 @@ def test_holm():
     assert holm([0.7, 0.6]) == [1, 1]
     assert holm([0.02, 0.02]) == [0.04, 0.04]
     assert holm([]) == []
+    many = np.random.default_rng(0).uniform(0, 0.2, 11)
+    assert holm(many) == pytest.approx(multipletests(many, method="holm")[1])
+
+
+@pytest.mark.parametrize("n", [2, 3, 6, 11])
+def test_sign_flips_are_scipys_exact_ones_ties_included(n):
+    rng = np.random.default_rng(n)
+    for _ in range(5):
+        # Whole hundredths tie exactly for SciPy, and only up to rounding as losses.
+        hundredths = np.append(rng.integers(-3, 5, n - 1), 5)
+        baseline = rng.normal(3.4, 0.1, n)
+        exact = stats.permutation_test((hundredths,), np.sum, permutation_type="samples").pvalue
+        assert paired(baseline + hundredths / 100, baseline).p_sign_flip == pytest.approx(exact)
+
+
+def test_sign_flips_at_their_extremes():
+    def p(differences):
+        return paired(np.add(differences, 3.0), [3.0] * len(differences)).p_sign_flip
+
+    assert [p(np.arange(1, n + 1)) for n in (5, 6, 32)] == [2 / 32, 2 / 64, 2 / 2**32]
+    assert p([0.1, -0.1, 0.2, -0.2]) == 1
+    signs = [1] * 26 + [-1] * 14  # sampled, where the exact answer is the binomial's
+    assert p(signs) == pytest.approx(stats.binomtest(26, 40).pvalue, abs=0.015)
+
+
+@pytest.mark.parametrize("alpha", [0.05, 0.05 / 11])
+@pytest.mark.parametrize("sd", [0.01, 0.022, 0.04, 0.5])
+def test_seeds_needed_is_the_least_with_80_percent_power_in_statsmodels(sd, alpha):
+    n = seeds_needed(0.019, sd, alpha)
+    assert TTestPower().power(0.019 / sd, n - 1, alpha) < 0.8
+    assert TTestPower().power(0.019 / sd, n, alpha) >= 0.8
+
+
+def test_seeds_needed_at_its_extremes():
+    assert [seeds_needed(0.019, sd) for sd in (1e-12, 1e-6, 1e-3)] == [2, 2, 2]
+    assert seeds_needed(1e-6, 10) == pytest.approx(7.8489e14, rel=1e-4)

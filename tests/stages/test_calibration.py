@@ -50,7 +50,7 @@ def copied(finished, tmp_path):
 
 @pytest.fixture
 def warnings(caplog, monkeypatch):
-    widths_stage._warn_once.cache_clear()
+    widths_stage.warn_once.cache_clear()
     monkeypatch.setattr(logging.getLogger("geoalloc"), "propagate", True)
     return caplog
 

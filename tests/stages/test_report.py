@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from geoalloc.config.report import ReportConfig
+from geoalloc.config.report import Filters, ReportConfig
 from geoalloc.errors import UserError
 from geoalloc.stages.report import write_report
 from tests.allocation.profiles import noisy_profile, stored
@@ -22,8 +22,10 @@ def root(tmp_path):
 
 
 @pytest.fixture
-def report(tmp_path, capsys):
+def report(tmp_path, capsys, monkeypatch):
     """The printed text on one line, and the rows of deltas.csv."""
+    # Rendering would take a second a test. test_report_files.py and the commands below do it.
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
 
     def run(**settings):
         write_report(ReportConfig(root=str(tmp_path), **settings))
@@ -50,6 +52,62 @@ def test_every_column(root, report):
     assert linear["p_holm"] == linear["p_value"]
     assert cells(uniform, "allocation n delta p_value") == ["uniform", "3", "", ""]
     assert "cosine 3 3.8333 0.9713 -0.3000 -0.9572 to +0.3572 0.3770" in text
+    assert "cosine 46.22 0.2646 -0.5994 to -0.0006 0.1885 0.2500 1,524 (1,846)" in text
+    assert cells(cosine, "p_sign_flip effect verdict") == ["0.25", "0.019", "not resolved"]
+    assert cells(report(effect=0.3)[1][1], "seeds_needed seeds_needed_holm") == ["9", "11"]
+
+
+def test_the_verdict_is_holms_and_not_the_intervals(root, report):
+    write_seeds(root, "good", [2.1, 4.11, 3.19])
+    write_seeds(root, "bad", [4.1, 6.11, 5.19])
+    write_seeds(root, "lucky", [2.8, 4.7, 3.7])  # p = 0.02 alone
+    write_seeds(root, "other", [3.2, 5.0, 4.3])
+    write_seeds(root, "same", [3.0, 5.2, 4.2])
+    text, rows = report()
+    found = {row["allocation"]: row for row in rows}
+    assert float(found["lucky"]["t_high"]) < 0
+    assert {name: row["verdict"] for name, row in found.items()} == {
+        **{"uniform": "", "good": "better", "bad": "worse"},
+        **dict.fromkeys(["lucky", "other", "same"], "not resolved"),
+    }
+    assert "good is better than uniform, by 1.0000 nats (95% interval -1.0248 to -0.9752" in text
+    assert "bad is worse than uniform, by 1.0000 nats" in text
+    assert "lucky against uniform is not resolved" in text
+    assert "uniform is worse than good" in report(baseline="good")[0]
+    assert "lucky is better than uniform" in report(only=Filters(allocation="lucky"))[0]
+
+
+@pytest.mark.parametrize(
+    ("who", "where"),
+    [("good", {"seed": 3}), ("good", {"seed": 0, "replicate": 1}), ("uniform", {"seed": 3})],
+)
+def test_a_diverged_run_qualifies_the_verdict(who, where, root, report):
+    write_seeds(root, "good", [2.1, 4.11, 3.19])
+    write_run(root, who, loss="diverged", **where)
+    text, (_, good) = report()
+    assert good["verdict"] == "better where neither diverged"
+    assert "good is better than uniform where neither diverged, by 1.0000" in text
+    assert f"{who} diverged in 1 of its 4 runs." in text
+
+
+def test_filters_keep_the_baseline_and_are_stated(root, report):
+    write_seeds(root, "cosine", [3.0, 4.9, 3.6])
+    write_seeds(root, "linear", [3.2, 5.0, 4.3])
+    write_seeds(root, "cosine", [2.0], size="small", parameters=2000)
+    text, rows = report(only=Filters(size="tiny", allocation="cosine", seed="[0, 2]"))
+    assert [cells(row, "allocation seeds missing") for row in rows] == [
+        ["uniform", "0 2", ""],
+        ["cosine", "0 2", ""],
+    ]
+    assert float(rows[1]["delta"]) == pytest.approx(-0.35)
+    assert "Only runs with size=tiny allocation=cosine seed=0,2 are reported" in text
+    assert len(report(only=Filters(protocol=rows[0]["protocol"]))[1]) == 3
+    with pytest.raises(UserError, match=r"has allocation=cosin\. Choose from: cosine, linear"):
+        report(only=Filters(allocation="linear,cosin"))
+    with pytest.raises(UserError, match=r"has seed=1\. Choose from: 0"):
+        report(only=Filters(size="small", seed="1"))
+    with pytest.raises(UserError, match="seed= has an empty value"):
+        Filters(seed="0,")
 
 
 def test_gaps_are_listed_and_only_whole_pairs_count(root, report):
@@ -206,16 +264,20 @@ def test_profiles_without_runs(tmp_path, report):
     for seed in range(2):
         stored(tmp_path / f"profiles/model-{seed}/profile.json", noisy_profile(seed))
     assert report() == ("There are no runs yet, only profiles.", [])
-    assert (tmp_path / "report/profiles.png").stat().st_size > 10_000
+    assert (tmp_path / "report/profiles.png").exists()
 
 
 def test_no_file_outlives_its_sources(root, report):
     def files():
-        return {path.name for path in (root / "report").iterdir()} - {"deltas.csv", "runs.csv"}
+        always = ("deltas.", "runs.", "report.", "widths.")
+        names = (path.name for path in (root / "report").iterdir())
+        return {name for name in names if not name.startswith(always)}
 
     stored(root / "profiles/model/profile.json", noisy_profile(0))
     (root / "report").mkdir()
     for name in ("diagnostics.png", "diagnostics.pdf", "diagnostics.csv", "diagnostics.md"):
+        (root / "report" / name).write_text("older")
+    for name in ("forest.png", "forest.pdf", "delta_curves.png"):
         (root / "report" / name).write_text("older")
     report()
     assert files() == {"profiles.png", "profiles.pdf", "diagnostics.md"}
@@ -227,8 +289,18 @@ def test_no_file_outlives_its_sources(root, report):
 def test_the_command_at_80_columns(root):
     write_seeds(root, "[bold]a_rule_with_a_long_name_of_its_own", [13.0, 4.0, "diverged"])
     out = root / "elsewhere"
-    text = geoalloc("report", f"root={root}", f"out={out}", env={"COLUMNS": "80"}).stdout
-    row = read_sheet(out / "deltas.csv")[1]
+    write_seeds(root, "uniform", UNIFORM, size="other")
+    # Hydra alone would read these as a config group and a sweep, and the protocol as a number.
+    filters = (
+        "size=tiny,other",
+        "seed=0,1",
+        "only.allocation='[bold]a_rule_with_a_long_name_of_its_own'",
+    )
+    write_seeds(root, "left_out", UNIFORM)
+    text = geoalloc("report", f"root={root}", f"out={out}", *filters, env={"COLUMNS": "80"}).stdout
+    assert "left_out" not in text
+    assert "12e3456789" in geoalloc("report", "protocol=12e3456789", "--cfg", "job").stdout
+    (row,) = (row for row in read_sheet(out / "deltas.csv") if row["delta"])
     assert f"{float(row['t_low']):+.4f} to {float(row['t_high']):+.4f}" in text
     assert "[bold]a_rule" in text
     assert "…" not in text

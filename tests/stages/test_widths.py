@@ -33,7 +33,7 @@ def sizes():
 
 @pytest.fixture
 def warnings(caplog, monkeypatch):
-    stage._warn_once.cache_clear()
+    stage.warn_once.cache_clear()
     monkeypatch.setattr(logging.getLogger("geoalloc"), "propagate", True)
     return caplog
 

@@ -1,14 +1,26 @@
-"""Real W&B runs, offline or against a closed local port. None reaches the hosted service."""
+"""Real W&B runs: offline, against a closed local port, or against a local fake of the service."""
 
 import json
+import shutil
 import socket
-import subprocess
-import sys
 
+import psutil
 import pytest
 import wandb
 
+from geoalloc.analysis.dashboard import save_dashboard, sections
+from geoalloc.config.report import ReportConfig, ReportLogger
+from geoalloc.errors import UserError
+from geoalloc.stages.report import write_report
+from geoalloc.training.record import Record
+from tests.allocation.profiles import noisy_profile, stored
+from tests.analysis.sweeps import read_sheet, write_seeds
+from tests.toy_runs import wait_until
 from tests.training.test_checkpoints import stop_at
+from tests.wandb_runs import read_back, service
+
+KEY = "0123456789" * 4
+COSINE = ("logger=wandb", "allocation=cosine", "train.val_every=2")
 
 
 @pytest.fixture(autouse=True)
@@ -24,44 +36,185 @@ def fresh_wandb(monkeypatch, tmp_path):
         wandb.teardown()
 
 
-def read_back(path):
-    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", path]
-    records = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
-    run = next(record["run"] for record in records if record["type"] == "run")
-    history = [record["history"]["item"] for record in records if record["type"] == "history"]
-    return run, history
+@pytest.fixture
+def online(monkeypatch):
+    with service() as server:
+        monkeypatch.delenv("WANDB_MODE")
+        monkeypatch.setenv("WANDB_API_KEY", KEY)
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        yield server
+        wandb.teardown()
+
+
+def checks(run):
+    return {row["tokens"]: row["val_loss"] for row in run.metrics() if row["val_loss"]}
 
 
 def test_each_job_is_one_run_that_holds_the_csvs_numbers(toy, monkeypatch, caplog):
     monkeypatch.delenv("WANDB_MODE")
     trained = [toy.train("logger=wandb", f"allocation={rule}") for rule in ("uniform", "cosine")]
     assert caplog.text.count("W&B logs offline (no API key)") == 2
-    logged = {
-        run["display_name"]: (run, history)
-        for run, history in map(read_back, toy.root.glob("wandb/offline-run-*/*.wandb"))
-    }
+    logged = read_back(toy.root)
     assert sorted(logged) == ["tiny-cosine-seed0", "tiny-uniform-seed0"]
     for expected in trained:
-        run, history = logged[f"tiny-{expected.identity['allocation']}-seed0"]
-        assert run["run_group"] == expected.folder.parts[-3]
-        assert run["config"]["update"]["widths"] == expected.identity["widths"]
-        for row, written in zip(history, expected.metrics(), strict=True):
+        rule, widths = expected.identity["allocation"], expected.identity["widths"]
+        own = logged[f"tiny-{rule}-seed0"]
+        assert own.run["run_group"] == expected.folder.parts[-3]
+        assert own.run["tags"] == ["tiny", expected.identity["protocol"], rule, "seed0"]
+        assert own.config["series"] == "/".join(expected.folder.parts[-3:-1])
+        assert own.config["widths"] == widths
+        assert own.points("layer", "ffn_width") == list(enumerate(widths, start=1))
+        steps = [row for row in own.history if "step" in row]
+        for row, written in zip(steps, expected.metrics(), strict=True):
             assert {key: row.get(key) for key in written} == written
 
+    uniform, cosine = map(checks, trained)
+    live = logged["tiny-cosine-seed0"]
+    assert live.points("tokens", "paired_delta") == [
+        (at, cosine[at] - uniform[at]) for at in cosine
+    ]
+    final = trained[1].result["val_loss"] - trained[0].result["val_loss"]
+    assert live.points("trainer/global_step", "final_paired_delta") == [(10, final)]
+    assert not logged["tiny-uniform-seed0"].points("tokens", "paired_delta")
 
-def test_a_resumed_job_keeps_its_run_id(toy):
-    stop_at(toy, 4, "logger=wandb")
-    toy.train("logger=wandb")
-    assert len({path.name for path in toy.root.glob("wandb/offline-run-*/*.wandb")}) == 1
+
+def test_only_the_same_seed_and_protocol_make_a_partner(toy):
+    toy.train("seed=1")
+    toy.train("train.lr=1e-3")
+    toy.train(*COSINE)
+    assert not read_back(toy.root)["tiny-cosine-seed0"].points("tokens", "paired_delta")
+
+
+def test_a_partner_that_is_late_or_damaged_costs_no_check(toy, monkeypatch, caplog):
+    uniform = toy.train("train.val_every=4")
+    metrics = uniform.folder / "metrics.csv"
+    whole = metrics.read_text()
+    states = {2: "".join(whole.splitlines(keepends=True)[:2]), 6: "damaged\n", 8: whole}
+
+    def as_if_on_another_card(record, trainer, *_):
+        if trainer.global_step + 1 in states:
+            metrics.write_text(states[trainer.global_step + 1])
+        start(record)
+
+    start = Record.on_train_batch_start
+    monkeypatch.setattr(Record, "on_train_batch_start", as_if_on_another_card)
+    cosine = checks(toy.train(*COSINE))
+    assert "No paired delta at step 6" in caplog.text
+    found = read_back(toy.root)["tiny-cosine-seed0"].points("tokens", "paired_delta")
+    assert found == [(at, cosine[at] - loss) for at, loss in checks(uniform).items()]
+    assert len(found) == 3
+
+
+def test_a_resumed_online_job_asks_for_the_same_run(toy, online, caplog):
+    place = ("logger=wandb", "logger.project=tapers", "logger.entity=lab")
+    stop_at(toy, 4, *place)
+    toy.train(*place)
+    assert "offline" not in caplog.text
+    opened = [given for name, given in online.calls if name == "UpsertBucket" and given["name"]]
+    asked = [given["name"] for name, given in online.calls if name == "RunResumeStatus"]
+    assert asked == [asked[0]] * 2
+    assert {(each["entity"], each["project"], each["name"]) for each in opened} == {
+        ("lab", "tapers", asked[0])
+    }
 
 
 def test_a_dead_network_leaves_training_alone_and_the_key_unwritten(toy, monkeypatch, caplog):
-    key = "0123456789" * 4
     monkeypatch.delenv("WANDB_MODE")
-    monkeypatch.setenv("WANDB_API_KEY", key)
-    monkeypatch.setattr("geoalloc.training.tracking._PATIENCE_SECONDS", 1)
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    monkeypatch.setattr("geoalloc.analysis.wandb_session._PATIENCE_SECONDS", 1)
     assert toy.train("logger=wandb").status == "finished"
     assert "W&B logs offline (cannot connect" in caplog.text
-    (offline,) = toy.root.glob("wandb/offline-run-*/*.wandb")
-    assert len(read_back(offline)[1]) == 10
-    assert not any(key.encode() in p.read_bytes() for p in toy.root.rglob("*") if p.is_file())
+    (offline,) = read_back(toy.root).values()
+    assert len(offline.points("step", "train_loss")) == 10
+    assert not any(KEY.encode() in p.read_bytes() for p in toy.root.rglob("*") if p.is_file())
+
+
+def test_training_outlives_wandbs_own_process(toy):
+    with toy.started("logger=wandb", "train.steps=200") as process:
+        wait_until(lambda: any(toy.root.glob("runs/*/*/*/metrics.csv")), process)
+        for child in psutil.Process(process.pid).children(recursive=True):
+            if child.name() == "wandb-core":
+                child.kill()
+        assert process.wait(120) == 0, process.log.read_text()
+    assert "W&B failed" in process.log.read_text()
+    assert toy.run("train.steps=200").status == "finished"
+
+
+def test_the_report_logs_a_summary_and_every_panels_key_is_logged(toy, monkeypatch):
+    uniform, cosine = (
+        toy.train("logger=wandb", "logger.project=tapers", f"allocation={rule}")
+        for rule in ("uniform", "cosine")
+    )
+    stored(toy.root / "profiles/model/profile.json", noisy_profile(0))
+    write_report(ReportConfig(root=str(toy.root)))
+    logged = read_back(toy.root)
+    (summary,) = (run for name, run in logged.items() if name.startswith("report-"))
+    assert summary.run["project"] == "tapers"
+    key = "delta/" + "/".join(cosine.folder.parts[-3:-1])
+    assert summary.points("tokens", key) == logged["tiny-cosine-seed0"].points(
+        "tokens", "paired_delta"
+    )
+    (files,) = toy.root.glob(f"wandb/offline-run-*-{summary.run['run_id']}/files")
+    media = summary.history[-1]
+    table = json.loads((files / media["deltas.path"]).read_text())
+    row = dict(zip(table["columns"], table["data"][1], strict=True))
+    assert row["delta"] == cosine.result["val_loss"] - uniform.result["val_loss"]
+    assert (files / media["forest.path"]).read_bytes() == (
+        toy.root / "report/forest.png"
+    ).read_bytes()
+
+    # The layout that the command itself would save. Only the saving is replaced.
+    layouts = []
+    monkeypatch.setattr("wandb.Run.offline", False)
+    monkeypatch.setattr("wandb.Run.url", "")
+    monkeypatch.setattr(
+        "geoalloc.analysis.dashboard.save_dashboard", lambda *given: layouts.append(given[2])
+    )
+    write_report(ReportConfig(root=str(toy.root), dashboard=True))
+    (layout,) = layouts
+    names = ["Paired deltas", "Loss by rule", "Widths", "Work profiles", "Throughput"]
+    assert [section.name for section in layout] == names
+    for panel in (panel for section in layout for panel in section.panels):
+        assert any(shows(panel, run) for run in logged.values()), panel
+
+
+def shows(panel, run):
+    """Whether the run holds all that the panel reads. wandb-workspaces accepts any name."""
+    keys = {key for row in run.history for key in row}
+    if getattr(panel, "groupby", None) and panel.groupby.name not in run.config:
+        return False
+    match type(panel).__name__:
+        case "LinePlot":
+            return all(run.points(panel.x, y) for y in panel.y)
+        case "BarPlot":
+            return keys.issuperset(panel.metrics)
+        case "MediaBrowser":
+            return keys.issuperset(f"{key}.path" for key in panel.media_keys)
+        case "WeavePanelSummaryTable":
+            return f"{panel.table_name}.path" in keys
+
+
+def test_a_report_uses_wandb_only_if_its_runs_did_or_it_is_told_to(tmp_path):
+    write_seeds(tmp_path, "uniform", [3.0])
+    write_report(ReportConfig(root=str(tmp_path)))
+    assert not (tmp_path / "wandb").exists()
+    shutil.rmtree(tmp_path / "report")
+    config = ReportConfig(str(tmp_path), logger=ReportLogger(project="other"), dashboard=True)
+    with pytest.raises(UserError, match="not the dashboard: it needs W&B online"):
+        write_report(config)
+    assert read_sheet(tmp_path / "report/deltas.csv")
+    assert [each.run["project"] for each in read_back(tmp_path).values()] == ["other"]
+
+
+def test_the_dashboard_is_created_updated_and_made_again_once_deleted(online, tmp_path):
+    def save(*figures):
+        return save_dashboard("lab", "tapers", sections({}, figures), tmp_path / "dashboard.json")
+
+    first = save()
+    assert save("profiles") == first
+    (view,) = online.views.values()
+    assert '"Work profiles"' in view["spec"]
+    assert '"groupBy":"series.value"' in view["spec"]
+    online.views.clear()
+    assert save() != first
+    assert len(online.views) == 1

@@ -1,0 +1,87 @@
+"""The paper's Figure 3: each rule's paired difference, with its sizes side by side."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from geoalloc.analysis.caveats import marked
+from geoalloc.analysis.comparison import Comparison, Row
+from geoalloc.analysis.figures import plain_text, short_titles
+from geoalloc.analysis.profile_figure import curve_style
+
+_LINE_INCHES = 0.27
+_MOST_INCHES = 400  # matplotlib draws at most 65,536 pixels
+
+_KEY = {
+    "mean": {"marker": "D", "markersize": 5, "linestyle": "none", "markerfacecolor": "white"},
+    "95% t interval": {"linewidth": 1.2},
+    "the paper's 1.96 interval": {"linewidth": 4},
+    "one seed": {"marker": "o", "markersize": 3, "linestyle": "none", "alpha": 0.55},
+}
+
+_Line = tuple[float, int, str, Row]  # its height, the number of its comparison, and its row
+
+
+@plain_text
+def forest(comparisons: Sequence[Comparison]) -> Figure:
+    lines = _lines(comparisons)
+    bottom = lines[-1][0] + 0.9
+    figure = Figure(figsize=(6.5, min(_LINE_INCHES * (bottom + 0.7), _MOST_INCHES)))
+    axes = figure.add_axes((0, 0, 1, 1), ylim=(bottom, -0.7), yticks=[])
+    axes.axvline(0, color="0.3", linewidth=0.8)
+    axes.grid(axis="x", color="0.92")
+    axes.set_axisbelow(True)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+
+    titles = short_titles(comparisons)
+    margin = {"transform": axes.get_yaxis_transform(), "va": "center"}
+    for height, number, name, row in lines:
+        axes.text(-0.01, height, marked(comparisons[number], name, row), ha="right", **margin)
+        seeds = f"n = {len(row.seeds)}" if row.paired else "no pairs"
+        title, colour = titles[comparisons[number].id], curve_style(number)["color"]
+        axes.text(1.01, height, f"{title}, {seeds}", color=colour, size="small", **margin)
+    for number, comparison in enumerate(comparisons):
+        own = [(height, row) for height, each, _, row in lines if each == number and row.paired]
+        _draw(axes, comparison, own, curve_style(number)["color"])
+
+    baselines = dict.fromkeys(each.baseline.allocation for each in comparisons if each.baseline)
+    axes.set_xlabel(
+        f"final validation loss minus {' or '.join(baselines)}'s (nats); left is better"
+    )
+    handles = [Line2D([], [], color="0.3", **style) for style in _KEY.values()]
+    place = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": len(_KEY)}
+    axes.legend(handles, list(_KEY), frameon=False, fontsize="small", **place)
+    return figure
+
+
+def _lines(comparisons: Sequence[Comparison]) -> list[_Line]:
+    """Rule by rule from the top, with a gap between rules."""
+    by_rule = defaultdict(list)
+    for number, comparison in enumerate(comparisons):
+        for name, row in comparison.contenders:
+            by_rule[row.variant.allocation].append((number, name, row))
+    lines: list[_Line] = []
+    for gaps, rule in enumerate(sorted(by_rule)):
+        for member in by_rule[rule]:
+            lines.append((len(lines) + 0.5 * gaps, *member))
+    return lines
+
+
+def _draw(axes: Axes, comparison: Comparison, rows: list[tuple[float, Row]], colour: str) -> None:
+    means = [(height, row.paired) for height, row in rows if row.paired]
+    spread = [(height, each) for height, each in means if each.delta_sd]
+    t = [[(each.t_low, height), (each.t_high, height)] for height, each in spread]
+    normal = [[(each.normal_low, height), (each.normal_high, height)] for height, each in spread]
+    for key, bars in (("95% t interval", t), ("the paper's 1.96 interval", normal)):
+        axes.add_collection(LineCollection(bars, color=colour, **_KEY[key]))
+    points = {
+        "mean": [(each.delta, height) for height, each in means],
+        # Below the bars, which would hide them.
+        "one seed": [(x, height + 0.33) for height, row in rows for x in comparison.deltas(row)],
+    }
+    for key, places in points.items():
+        axes.plot([x for x, _ in places], [y for _, y in places], color=colour, **_KEY[key])
