@@ -1,0 +1,51 @@
+"""Each notebook runs whole in a real kernel, with only its parameters replaced."""
+
+import ast
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.analysis.sweeps import write_seeds
+from tests.references import SMALL, save_reference
+
+NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
+
+
+def execute(name, folder, **parameters):
+    """The outputs that the notebook shows, as mappings from MIME types."""
+    notebook = nbformat.read(NOTEBOOKS / name, as_version=4)
+    (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    cell.source += "".join(f"\n{key} = {value!r}" for key, value in parameters.items())
+    NotebookClient(notebook, resources={"metadata": {"path": folder}}).execute()
+    outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
+    return [output.data for output in outputs if "data" in output]
+
+
+def test_the_tour(tmp_path):
+    # A small random GPT-2 stands in for the real one, which would add a minute.
+    save_reference(tmp_path / "model", "gpt2")
+    shown = execute("tour.ipynb", tmp_path, MODEL=str(tmp_path / "model"), SAMPLE=SMALL)
+    assert sum("image/png" in output for output in shown) == 4
+    assert any("dimension_only" in output.get("text/html", "") for output in shown)
+
+
+def test_the_sweep(tmp_path):
+    write_seeds(tmp_path, "uniform", [3.1, 5.1, 4.2])
+    write_seeds(tmp_path, "cosine", [2.1, 4.11, 3.19, "diverged"])
+    shown = execute("sweep.ipynb", tmp_path, ROOT=str(tmp_path))
+    assert sum("image/png" in output for output in shown) == 4
+    statuses, deltas = (output["text/html"] for output in shown if "text/html" in output)
+    assert "diverged" in statuses
+    assert "better where neither diverged" in deltas
+
+
+@pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.name)
+def test_a_notebook_holds_no_logic_and_no_stale_output(path):
+    logic = (ast.FunctionDef, ast.Lambda, ast.ClassDef, ast.For, ast.While, ast.If)
+    for cell in nbformat.read(path, as_version=4).cells:
+        if cell.cell_type == "code":
+            tree = ast.parse(cell.source.replace("%matplotlib inline", ""))
+            assert not any(isinstance(node, logic) for node in ast.walk(tree))
+            assert not cell.outputs
