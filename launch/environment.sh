@@ -8,7 +8,9 @@ wanted="$PWD $(cat pyproject.toml constraints.txt | cksum)"
 stamp=".venv/installed${EXTRAS:+-$EXTRAS}"
 if [ ! -f "$stamp" ] || [ "$(cat "$stamp")" != "$wanted" ]; then
   echo "Installing geoalloc into .venv, which takes a few minutes." >&2
-  pip install --quiet --constraint constraints.txt --editable ".${EXTRAS:+[$EXTRAS]}"
+  pip install --quiet --no-compile --constraint constraints.txt --editable ".${EXTRAS:+[$EXTRAS]}"
+  # pip would compile on one core, tests and all. Some packages ship files that are not valid Python.
+  python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
   echo "$wanted" > "$stamp"
 fi
 
@@ -22,7 +24,7 @@ root_in() {
 }
 
 is_dry_run() {
-  case " $* " in *" dry_run=true "*) return 0 ;; *) return 1 ;; esac
+  case " $* " in *" dry_run=true "* | *" --help "*) return 0 ;; *) return 1 ;; esac
 }
 
 # Runs a sweep of the verb $1 and reports on it, even if some of its jobs failed.

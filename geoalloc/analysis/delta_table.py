@@ -12,21 +12,21 @@ from geoalloc.analysis.verdicts import sentence
 
 # The paper's Table 1, and then what it leaves out.
 PAPER = ("rule", "n", "loss ± sd", "perplexity", "Δ", "1.96 interval")
-TESTS = ("paired sd", "95% t interval", "p t", "p flip", "p Holm", "seeds needed")
+TESTS = ("paired sd", "95% t interval", "p(t)", "p(flip)", "p Holm", "seeds needed")
 HEADINGS = (*PAPER, *TESTS)
 
 # Two tables, to fit 80 columns.
 _PRINTED = (
     ("rule", "n", "loss", "sd", "Δ", "95% t interval", "p Holm"),
-    ("rule", "ppl", "paired sd", "1.96 interval", "p t", "p flip", "seeds"),
+    ("rule", "ppl", "paired sd", "1.96 interval", "p(t)", "p(flip)", "seeds"),
 )
 
 
 def legend(effect: float) -> str:
     return (
         "Loss is in nats, over n paired seeds. Δ is the rule minus the baseline, so below 0 is "
-        "better. The 1.96 interval is the paper's, and too narrow for few seeds. p t is the "
-        "paired t test, p flip the sign-flip test, and p Holm is p t corrected for the rules in "
+        "better. The 1.96 interval is the paper's, and too narrow for few seeds. p(t) is the "
+        "paired t test, p(flip) the sign-flip test, and p Holm is p(t) corrected for the rules in "
         f"its table. Seeds needed are those that find {effect:g} nats with 80% power, in one test "
         "(and after that correction)."
     )
@@ -58,8 +58,8 @@ def _cells(comparison: Comparison, name: str, row: Row) -> dict[str, str]:
         "paired sd": _number(paired.get("delta_sd")),
         "1.96 interval": _interval(paired.get("normal_low"), paired.get("normal_high")),
         "95% t interval": _interval(paired.get("t_low"), paired.get("t_high")),
-        "p t": _p(paired.get("p_value")),
-        "p flip": _p(paired.get("p_sign_flip")),
+        "p(t)": _p(paired.get("p_value")),
+        "p(flip)": _p(paired.get("p_sign_flip")),
         "p Holm": _p(row.p_holm),
         **dict.fromkeys(("seeds needed", "seeds"), needed),
     }

@@ -2,25 +2,32 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from geoalloc.analysis.caveats import marked
+from geoalloc.analysis.caveats import DIVERGED, MISMATCHED, marked
 from geoalloc.analysis.comparison import Comparison, Row
 from geoalloc.analysis.figures import plain_text, short_titles
 from geoalloc.analysis.profile_figure import curve_style
+from geoalloc.analysis.verdicts import verdict
 
 _LINE_INCHES = 0.27
 _MOST_INCHES = 400  # matplotlib draws at most 65,536 pixels
 
-_KEY = {
+_KEY: dict[str, dict[str, Any]] = {
     "mean": {"marker": "D", "markersize": 5, "linestyle": "none", "markerfacecolor": "white"},
     "95% t interval": {"linewidth": 1.2},
     "the paper's 1.96 interval": {"linewidth": 4},
     "one seed": {"marker": "o", "markersize": 3, "linestyle": "none", "alpha": 0.55},
+}
+
+_MARKS = {
+    DIVERGED: "diverged seeds are left out",
+    MISMATCHED: "some pairs differ in code, hardware or precision",
 }
 
 _Line = tuple[float, int, str, Row]  # its height, the number of its comparison, and its row
@@ -38,24 +45,30 @@ def forest(comparisons: Sequence[Comparison]) -> Figure:
     axes.spines[["top", "right", "left"]].set_visible(False)
 
     titles = short_titles(comparisons)
-    margin = {"transform": axes.get_yaxis_transform(), "va": "center"}
+    margin: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "center"}
     for height, number, name, row in lines:
         axes.text(-0.01, height, marked(comparisons[number], name, row), ha="right", **margin)
-        seeds = f"n = {len(row.seeds)}" if row.paired else "no pairs"
+        # An interval can miss 0 and still not survive the correction, so the verdict stands by it.
+        found = f"n = {len(row.seeds)}: {verdict(comparisons[number], row)}"
+        seeds = found if row.paired else "no pairs"
         title, colour = titles[comparisons[number].id], curve_style(number)["color"]
         axes.text(1.01, height, f"{title}, {seeds}", color=colour, size="small", **margin)
     for number, comparison in enumerate(comparisons):
         own = [(height, row) for height, each, _, row in lines if each == number and row.paired]
         _draw(axes, comparison, own, curve_style(number)["color"])
 
-    baselines = dict.fromkeys(each.baseline.allocation for each in comparisons if each.baseline)
-    axes.set_xlabel(
-        f"final validation loss minus {' or '.join(baselines)}'s (nats); left is better"
-    )
+    axes.set_xlabel(_axis_label(comparisons))
     handles = [Line2D([], [], color="0.3", **style) for style in _KEY.values()]
-    place = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": len(_KEY)}
+    place: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": len(_KEY)}
     axes.legend(handles, list(_KEY), frameon=False, fontsize="small", **place)
     return figure
+
+
+def _axis_label(comparisons: Sequence[Comparison]) -> str:
+    baselines = dict.fromkeys(each.baseline.allocation for each in comparisons if each.baseline)
+    used = "".join(marked(each, "", row) for each in comparisons for _, row in each.contenders)
+    label = f"final validation loss minus {' or '.join(baselines)}'s (nats); left is better"
+    return "\n".join([label, *(f"{mark} {note}" for mark, note in _MARKS.items() if mark in used)])
 
 
 def _lines(comparisons: Sequence[Comparison]) -> list[_Line]:
@@ -73,7 +86,7 @@ def _lines(comparisons: Sequence[Comparison]) -> list[_Line]:
 
 def _draw(axes: Axes, comparison: Comparison, rows: list[tuple[float, Row]], colour: str) -> None:
     means = [(height, row.paired) for height, row in rows if row.paired]
-    spread = [(height, each) for height, each in means if each.delta_sd]
+    spread: list[tuple[float, Any]] = [(height, each) for height, each in means if each.delta_sd]
     t = [[(each.t_low, height), (each.t_high, height)] for height, each in spread]
     normal = [[(each.normal_low, height), (each.normal_high, height)] for height, each in spread]
     for key, bars in (("95% t interval", t), ("the paper's 1.96 interval", normal)):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from geoalloc.analysis.caveats import caveats
 from geoalloc.analysis.comparison import Comparison
-from geoalloc.analysis.delta_table import HEADINGS, table_cells
+from geoalloc.analysis.delta_table import HEADINGS, PAPER, TESTS, table_cells
 from geoalloc.analysis.verdicts import sentence
 
 # An underscore inside a word is plain text already, as is a dash that starts no list.
@@ -29,7 +29,7 @@ def markdown(comparisons: Sequence[Comparison], baseline: str, footer: Sequence[
 
 
 def latex(comparisons: Sequence[Comparison], baseline: str, footer: Sequence[str]) -> str:
-    lines = [r"% Needs \usepackage{booktabs,graphicx}."]
+    lines = [r"% Needs \usepackage{booktabs}."]
     for comparison in comparisons:
         lines += _latex_lines(comparison, [*footer, *caveats(comparison, baseline)])
     return "\n".join(lines) + "\n"
@@ -50,14 +50,15 @@ def _markdown_blocks(comparison: Comparison, baseline: str) -> Iterator[str]:
 def _latex_lines(comparison: Comparison, notes: Sequence[str]) -> Iterator[str]:
     caption = ": ".join(filter(None, (comparison.title, comparison.label)))
     yield rf"\begin{{table*}}\centering\caption{{{_latex_text(caption)}.}}"
-    yield rf"\resizebox{{\linewidth}}{{!}}{{\begin{{tabular}}{{l{'r' * (len(HEADINGS) - 1)}}}"
-    yield r"\toprule"
-    yield " & ".join(map(_latex_text, HEADINGS)) + r" \\ \midrule"
-    for name, *figures in table_cells(comparison, HEADINGS):
-        signed = (re.sub(r"-(?=\d)", "$-$", _latex_text(figure)) for figure in figures)
-        yield " & ".join([_latex_text(name), *signed]) + r" \\"
-    yield r"\bottomrule\end{tabular}}"
-    yield rf"\par\smallskip\raggedright\footnotesize {_latex_text(' '.join(notes))}"
+    yield r"\footnotesize\setlength{\tabcolsep}{4pt}"
+    for headings in (PAPER, ("rule", *TESTS)):  # side by side, they would not fit a page
+        yield rf"\par\medskip\begin{{tabular}}{{l{'r' * (len(headings) - 1)}}}\toprule"
+        yield " & ".join(map(_latex_text, headings)) + r" \\ \midrule"
+        for name, *figures in table_cells(comparison, headings):
+            signed = (re.sub(r"-(?=\d)", "$-$", _latex_text(figure)) for figure in figures)
+            yield " & ".join([_latex_text(name), *signed]) + r" \\"
+        yield r"\bottomrule\end{tabular}"
+    yield rf"\par\smallskip\raggedright {_latex_text(' '.join(notes))}"
     yield r"\end{table*}"
 
 

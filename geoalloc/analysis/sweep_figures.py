@@ -87,5 +87,5 @@ def _stack(legend_lines: Sequence[int]) -> tuple[Figure, list[Axes]]:
 def _label(axes: Axes, title: str, names: list[str]) -> None:
     axes.set_title(title, fontsize="medium", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
-    place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
     axes.legend(list(axes.lines), names, frameon=False, fontsize="small", **place)

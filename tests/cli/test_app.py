@@ -34,6 +34,7 @@ HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "ma
         ("trainer.devices=[0,0]", "distinct GPUs"),
         ("seed=1,2", "Add -m"),
         ("experiment=paper_440m", "Add -m"),
+        ("-m experiment=paper_diagnostics", "is for diagnose or measure"),
         ("data=files", "needs data.path="),
         ("data.path=a[1].txt", "quote"),
     ],
@@ -52,21 +53,6 @@ def test_every_shipped_config_composes():
     assert len(options) > 20
     for path in options:
         make_config(f"{path.parent.name}={path.stem}", needs.get(path.stem, "seed=0"))
-
-
-@pytest.mark.parametrize(
-    ("experiment", "jobs", "rules"),
-    [("paper_440m", 25, 5), ("paper_screen", 36, 12), ("controls", 35, 7), ("lr_sweep", 10, 1)],
-)
-def test_an_experiment_takes_a_size_and_runs_seed_by_seed(toy, experiment, jobs, rules):
-    arguments = toy.arguments(f"experiment={experiment}", "dry_run=true")
-    *lines, total = geoalloc("train", "-m", *arguments).stdout.splitlines()
-    assert total == f"{jobs} new"
-    sizes, names, seeds = zip(*(line.split()[1:4] for line in lines), strict=True)
-    assert set(sizes) == {"size=tiny"}
-    assert len(set(names)) == rules
-    assert set(names[::rules]) == {"allocation=uniform"}
-    assert list(seeds) == sorted(seeds)
 
 
 @pytest.mark.parametrize("verb", VERBS)

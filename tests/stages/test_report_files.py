@@ -118,7 +118,7 @@ def test_names_stay_text_in_latex(written):
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_the_latex_compiles(written):
-    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}"
+    preamble = r"\documentclass{article}\usepackage{booktabs}"
     (written / "paper.tex").write_text(preamble + r"\begin{document}\input{deltas}\end{document}")
     command = ["pdflatex", "-interaction=nonstopmode", "paper.tex"]
     process = subprocess.run(command, cwd=written, capture_output=True, text=True)
@@ -133,9 +133,15 @@ def test_the_forest_puts_a_rules_sizes_together_with_each_seed_on_its_row(tmp_pa
         write_seeds(tmp_path, "linear", ["diverged"], **shape)
     (axes,) = forest(comparisons(tmp_path)).axes
     assert [(text.get_position()[1], text.get_text()) for text in axes.texts] == [
-        *[(0, "cosine"), (0, "tiny, n = 3"), (1, "cosine"), (1, "small, n = 3")],
+        *[
+            (0, "cosine"),
+            (0, "tiny, n = 3: not resolved"),
+            (1, "cosine"),
+            (1, "small, n = 3: worse"),
+        ],
         *[(2.5, "linear †"), (2.5, "tiny, no pairs"), (3.5, "linear †"), (3.5, "small, no pairs")],
     ]
+    assert "† diverged seeds are left out" in axes.get_xlabel()
     *_, mean, seeds = axes.lines
     assert mean.get_xydata() == pytest.approx(np.array([[0.7, 1]]))
     assert seeds.get_xdata() == pytest.approx([0.9, 0.8, 0.4])

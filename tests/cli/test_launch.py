@@ -1,0 +1,82 @@
+"""The scripts in launch/, from a copy whose .venv installs nothing and leads to this one."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.allocation.profiles import noisy_profile, stored
+from tests.analysis.sweeps import read_sheet
+from tests.commands import geoalloc
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def launch(tmp_path):
+    copy = tmp_path / "checkout"
+    shutil.copytree(CHECKOUT / "launch", copy / "launch")
+    for name in ("pyproject.toml", "constraints.txt"):
+        shutil.copy(CHECKOUT / name, copy)
+    programs = copy / ".venv/bin"
+    programs.mkdir(parents=True)
+    (programs / "activate").write_text(f"PATH='{programs}':'{Path(sys.executable).parent}':$PATH")
+    for name in ("pip", "python"):
+        (programs / name).symlink_to(shutil.which("true"))
+
+    def run(script, *arguments):
+        command = [copy / "launch" / script, *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=600)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("experiment", "jobs", "rules"),
+    [
+        ("paper_440m", 25, 5),
+        ("paper_screen", 36, 12),
+        ("controls", 35, 7),
+        ("study", 48, 8),
+        ("lr_sweep", 10, 1),
+    ],
+)
+def test_an_experiment_takes_a_size_and_runs_seed_by_seed(toy, launch, experiment, jobs, rules):
+    arguments = toy.arguments("dry_run=true")
+    Path(f"{toy.root}-text").mkdir()  # the study's own text, which the toy's replaces
+    if experiment == "lr_sweep":
+        process = geoalloc("train", "-m", "experiment=lr_sweep", *arguments)
+    else:
+        process = launch(f"{experiment}.sh", *arguments)
+    assert process.returncode == 0, process.stderr
+    *lines, total = process.stdout.splitlines()
+    assert total == f"{jobs} new"
+    sizes, names, seeds = zip(*(line.split()[1:4] for line in lines), strict=True)
+    assert set(sizes) == {"size=tiny"}
+    assert len(set(names)) == rules
+    assert set(names[::rules]) == {"allocation=uniform"}
+    assert list(seeds) == sorted(seeds)
+
+
+def test_a_script_ends_in_its_reports_even_if_a_job_fails(toy, launch, tmp_path):
+    stored(tmp_path / "profile.json", noisy_profile(0))
+    reference = f"reference.source={tmp_path / 'profile.json'}"
+    uniform, measured = toy.train(), toy.train(reference, "allocation=topo_hyper")
+    jobs = ("seed=0", "allocation=uniform,topo_hyper,manual")  # manual has no widths
+    process = launch("controls.sh", *toy.arguments(reference, *jobs))
+    assert process.returncode == 1
+    delta = measured.result["val_loss"] - uniform.result["val_loss"]
+    assert delta
+    for folder, expected in (("report", delta), ("report-topo_hyper", -delta)):
+        assert float(read_sheet(toy.root / folder / "deltas.csv")[1]["delta"]) == expected
+
+
+def test_the_diagnostics_try_all_seven_models(toy, launch, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(toy.root / "empty"))
+    process = launch("paper_diagnostics.sh", *toy.arguments())
+    assert process.returncode == 1
+    assert "Sweep of 7 jobs: 7 failed" in process.stderr
+    assert all(family in process.stderr for family in ("gemma-2-9b", "Llama-3.1-8B", "Mistral-7B"))
