@@ -34,7 +34,7 @@ def test_the_tour(tmp_path):
 def test_the_sweep(tmp_path):
     write_seeds(tmp_path, "uniform", [3.1, 5.1, 4.2])
     write_seeds(tmp_path, "cosine", [2.1, 4.11, 3.19, "diverged"])
-    shown = execute("sweep.ipynb", tmp_path, ROOT=str(tmp_path))
+    shown = execute("sweep.ipynb", tmp_path, ROOT=str(tmp_path), RIVAL="cosine")
     assert sum("image/png" in output for output in shown) == 4
     statuses, deltas = (output["text/html"] for output in shown if "text/html" in output)
     assert "diverged" in statuses

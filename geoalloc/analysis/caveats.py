@@ -4,20 +4,24 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from geoalloc.analysis.comparison import Comparison, Row, final_loss, unequal
+from geoalloc.analysis.comparison import Comparison, Row, unequal
 from geoalloc.analysis.paired import EXACT_SEEDS
+from geoalloc.analysis.variants import final_loss
 
 DIVERGED, MISMATCHED = "†", "*"
 
 
-def marked(comparison: Comparison, name: str, row: Row) -> str:
-    """`name`, with the marks that the notes explain."""
-    diverged = DIVERGED if row.variant.seeds_that("diverged") else ""
-    return f"{name} {diverged}{MISMATCHED if comparison.mismatches(row) else ''}".strip()
+def marks(comparison: Comparison, row: Row) -> str:
+    diverged = DIVERGED if row.variant.diverged else ""
+    return diverged + (MISMATCHED if comparison.mismatches(row) else "")
+
+
+def marked(comparison: Comparison, row: Row) -> str:
+    return f"{row.name} {marks(comparison, row)}".strip()
 
 
 def caveats(comparison: Comparison, baseline: str) -> list[str]:
-    named = comparison.named_rows
+    named = [(row.name, row) for row in comparison.rows]
     return [
         *_variants(named),
         *_baseline(comparison, baseline),
@@ -74,7 +78,7 @@ def _no_interval(comparison: Comparison, named: list[tuple[str, Row]]) -> Iterat
 
 
 def _gaps(comparison: Comparison, name: str, row: Row) -> Iterator[str]:
-    if seeds := row.variant.seeds_that("diverged"):
+    if seeds := sorted({run.identity["seed"] for run in row.variant.diverged}):
         yield f"{DIVERGED} {name} diverged in {_seeds(seeds)}, which its figures leave out."
     for key, seeds in comparison.mismatches(row).items():
         yield f"{MISMATCHED} {name} and the baseline differ in {key} in {_seeds(seeds)}."

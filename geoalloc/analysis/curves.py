@@ -14,7 +14,6 @@ from geoalloc.runs import read_checks
 
 @dataclass(frozen=True)
 class Curve:
-    name: str
     row: Row
     tokens: list[int]
     deltas: np.ndarray  # (seeds, checks)
@@ -32,17 +31,17 @@ class Curve:
 def delta_curves(comparison: Comparison) -> tuple[list[Curve], list[str]]:
     """A curve for each paired row, and a note for each row that cannot have one."""
     curves, notes, checks_of = [], [], cache(read_checks)
-    for name, row in comparison.contenders:
+    for row in comparison.contenders:
         if row.paired:
             try:
-                curves.append(_curve(comparison, name, row, checks_of))
+                curves.append(_curve(comparison, row, checks_of))
             except UserError as error:  # the verdict does not rest on the curves
-                notes.append(f"{name} has no curve. {error}")
+                notes.append(f"{row.name} has no curve. {error}")
     return curves, notes
 
 
 def _curve(
-    comparison: Comparison, name: str, row: Row, checks_of: Callable[[Path], dict[int, float]]
+    comparison: Comparison, row: Row, checks_of: Callable[[Path], dict[int, float]]
 ) -> Curve:
     """Only at the checks that every run made, so that each point is over the same seeds."""
     assert comparison.baseline
@@ -54,4 +53,4 @@ def _curve(
     if not tokens:
         raise UserError("Its runs and the baseline's have no check in common in metrics.csv.")
     losses = np.array([[[run[at] for at in tokens] for run in side] for side in (own, other)])
-    return Curve(name, row, tokens, losses[0] - losses[1])
+    return Curve(row, tokens, losses[0] - losses[1])

@@ -26,14 +26,14 @@ def legend(effect: float) -> str:
     return (
         "Loss is in nats, over n paired seeds. Δ is the rule minus the baseline, so below 0 is "
         "better. The 1.96 interval is the paper's, and too narrow for few seeds. p(t) is the "
-        "paired t test, p(flip) the sign-flip test, and p Holm is p(t) corrected for the rules in "
+        "paired t test, p(flip) the sign-flip test, and p Holm is p(t) corrected for the tests in "
         f"its table. Seeds needed are those that find {effect:g} nats with 80% power, in one test "
         "(and after that correction)."
     )
 
 
 def table_cells(comparison: Comparison, headings: tuple[str, ...]) -> list[list[str]]:
-    rows = (_cells(comparison, name, row) for name, row in comparison.named_rows)
+    rows = (_cells(comparison, row) for row in comparison.rows)
     return [[cells[heading] for heading in headings] for cells in rows]
 
 
@@ -43,13 +43,13 @@ def print_comparison(out: Console, comparison: Comparison, baseline: str) -> Non
     for headings in _PRINTED:
         print_table(out, headings, table_cells(comparison, headings), text="rule")
         out.print()
-    sentences = [sentence(comparison, *named) for named in comparison.contenders]
+    sentences = [sentence(comparison, row) for row in comparison.contenders]
     for notes in filter(None, (sentences, caveats(comparison, baseline))):
         print_notes(out, notes)
         out.print()
 
 
-def _cells(comparison: Comparison, name: str, row: Row) -> dict[str, str]:
+def _cells(comparison: Comparison, row: Row) -> dict[str, str]:
     """A dash is a figure that the runs cannot give."""
     paired: dict[str, Any] = asdict(row.paired) if row.paired else {}
     needed = f"{row.seeds_needed:,} ({row.seeds_needed_holm:,})" if row.seeds_needed else "-"
@@ -67,7 +67,7 @@ def _cells(comparison: Comparison, name: str, row: Row) -> dict[str, str]:
         against = dict.fromkeys(against, "") | {"95% t interval": "baseline"}
     loss, sd = _number(row.loss), _number(row.loss_sd)
     return against | {
-        "rule": marked(comparison, name, row),
+        "rule": marked(comparison, row),
         "n": str(len(row.seeds)),
         "loss": loss,
         "sd": sd,

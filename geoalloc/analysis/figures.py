@@ -6,7 +6,8 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from geoalloc.analysis.comparison import Comparison
+from geoalloc.analysis.caveats import marked
+from geoalloc.analysis.comparison import Comparison, Row
 from geoalloc.store import atomic_write
 
 # Decorates a function that draws names which users chose: a $ in them starts no formula.
@@ -23,6 +24,12 @@ def short_titles(comparisons: Sequence[Comparison]) -> dict[str, str]:
         detail = each.label if 0 < len(each.label) <= _LONGEST_LABEL else each.protocol
         titles[each.id] = each.size if is_alone else f"{each.size} ({detail})"
     return titles
+
+
+def short_name(comparison: Comparison, row: Row) -> str:
+    """The marked name, and what its number stands for, if that is short."""
+    label = row.variant.label
+    return marked(comparison, row) + (f" ({label})" if 0 < len(label) <= _LONGEST_LABEL else "")
 
 
 def save_figure(figure: Figure, stem: Path) -> Path:

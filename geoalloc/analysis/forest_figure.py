@@ -1,5 +1,6 @@
 """The paper's Figure 3: each rule's paired difference, with its sizes side by side."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,9 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from geoalloc.analysis.caveats import DIVERGED, MISMATCHED, marked
+from geoalloc.analysis.caveats import DIVERGED, MISMATCHED, marks
 from geoalloc.analysis.comparison import Comparison, Row
-from geoalloc.analysis.figures import plain_text, short_titles
+from geoalloc.analysis.figures import plain_text, short_name, short_titles
 from geoalloc.analysis.profile_figure import curve_style
 from geoalloc.analysis.verdicts import verdict
 
@@ -26,11 +27,11 @@ _KEY: dict[str, dict[str, Any]] = {
 }
 
 _MARKS = {
-    DIVERGED: "diverged seeds are left out",
+    DIVERGED: "diverged runs are left out",
     MISMATCHED: "some pairs differ in code, hardware or precision",
 }
 
-_Line = tuple[float, int, str, Row]  # its height, the number of its comparison, and its row
+_Line = tuple[float, int, Row]  # its height, the number of its comparison, and its row
 
 
 @plain_text
@@ -46,15 +47,15 @@ def forest(comparisons: Sequence[Comparison]) -> Figure:
 
     titles = short_titles(comparisons)
     margin: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "center"}
-    for height, number, name, row in lines:
-        axes.text(-0.01, height, marked(comparisons[number], name, row), ha="right", **margin)
+    for height, number, row in lines:
+        axes.text(-0.01, height, short_name(comparisons[number], row), ha="right", **margin)
         # An interval can miss 0 and still not survive the correction, so the verdict stands by it.
         found = f"n = {len(row.seeds)}: {verdict(comparisons[number], row)}"
         seeds = found if row.paired else "no pairs"
         title, colour = titles[comparisons[number].id], curve_style(number)["color"]
         axes.text(1.01, height, f"{title}, {seeds}", color=colour, size="small", **margin)
     for number, comparison in enumerate(comparisons):
-        own = [(height, row) for height, each, _, row in lines if each == number and row.paired]
+        own = [(height, row) for height, each, row in lines if each == number and row.paired]
         _draw(axes, comparison, own, curve_style(number)["color"])
 
     axes.set_xlabel(_axis_label(comparisons))
@@ -65,18 +66,21 @@ def forest(comparisons: Sequence[Comparison]) -> Figure:
 
 
 def _axis_label(comparisons: Sequence[Comparison]) -> str:
-    baselines = dict.fromkeys(each.baseline.allocation for each in comparisons if each.baseline)
-    used = "".join(marked(each, "", row) for each in comparisons for _, row in each.contenders)
-    label = f"final validation loss minus {' or '.join(baselines)}'s (nats); left is better"
-    return "\n".join([label, *(f"{mark} {note}" for mark, note in _MARKS.items() if mark in used)])
+    baselines = dict.fromkeys(each.baseline.name for each in comparisons if each.baseline)
+    used = "".join(marks(each, row) for each in comparisons for row in each.contenders)
+    lines = [f"final validation loss minus {' or '.join(baselines)}'s (nats); left is better"]
+    lines += [f"{mark} {note}" for mark, note in _MARKS.items() if mark in used]
+    if filters := comparisons[0].filters:
+        lines += textwrap.wrap(f"Only runs with {filters}", 90)
+    return "\n".join(lines)
 
 
 def _lines(comparisons: Sequence[Comparison]) -> list[_Line]:
     """Rule by rule from the top, with a gap between rules."""
     by_rule = defaultdict(list)
     for number, comparison in enumerate(comparisons):
-        for name, row in comparison.contenders:
-            by_rule[row.variant.allocation].append((number, name, row))
+        for row in comparison.contenders:
+            by_rule[row.name].append((number, row))
     lines: list[_Line] = []
     for gaps, rule in enumerate(sorted(by_rule)):
         for member in by_rule[rule]:

@@ -42,7 +42,7 @@ def _markdown_blocks(comparison: Comparison, baseline: str) -> Iterator[str]:
     cells = ([*map(_markdown_text, row)] for row in table_cells(comparison, HEADINGS))
     alignment = ["---"] + ["---:"] * (len(HEADINGS) - 1)
     yield "\n".join(f"| {' | '.join(row)} |" for row in (HEADINGS, alignment, *cells))
-    sentences = [sentence(comparison, *named) for named in comparison.contenders]
+    sentences = [sentence(comparison, row) for row in comparison.contenders]
     if notes := sentences + caveats(comparison, baseline):
         yield "\n".join(f"- {_markdown_text(note)}" for note in notes)
 

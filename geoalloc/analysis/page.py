@@ -62,7 +62,7 @@ def page(
 
 
 def _section(comparison: Comparison, baseline: str) -> dict[str, Any]:
-    settings = {name: _rule_settings(row) for name, row in comparison.named_rows}
+    settings = {row.name: _rule_settings(row) for row in comparison.rows}
     measured = [each for lists in settings.values() for each in lists if "reference" in each]
     shared = {
         key: value
@@ -75,19 +75,21 @@ def _section(comparison: Comparison, baseline: str) -> dict[str, Any]:
         "label": comparison.label,
         "parameters": f"{first['parameters']:,}",
         "verdicts": [
-            (_tone(comparison, row), sentence(comparison, name, row))
-            for name, row in comparison.contenders
+            (_tone(comparison, row), sentence(comparison, row)) for row in comparison.contenders
         ],
         "cells": table_cells(comparison, HEADINGS),
         "notes": caveats(comparison, baseline),
         "shared": _pairs(shared),
         "rules": [
             (
-                name,
+                row.name,
                 " ".join(map(str, row.variant.runs[0].identity["widths"])),
-                [_pairs(each, shared if "reference" in each else {}) for each in settings[name]],
+                [
+                    _pairs(each, shared if "reference" in each else {})
+                    for each in settings[row.name]
+                ],
             )
-            for name, row in comparison.named_rows
+            for row in comparison.rows
         ],
         "protocol": _pairs(first["protocol_settings"]),
     }

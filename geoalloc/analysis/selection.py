@@ -17,10 +17,14 @@ _MATCHES: dict[str, Callable[[Any, str], bool]] = {
 }
 
 
-def select(runs: list[Run], filters: Filters, baseline: str) -> list[Run]:
-    """Every value must match some run, so that a mistyped one drops nothing in silence."""
-    for run in runs:
+def select(found: list[Run], filters: Filters, baseline: str) -> tuple[list[Run], list[Run]]:
+    """The runs to report, and the rest.
+
+    Every value must match some run, so that a mistyped one drops nothing in silence.
+    """
+    for run in found:
         _check(run)
+    runs = found
     for key, values in filters.chosen.items():
         matches = _MATCHES[key]
         identities: list[Any] = [run.identity for run in runs]
@@ -32,7 +36,8 @@ def select(runs: list[Run], filters: Filters, baseline: str) -> list[Run]:
             )
         kept = [*values, baseline] if key == "allocation" else values
         runs = [run for run in runs if any(matches(run.identity, value) for value in kept)]
-    return runs
+    folders = {run.folder for run in runs}
+    return runs, [run for run in found if run.folder not in folders]
 
 
 _TYPES = {

@@ -19,7 +19,7 @@ DELTAS = (
     *("normal_low", "normal_high", "t_low", "t_high", "p_value", "p_holm"),
     *("baseline_variant", "seeds", "diverged", "unfinished", "missing", "mismatched"),
     *("protocol_label", "variant_label", "format"),
-    *("p_sign_flip", "effect", "seeds_needed", "seeds_needed_holm", "verdict"),
+    *("p_sign_flip", "effect", "seeds_needed", "seeds_needed_holm", "verdict", "filters"),
 )
 RUNS = (
     *_KEYS,
@@ -66,6 +66,7 @@ def _delta(comparison: Comparison, row: Row) -> dict[str, Any]:
         "protocol_label": comparison.label,
         "variant_label": row.variant.label,
         "format": FORMAT,
+        "filters": comparison.filters,
         "effect": comparison.effect,
         "seeds_needed": row.seeds_needed,
         "seeds_needed_holm": row.seeds_needed_holm,

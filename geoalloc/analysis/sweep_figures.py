@@ -8,10 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from geoalloc.analysis.caveats import marked
 from geoalloc.analysis.comparison import Comparison
 from geoalloc.analysis.curves import Curve
-from geoalloc.analysis.figures import plain_text, short_titles
+from geoalloc.analysis.figures import plain_text, short_name, short_titles
 from geoalloc.analysis.profile_figure import curve_style
 
 MOST_PANELS = 12  # each takes a fifth of a second, and nobody reads more
@@ -29,14 +28,14 @@ def widths_by_depth(comparisons: Sequence[Comparison]) -> Figure:
     titles, styles = short_titles(comparisons), _styles(comparisons)
     figure, panels = _stack([len(group[0].rows) for group in groups.values()])
     for axes, (first, *others) in zip(panels, groups.values(), strict=False):
-        for name, row in first.named_rows:
+        for row in first.rows:
             widths = row.variant.runs[0].identity["widths"]
-            style = _BASELINE if row.variant is first.baseline else styles[name]
+            style = _BASELINE if row.variant is first.baseline else styles[row.name]
             axes.plot(np.arange(len(widths)) + 1, widths, **style)
         axes.set(xlabel="layer", ylabel="FFN width", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         shared = f", and {len(others)} more of its protocols" if others else ""
-        _label(axes, titles[first.id] + shared, [name for name, _ in first.named_rows])
+        _label(axes, titles[first.id] + shared, [short_name(first, row) for row in first.rows])
     return figure
 
 
@@ -49,15 +48,15 @@ def deltas_over_training(
     figure, panels = _stack([len(curves[each.id]) for each in shown])
     for axes, comparison in zip(panels, shown, strict=False):
         for curve in curves[comparison.id]:
-            style = styles[curve.name]
+            style = styles[curve.row.name]
             axes.plot(curve.tokens, curve.mean, **style)
             if (error := curve.standard_error) is not None:
                 band = (curve.tokens, curve.mean - error, curve.mean + error)
                 axes.fill_between(*band, color=style["color"], alpha=0.12, linewidth=0)
-        names = [marked(comparison, each.name, each.row) for each in curves[comparison.id]]
+        names = [short_name(comparison, each.row) for each in curves[comparison.id]]
         _label(axes, f"{titles[comparison.id]}: mean over seeds, ± 1 standard error", names)
         axes.axhline(0, **_BASELINE)
-        axes.set(xlabel="tokens", ylabel=f"loss minus {comparison.baseline_name}'s (nats)")
+        axes.set(xlabel="tokens", ylabel=f"loss minus {comparison.rows[0].name}'s (nats)")
         axes.set_xlim(left=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     return figure
@@ -65,8 +64,8 @@ def deltas_over_training(
 
 def _styles(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
     """A name looks the same in every panel of both figures."""
-    named = (each.contenders if each.baseline else each.named_rows for each in comparisons)
-    names = sorted({name for rows in named for name, _ in rows})
+    named = (each.contenders if each.baseline else each.rows for each in comparisons)
+    names = sorted({row.name for rows in named for row in rows})
     return {name: curve_style(number) | {"linewidth": 1.4} for number, name in enumerate(names)}
 
 

@@ -15,17 +15,17 @@ def verdict(comparison: Comparison, row: Row) -> str | None:
     if not row.paired or row.p_holm is None or row.p_holm >= ALPHA:
         return NOT_RESOLVED
     direction = BETTER if row.paired.delta < 0 else WORSE
-    if row.variant.has_diverged or comparison.baseline.has_diverged:
+    if row.variant.diverged or comparison.baseline.diverged:
         return f"{direction} where neither diverged"
     return direction
 
 
-def sentence(comparison: Comparison, name: str, row: Row) -> str:
-    return " ".join([_finding(comparison, name, row), *_reservations(comparison, name, row)])
+def sentence(comparison: Comparison, row: Row) -> str:
+    return " ".join([_finding(comparison, row), *_reservations(comparison, row)])
 
 
-def _finding(comparison: Comparison, name: str, row: Row) -> str:
-    baseline, paired = comparison.baseline_name, row.paired
+def _finding(comparison: Comparison, row: Row) -> str:
+    name, baseline, paired = row.name, comparison.rows[0].name, row.paired
     undecided = f"{name} against {baseline} is not resolved"
     if not paired:
         return f"{undecided}: no seed has finished for both."
@@ -54,12 +54,18 @@ def _power(comparison: Comparison, row: Row) -> str:
     return f"At this spread, these seeds would usually resolve {effect}."
 
 
-def _reservations(comparison: Comparison, name: str, row: Row) -> Iterator[str]:
+def _reservations(comparison: Comparison, row: Row) -> Iterator[str]:
     assert comparison.baseline
-    for who, variant in ((name, row.variant), (comparison.baseline_name, comparison.baseline)):
-        if variant.has_diverged:
-            diverged = sum(run.status == "diverged" for run in variant.runs)
-            yield f"{who} diverged in {diverged} of its {len(variant.runs)} runs."
+    for variant in (row.variant, comparison.baseline):
+        if variant.diverged:
+            runs = len(variant.runs + variant.unreported)
+            yield f"{variant.name} diverged in {len(variant.diverged)} of its {runs} runs."
+    tested = sum(each.p_holm is not None for each in comparison.contenders)
+    if verdict(comparison, row) != NOT_RESOLVED and tested < len(comparison.contenders):
+        yield (
+            f"The correction covers only {tested} of {len(comparison.contenders)} rules, since the "
+            "others have no test yet."
+        )
     if mismatches := comparison.mismatches(row):
         yield f"Some pairs differ in {' and '.join(mismatches)}."
     if any(

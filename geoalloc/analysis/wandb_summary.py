@@ -10,23 +10,29 @@ import wandb
 from geoalloc.analysis.comparison import Comparison
 from geoalloc.analysis.curves import Curve
 from geoalloc.analysis.sheets import DELTAS, delta_records, flat
-from geoalloc.runs import Identity
 from geoalloc.store import slug
 
 TABLE = "deltas"
 
 
-def curve_keys(curves: Mapping[str, Sequence[Curve]]) -> dict[str, list[str]]:
+def curve_keys(
+    comparisons: Sequence[Comparison], curves: Mapping[str, Sequence[Curve]]
+) -> dict[str, list[str]]:
     """The metric of each curve, by its comparison's id."""
     return {
-        group: [_key(each.row.variant.runs[0].identity) for each in members]
-        for group, members in curves.items()
-        if members
+        each.id: [_key(each, curve) for curve in curves[each.id]]
+        for each in comparisons
+        if curves[each.id]
     }
 
 
-def _key(run: Identity) -> str:
-    return f"delta/{slug(run['size'])}-{run['protocol']}/{slug(run['allocation'])}-{run['variant']}"
+def _key(comparison: Comparison, curve: Curve) -> str:
+    """It names the baseline, since one panel shows the runs of all reports."""
+    rule, baseline = (
+        f"{slug(row.variant.allocation)}-{row.variant.fingerprint}"
+        for row in (curve.row, comparison.rows[0])
+    )
+    return f"delta/{slug(comparison.size)}-{comparison.protocol}/{rule}_minus_{baseline}"
 
 
 def log_summary(
@@ -36,7 +42,7 @@ def log_summary(
     figures: Mapping[str, Path],
 ) -> None:
     by_tokens: dict[int, dict[str, float]] = defaultdict(dict)
-    for group, keys in curve_keys(curves).items():
+    for group, keys in curve_keys(comparisons, curves).items():
         for key, curve in zip(keys, curves[group], strict=True):
             for tokens, delta in zip(curve.tokens, curve.mean.tolist(), strict=True):
                 by_tokens[tokens][key] = delta

@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from geoalloc.config.fields import between, one_of, unhashed
+from geoalloc.config.fields import between, unhashed
+from geoalloc.config.train import Logger
 from geoalloc.errors import require
 
 
@@ -13,12 +14,15 @@ class Filters:
 
     size: str | None = unhashed(None)
     protocol: str | None = unhashed(None)
-    allocation: str | None = unhashed(None)  # the baseline always stays
     seed: str | None = unhashed(None)
+    allocation: str | None = unhashed(None)  # last, so that no other filter empties it unnoticed
 
     def __post_init__(self) -> None:
         for key, values in self.chosen.items():
             require(all(values), f"{key}= has an empty value. Write {key}=A or {key}=A,B.")
+
+    def __str__(self) -> str:
+        return " ".join(f"{key}={','.join(values)}" for key, values in self.chosen.items())
 
     @property
     def chosen(self) -> dict[str, list[str]]:
@@ -38,8 +42,7 @@ class ReportLogger:
     entity: str | None = unhashed(None)
 
     def __post_init__(self) -> None:
-        if self.kind is not None:
-            one_of("logger.kind", self.kind, ("wandb", "csv"))
+        Logger(self.kind or "wandb", self.project or "")  # refuses what training would
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """`train.*` and `logger.*`: the budget, the optimiser, cadences and logging."""
 
+import re
 from dataclasses import dataclass
 
 from geoalloc.config.fields import at_least, between, hashed, one_of, positive, unhashed
@@ -50,3 +51,8 @@ class Logger:
 
     def __post_init__(self) -> None:
         one_of("logger.kind", self.kind, ("wandb", "csv"))
+        require(
+            self.kind == "csv" or re.fullmatch(r"[^/\\#?%:]{0,128}", self.project),
+            f"W&B refuses logger.project={self.project}: it takes up to 128 characters, and none "
+            "of / \\ # ? % or :. A team goes in logger.entity.",
+        )

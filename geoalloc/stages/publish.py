@@ -36,7 +36,7 @@ def publish(
         config.root_path,
         project=config.logger.project or theirs.project,
         entity=config.logger.entity or theirs.entity,
-        name=time.strftime("report-%Y-%m-%d-%H%M%S"),
+        name=f"report against {config.baseline}, {time.strftime('%F %T')} {config.only}".strip(),
         group="reports",
         job_type="report",
         tags=["report"],
@@ -47,7 +47,7 @@ def publish(
         if place:
             log.info("Logged the report to %s", run.url)
     if config.dashboard:
-        _save_dashboard(config, place, curve_keys(curves), figures)
+        _save_dashboard(config, place, curve_keys(comparisons, curves), figures)
 
 
 def _save_dashboard(

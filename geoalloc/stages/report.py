@@ -28,8 +28,7 @@ _OPTIONAL = ("diagnostics.csv", *(f"{name}.{kind}" for name in FIGURES for kind 
 
 def write_report(config: ReportConfig) -> None:
     root, folder = config.root_path, config.out_path
-    runs = select(find_runs(root), config.only, config.baseline)
-    comparisons = compare(runs, config.baseline, config.effect)
+    comparisons = compare(*select(find_runs(root), config.only, config.baseline), config)
     profiles = stored_profiles(root)
     require(
         comparisons or profiles,
@@ -52,9 +51,8 @@ def write_report(config: ReportConfig) -> None:
 
 def _footer(config: ReportConfig) -> list[str]:
     notes = [legend(config.effect)]
-    if chosen := config.only.chosen:
-        filters = " ".join(f"{key}={','.join(values)}" for key, values in chosen.items())
-        notes.append(f"Only runs with {filters} are reported, and corrected for.")
+    if config.only.chosen:
+        notes.append(f"Only runs with {config.only} are reported, and corrected for.")
     return notes
 
 

@@ -13,7 +13,7 @@ import lightning
 from lightning.pytorch.loggers import WandbLogger
 
 from geoalloc import runs
-from geoalloc.analysis.comparison import final_loss
+from geoalloc.analysis.variants import final_loss
 from geoalloc.analysis.wandb_session import survived, wandb_run
 from geoalloc.config.root import Config
 from geoalloc.errors import UserError

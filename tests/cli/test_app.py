@@ -35,6 +35,7 @@ HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "ma
         ("seed=1,2", "Add -m"),
         ("experiment=paper_440m", "Add -m"),
         ("-m experiment=paper_diagnostics", "is for diagnose or measure"),
+        ("logger.project=team/name", "A team goes in logger.entity"),
         ("data=files", "needs data.path="),
         ("data.path=a[1].txt", "quote"),
     ],

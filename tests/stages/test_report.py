@@ -88,6 +88,17 @@ def test_a_diverged_run_qualifies_the_verdict(who, where, root, report):
     assert good["verdict"] == "better where neither diverged"
     assert "good is better than uniform where neither diverged, by 1.0000" in text
     assert f"{who} diverged in 1 of its 4 runs." in text
+    text, (_, good) = report(only=Filters(seed="1,2"))
+    assert good["verdict"] == "better where neither diverged"
+    assert f"† {who} diverged in seed {where['seed']}" in text
+
+
+def test_a_verdict_says_when_other_rules_have_no_test_to_correct_for(root, report):
+    write_seeds(root, "good", [2.1, 4.11, 3.19])
+    write_seeds(root, "late", [3.0])
+    assert "The correction covers only 1 of 2 rules" in report()[0]
+    with pytest.raises(UserError, match="has allocation=late"):
+        report(only=Filters(allocation="late", seed="1"))
 
 
 def test_filters_keep_the_baseline_and_are_stated(root, report):
@@ -100,7 +111,8 @@ def test_filters_keep_the_baseline_and_are_stated(root, report):
         ["cosine", "0 2", ""],
     ]
     assert float(rows[1]["delta"]) == pytest.approx(-0.35)
-    assert "Only runs with size=tiny allocation=cosine seed=0,2 are reported" in text
+    assert "Only runs with size=tiny seed=0,2 allocation=cosine are reported" in text
+    assert rows[1]["filters"] == "size=tiny seed=0,2 allocation=cosine"
     assert len(report(only=Filters(protocol=rows[0]["protocol"]))[1]) == 3
     with pytest.raises(UserError, match=r"has allocation=cosin\. Choose from: cosine, linear"):
         report(only=Filters(allocation="linear,cosin"))
@@ -205,7 +217,7 @@ def test_replicates_are_noise_and_never_seeds(root, report):
     assert "One seed gives no interval: cosine" in text
 
 
-@pytest.mark.parametrize("key", ["git_commit", "hardware", "precision"])
+@pytest.mark.parametrize("key", ["git_commit", "versions", "hardware", "precision"])
 def test_unlike_pairs_are_flagged(key, root, report):
     write_run(root, "cosine", 0, 3.0)
     write_run(root, "cosine", 1, 5.05, **{key: "other"})

@@ -49,7 +49,7 @@ class Page(HTMLParser):
 
 
 def comparisons(root):
-    return compare(find_runs(root), "uniform", 0.019)
+    return compare(find_runs(root), [], ReportConfig(root=str(root)))
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def written(tmp_path_factory):
     for name in NAMES:
         write_seeds(root, name, [3.0, 4.9, 3.6])
     write_seeds(root, "uniform", UNIFORM, size="$x^$ & co", parameters=2000)
-    write_seeds(root, "good", UNIFORM[:1], size="$x^$ & co", parameters=2000)
+    write_seeds(root, "good", UNIFORM[:1], rule=RULE, size="$x^$ & co", parameters=2000)
     stored(root / "profiles/model/profile.json", noisy_profile(0))
     write_report(ReportConfig(root=str(root)))
     return root / "report"
@@ -141,7 +141,7 @@ def test_the_forest_puts_a_rules_sizes_together_with_each_seed_on_its_row(tmp_pa
         ],
         *[(2.5, "linear †"), (2.5, "tiny, no pairs"), (3.5, "linear †"), (3.5, "small, no pairs")],
     ]
-    assert "† diverged seeds are left out" in axes.get_xlabel()
+    assert "† diverged runs are left out" in axes.get_xlabel()
     *_, mean, seeds = axes.lines
     assert mean.get_xydata() == pytest.approx(np.array([[0.7, 1]]))
     assert seeds.get_xdata() == pytest.approx([0.9, 0.8, 0.4])
@@ -150,6 +150,19 @@ def test_the_forest_puts_a_rules_sizes_together_with_each_seed_on_its_row(tmp_pa
     assert normal == pytest.approx(np.array([[0.400605, 1], [0.999395, 1]]), abs=1e-6)
     low, high = axes.get_xlim()
     assert low < -0.957 < 1.357 < high
+
+
+def test_a_variants_number_means_the_same_settings_at_every_size(tmp_path):
+    for size, fingerprints in (("tiny", "ab"), ("small", "dc")):
+        write_seeds(tmp_path, "uniform", UNIFORM, size=size)
+        for reference, variant in zip(("gpt2", "smol"), fingerprints, strict=True):
+            rule = {"reference": reference, "size.multiple": len(size)}
+            write_run(tmp_path, "topo", 0, 3.0, size=size, rule=rule, variant=variant)
+    write_seeds(tmp_path, "uniform", UNIFORM, size="wide")
+    write_run(tmp_path, "topo", 0, 3.0, size="wide", rule={"reference": "smol"})
+    (axes,) = forest(comparisons(tmp_path)).axes
+    names = [text.get_text() for text in axes.texts[::2]]
+    assert names == ["topo #1 (reference=gpt2)"] * 2 + ["topo #2 (reference=smol)"] * 3
 
 
 def test_a_curve_keeps_the_same_seeds_at_every_point(tmp_path):
@@ -172,7 +185,7 @@ def test_a_run_without_readable_checks_costs_its_rule_only_the_curve(content, tm
     metrics = write_run(tmp_path, "cosine", 0, 3.0) / "metrics.csv"
     metrics.unlink() if content is None else metrics.write_text(content)
     (curve,), (note,) = delta_curves(*comparisons(tmp_path))
-    assert curve.name == "linear"
+    assert curve.row.name == "linear"
     assert note.startswith("cosine has no curve.")
     assert "metrics.csv" in note
 

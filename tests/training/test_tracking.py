@@ -148,9 +148,9 @@ def test_the_report_logs_a_summary_and_every_panels_key_is_logged(toy, monkeypat
     stored(toy.root / "profiles/model/profile.json", noisy_profile(0))
     write_report(ReportConfig(root=str(toy.root)))
     logged = read_back(toy.root)
-    (summary,) = (run for name, run in logged.items() if name.startswith("report-"))
+    (summary,) = (run for name, run in logged.items() if name.startswith("report against uniform"))
     assert summary.run["project"] == "tapers"
-    key = "delta/" + "/".join(cosine.folder.parts[-3:-1])
+    key = "delta/" + "/".join(cosine.folder.parts[-3:-1]) + f"_minus_{uniform.folder.parent.name}"
     assert summary.points("tokens", key) == logged["tiny-cosine-seed0"].points(
         "tokens", "paired_delta"
     )
