@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from geoalloc import runs
 from geoalloc.analysis.comparison import Comparison
 from geoalloc.analysis.curves import Curve
-from geoalloc.analysis.wandb_session import wandb_run
+from geoalloc.analysis.wandb_session import survived, wandb_run
 from geoalloc.config.report import ReportConfig
 from geoalloc.config.train import Logger
 from geoalloc.errors import UserError, require
@@ -42,7 +42,8 @@ def publish(
         tags=["report"],
         config={"baseline": config.baseline, "effect": config.effect, "only": config.only.chosen},
     ) as run:
-        log_summary(run, comparisons, curves, figures)
+        with survived():
+            log_summary(run, comparisons, curves, figures)
         place = None if run.offline or run.disabled else (run.entity, run.project)
         if place:
             log.info("Logged the report to %s", run.url)
