@@ -17,16 +17,19 @@ from geoalloc.analysis.verdicts import BETTER, WORSE, sentence, verdict
 FIGURES = {
     "forest": (
         "Paired differences",
-        "The paper's Figure 3. The intervals are not corrected for the number of rules, so one "
-        "can miss 0 while its rule is not resolved.",
+        "Drawn as the paper's Figure 3. The intervals are not corrected for the number of rules, "
+        "so one can miss 0 while its rule is not resolved.",
     ),
-    "widths": ("Widths by depth", "Every rule of a size has the same number of parameters."),
+    "widths": ("Widths by depth", "All rules of a protocol have the same number of parameters."),
     "delta_curves": (
         "Paired difference over training",
         "Checks read a fixed part of the validation set, so a curve need not end on the table's Δ.",
     ),
-    "profiles": ("Work profiles", "The paper's Figure 2, for every model measured under the root."),
-    "diagnostics": ("Diagnostics", "The paper's Figure 1, for every model diagnosed there."),
+    "profiles": ("Work profiles", "As the paper's Figure 2, for each model measured in this root."),
+    "diagnostics": (
+        "Diagnostics",
+        "As the paper's Figure 1, for each model diagnosed in this root.",
+    ),
 }
 _HOW_TO_GET = {"profiles": "geoalloc measure", "diagnostics": "geoalloc diagnose"}
 
