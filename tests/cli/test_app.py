@@ -18,7 +18,7 @@ HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "ma
         ("train.lrr=3", "Unknown key train.lrr. Did you mean train.lr?"),
         ("+typo=3", "Unknown key typo."),
         ("-m seed=0,1 +train.typo=3", "Unknown key train.typo."),
-        ("size=huge", "Choose from 128m, 256m, 440m, small, tiny."),
+        ("size=huge", "Choose from 128m, 256m, 440m, small, study, tiny."),
         ("train.lr=abc", "train.lr: Value 'abc'"),
         ("train.lr=nan", "train.lr must be above 0"),
         ("-m seed=0,1 train.batch_size=0", "train.batch_size must be at least 1"),
@@ -63,7 +63,7 @@ def test_help_imports_nothing_heavy(verb):
 
 def test_help_lists_the_options_and_the_settings():
     shown = geoalloc("train", "-m", "size=440m", "--help").stdout
-    for part in ("Train one rule", "size: 128m, 256m, 440m, small, tiny", "layers: 24"):
+    for part in ("Train one rule", "size: 128m, 256m, 440m, small, study, tiny", "layers: 24"):
         assert part in shown
 
 
