@@ -15,10 +15,11 @@ PAPER = ("rule", "n", "loss ± sd", "perplexity", "Δ", "1.96 interval")
 TESTS = ("paired sd", "95% t interval", "p(t)", "p(flip)", "p Holm", "seeds needed")
 HEADINGS = (*PAPER, *TESTS)
 
-# Two tables, to fit 80 columns.
+# In parts, to fit 80 columns.
 _PRINTED = (
     ("rule", "n", "loss", "sd", "Δ", "95% t interval", "p Holm"),
-    ("rule", "ppl", "paired sd", "1.96 interval", "p(t)", "p(flip)", "seeds"),
+    ("rule", "perplexity", "paired sd", "1.96 interval"),
+    ("rule", "p(t)", "p(flip)", "seeds needed"),
 )
 
 
@@ -61,7 +62,7 @@ def _cells(comparison: Comparison, row: Row) -> dict[str, str]:
         "p(t)": _p(paired.get("p_value")),
         "p(flip)": _p(paired.get("p_sign_flip")),
         "p Holm": _p(row.p_holm),
-        **dict.fromkeys(("seeds needed", "seeds"), needed),
+        "seeds needed": needed,
     }
     if row.variant is comparison.baseline:
         against = dict.fromkeys(against, "") | {"95% t interval": "baseline"}
@@ -72,7 +73,7 @@ def _cells(comparison: Comparison, row: Row) -> dict[str, str]:
         "loss": loss,
         "sd": sd,
         "loss ± sd": loss if row.loss_sd is None else f"{loss} ± {sd}",
-        **dict.fromkeys(("perplexity", "ppl"), _perplexity(row.perplexity)),
+        "perplexity": _perplexity(row.perplexity),
     }
 
 

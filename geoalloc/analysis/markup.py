@@ -50,7 +50,7 @@ def _markdown_blocks(comparison: Comparison, baseline: str) -> Iterator[str]:
 def _latex_lines(comparison: Comparison, notes: Sequence[str]) -> Iterator[str]:
     caption = ": ".join(filter(None, (comparison.title, comparison.label)))
     yield rf"\begin{{table*}}\centering\caption{{{_latex_text(caption)}.}}"
-    yield r"\footnotesize\setlength{\tabcolsep}{4pt}"
+    yield r"\footnotesize\setlength{\tabcolsep}{2.8pt}"
     for headings in (PAPER, ("rule", *TESTS)):  # side by side, they would not fit a page
         yield rf"\par\medskip\begin{{tabular}}{{l{'r' * (len(headings) - 1)}}}\toprule"
         yield " & ".join(map(_latex_text, headings)) + r" \\ \midrule"

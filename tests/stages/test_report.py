@@ -52,7 +52,8 @@ def test_every_column(root, report):
     assert linear["p_holm"] == linear["p_value"]
     assert cells(uniform, "allocation n delta p_value") == ["uniform", "3", "", ""]
     assert "cosine 3 3.8333 0.9713 -0.3000 -0.9572 to +0.3572 0.3770" in text
-    assert "cosine 46.22 0.2646 -0.5994 to -0.0006 0.1885 0.2500 1,524 (1,846)" in text
+    assert "cosine 46.22 0.2646 -0.5994 to -0.0006" in text
+    assert "cosine 0.1885 0.2500 1,524 (1,846)" in text
     assert cells(cosine, "p_sign_flip effect verdict") == ["0.25", "0.019", "not resolved"]
     assert cells(report(effect=0.3)[1][1], "seeds_needed seeds_needed_holm") == ["9", "11"]
 
