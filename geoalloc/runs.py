@@ -64,6 +64,10 @@ class Run:
         """finished, diverged or unfinished."""
         return self.result["status"] if self.result else "unfinished"
 
+    @property
+    def final_loss(self) -> float | None:
+        return self.result["val_loss"] if self.result and self.status == "finished" else None
+
     def metrics(self) -> list[dict[str, float | None]]:
         """The rows of metrics.csv; an empty cell is None."""
         if not (self.folder / METRICS).exists():
@@ -77,7 +81,7 @@ class Run:
 
 def read_checks(folder: Path) -> dict[int, float]:
     """The finite losses of the checks during training, by tokens. The run may be under way."""
-    # A long run has thousands of rows, and the csv module is ten times slower.
+    # A long run has thousands of rows, and a report reads those of every run.
     import numpy as np
     import pyarrow.csv
 

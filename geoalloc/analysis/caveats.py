@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from geoalloc.analysis.comparison import Comparison, Row, unequal
 from geoalloc.analysis.paired import EXACT_SEEDS
-from geoalloc.analysis.variants import final_loss
 
 DIVERGED, MISMATCHED = "†", "*"
 
@@ -21,24 +20,23 @@ def marked(comparison: Comparison, row: Row) -> str:
 
 
 def caveats(comparison: Comparison, baseline: str) -> list[str]:
-    named = [(row.name, row) for row in comparison.rows]
     return [
-        *_variants(named),
+        *_variants(comparison.rows),
         *_baseline(comparison, baseline),
-        *_no_interval(comparison, named),
-        *(note for name, row in named for note in _gaps(comparison, name, row)),
-        *(note for name, row in named for note in _replicates(name, row)),
+        *_no_interval(comparison),
+        *(note for row in comparison.rows for note in _gaps(comparison, row)),
+        *(note for row in comparison.rows for note in _replicates(row)),
     ]
 
 
-def _variants(named: list[tuple[str, Row]]) -> Iterator[str]:
+def _variants(rows: list[Row]) -> Iterator[str]:
     by_reference, by_widths = defaultdict(list), defaultdict(list)
-    for name, row in named:
-        variant = row.variant
+    for row in rows:
+        name, variant = row.name, row.variant
         if name != variant.allocation:
             yield f"{name} is {variant.id}" + (f": {variant.label}" if variant.label else "")
         by_widths[variant.fingerprint].append(name)
-        if reference := variant.runs[0].identity["rule"].get("reference"):
+        if reference := variant.identity["rule"].get("reference"):
             by_reference[str(reference)].append(name)
     for reference, names in by_reference.items():
         rules = f" for {', '.join(names)}" if len(by_reference) > 1 else ""
@@ -62,22 +60,21 @@ def _baseline(comparison: Comparison, baseline: str) -> Iterator[str]:
         )
 
 
-def _no_interval(comparison: Comparison, named: list[tuple[str, Row]]) -> Iterator[str]:
+def _no_interval(comparison: Comparison) -> Iterator[str]:
     reasons = defaultdict(list)
-    for name, row in named:
-        if not comparison.baseline or row.variant is comparison.baseline:
-            continue
+    for row in comparison.contenders:
         if not row.paired:
-            reasons["No seed has finished for both the rule and the baseline"].append(name)
+            reasons["No seed has finished for both the rule and the baseline"].append(row.name)
         elif row.paired.delta_sd is None:
-            reasons["One seed gives no interval"].append(name)
+            reasons["One seed gives no interval"].append(row.name)
         elif row.paired.delta_sd == 0:
-            reasons["The same Δ in every seed gives no interval and no test"].append(name)
+            reasons["The same Δ in every seed gives no interval and no test"].append(row.name)
     for reason, names in reasons.items():
         yield f"{reason}: {', '.join(names)}."
 
 
-def _gaps(comparison: Comparison, name: str, row: Row) -> Iterator[str]:
+def _gaps(comparison: Comparison, row: Row) -> Iterator[str]:
+    name = row.name
     if seeds := sorted({run.identity["seed"] for run in row.variant.diverged}):
         yield f"{DIVERGED} {name} diverged in {_seeds(seeds)}, which its figures leave out."
     for key, seeds in comparison.mismatches(row).items():
@@ -96,7 +93,8 @@ def _gaps(comparison: Comparison, name: str, row: Row) -> Iterator[str]:
         yield f"{name} is paired in {_seeds(row.seeds)}, where the baseline's loss is {loss:.4f}."
 
 
-def _replicates(name: str, row: Row) -> Iterator[str]:
+def _replicates(row: Row) -> Iterator[str]:
+    name = row.name
     finished = defaultdict(list)
     for run in row.variant.runs:
         seed, replicate = run.identity["seed"], run.identity["replicate"]
@@ -105,7 +103,7 @@ def _replicates(name: str, row: Row) -> Iterator[str]:
         elif replicate:
             yield f"{name}, seed {seed}, replicate {replicate}: {run.status}."
     for seed, runs in finished.items():
-        losses = [loss for run in runs if (loss := final_loss(run)) is not None]
+        losses = [loss for run in runs if (loss := run.final_loss) is not None]
         if len(losses) > 1:
             differing = ", ".join(unequal(runs))
             cause = f"Spread across {differing}" if differing else "Hardware noise"

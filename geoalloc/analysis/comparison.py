@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -114,19 +115,14 @@ def compare(
     runs: Iterable[Run], unreported: Iterable[Run], config: ReportConfig
 ) -> list[Comparison]:
     """One comparison for each protocol, smallest model first."""
-    groups = sorted(
-        variants_by_protocol(runs, unreported).values(),
-        key=lambda group: [_first(group)[key] for key in ("parameters", "size", "protocol")],
-    )
-    firsts = [_first(group) for group in groups]
+    order = itemgetter("parameters", "size", "protocol")
+    by_protocol = variants_by_protocol(runs, unreported)
+    groups = sorted(by_protocol.values(), key=lambda group: order(group[0].identity))
+    firsts = [group[0].identity for group in groups]
     labels = differences(
         [first["size"] for first in firsts], [first["protocol_settings"] for first in firsts]
     )
     return [_comparison(group, label, config) for group, label in zip(groups, labels, strict=True)]
-
-
-def _first(variants: list[Variant]) -> Any:
-    return variants[0].runs[0].identity
 
 
 def answers_to(identity: Identity, name: str) -> bool:
@@ -137,8 +133,8 @@ def answers_to(identity: Identity, name: str) -> bool:
 
 
 def _comparison(variants: list[Variant], label: str, config: ReportConfig) -> Comparison:
-    first, effect = _first(variants), config.effect
-    candidates = [each for each in variants if answers_to(each.runs[0].identity, config.baseline)]
+    first, effect = variants[0].identity, config.effect
+    candidates = [each for each in variants if answers_to(each.identity, config.baseline)]
     comparison = Comparison(
         first["size"], first["protocol"], label, candidates, [], effect, str(config.only)
     )

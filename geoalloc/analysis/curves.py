@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from geoalloc.analysis.comparison import Comparison, Row
+from geoalloc.analysis.diagnostics import standard_error
 from geoalloc.errors import UserError
 from geoalloc.runs import read_checks
 
@@ -24,8 +25,7 @@ class Curve:
 
     @property
     def standard_error(self) -> np.ndarray | None:
-        seeds = len(self.deltas)
-        return self.deltas.std(axis=0, ddof=1) / np.sqrt(seeds) if seeds > 1 else None
+        return standard_error(self.deltas.T) if len(self.deltas) > 1 else None
 
 
 def delta_curves(comparison: Comparison) -> tuple[list[Curve], list[str]]:

@@ -72,7 +72,7 @@ def _section(comparison: Comparison, baseline: str) -> dict[str, Any]:
         for key, value in (measured[0] if measured else {}).items()
         if all(each.get(key) == value for each in measured)
     }
-    first = comparison.rows[0].variant.runs[0].identity
+    first = comparison.rows[0].variant.identity
     return {
         "title": comparison.title,
         "label": comparison.label,
@@ -86,7 +86,7 @@ def _section(comparison: Comparison, baseline: str) -> dict[str, Any]:
         "rules": [
             (
                 row.name,
-                " ".join(map(str, row.variant.runs[0].identity["widths"])),
+                " ".join(map(str, row.variant.identity["widths"])),
                 [
                     _pairs(each, shared if "reference" in each else {})
                     for each in settings[row.name]

@@ -28,8 +28,8 @@ def select(found: list[Run], filters: Filters, baseline: str) -> tuple[list[Run]
     for key, values in filters.chosen.items():
         matches = _MATCHES[key]
         identities: list[Any] = [run.identity for run in runs]
+        known = ", ".join(map(str, sorted({identity[key] for identity in identities})))
         for value in values:
-            known = ", ".join(map(str, sorted({identity[key] for identity in identities})))
             require(
                 any(matches(identity, value) for identity in identities),
                 f"No run to report has {key}={value}. Choose from: {known or 'none'}.",

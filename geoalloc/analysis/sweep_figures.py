@@ -13,7 +13,7 @@ from geoalloc.analysis.curves import Curve
 from geoalloc.analysis.figures import plain_text, short_name, short_titles
 from geoalloc.analysis.profile_figure import curve_style
 
-MOST_PANELS = 12  # each takes a fifth of a second, and nobody reads more
+MOST_PANELS = 12  # panels are slow to draw, and nobody reads more
 
 _BASELINE: dict[str, Any] = {"color": "0.3", "linewidth": 1, "linestyle": "--"}
 _PANEL_INCHES, _GAP_INCHES = 2.6, 0.95
@@ -29,7 +29,7 @@ def widths_by_depth(comparisons: Sequence[Comparison]) -> Figure:
     figure, panels = _stack([len(group[0].rows) for group in groups.values()])
     for axes, (first, *others) in zip(panels, groups.values(), strict=False):
         for row in first.rows:
-            widths = row.variant.runs[0].identity["widths"]
+            widths = row.variant.identity["widths"]
             style = _BASELINE if row.variant is first.baseline else styles[row.name]
             axes.plot(np.arange(len(widths)) + 1, widths, **style)
         axes.set(xlabel="layer", ylabel="FFN width", ylim=(0, None))

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from geoalloc.analysis.labels import differences, numbered
 from geoalloc.errors import require
-from geoalloc.runs import Run
+from geoalloc.runs import Identity, Run
 
 _Key = tuple[str, str, str]  # the protocol, the rule and the fingerprint of the widths
 
@@ -28,6 +28,11 @@ class Variant:
     def id(self) -> str:
         return f"{self.allocation}-{self.fingerprint}"
 
+    @property
+    def identity(self) -> Identity:
+        """That of its first run, for what they all share."""
+        return self.runs[0].identity
+
     @cached_property
     def by_seed(self) -> dict[int, Run]:
         """A replicate repeats a seed, so it is left out."""
@@ -35,7 +40,7 @@ class Variant:
 
     @cached_property
     def losses(self) -> dict[int, float]:
-        losses = {seed: final_loss(run) for seed, run in self.by_seed.items()}
+        losses = {seed: run.final_loss for seed, run in self.by_seed.items()}
         return {seed: loss for seed, loss in losses.items() if loss is not None}
 
     @property
@@ -45,10 +50,6 @@ class Variant:
 
     def seeds_that(self, status: str) -> list[int]:
         return [seed for seed, run in self.by_seed.items() if run.status == status]
-
-
-def final_loss(run: Run) -> float | None:
-    return run.result["val_loss"] if run.result and run.status == "finished" else None
 
 
 def variants_by_protocol(

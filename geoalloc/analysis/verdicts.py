@@ -69,7 +69,7 @@ def _reservations(comparison: Comparison, row: Row) -> Iterator[str]:
     if mismatches := comparison.mismatches(row):
         yield f"Some pairs differ in {' and '.join(mismatches)}."
     if any(
-        comparison.seeds - variant.by_seed.keys() or variant.seeds_that("unfinished")
-        for variant in (row.variant, comparison.baseline)
+        comparison.missing(side) or side.variant.seeds_that("unfinished")
+        for side in (row, comparison.rows[0])
     ):
         yield "Some seeds are unfinished or missing."

@@ -13,7 +13,6 @@ import lightning
 from lightning.pytorch.loggers import WandbLogger
 
 from geoalloc import runs
-from geoalloc.analysis.variants import final_loss
 from geoalloc.analysis.wandb_session import survived, wandb_run
 from geoalloc.config.root import Config
 from geoalloc.errors import UserError
@@ -90,7 +89,7 @@ class PairedDelta(lightning.Callback):
         for row in [row for row in self.waiting if row["tokens"] in checks]:
             delta = row["val_loss"] - checks[int(row["tokens"])]
             values = {"tokens": row["tokens"], "paired_delta": delta}
-            if "final_val_loss" in row and (final := final_loss(runs.read_run(self.partner))):
+            if "final_val_loss" in row and (final := runs.read_run(self.partner).final_loss):
                 values["final_paired_delta"] = row["final_val_loss"] - final
             for logger in trainer.loggers:
                 logger.log_metrics(values, step=int(row["step"]))
