@@ -4,7 +4,7 @@ Example: python -m geoalloc.calibrate reference=gpt2 data=sample
 """
 
 from geoalloc.cli.app import Verb, run
-from geoalloc.cli.rules import named_rules
+from geoalloc.cli.presets import named_rules
 from geoalloc.config.root import Config
 from geoalloc.stages.calibrate import show_calibration
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict, cast
 
-from geoalloc.errors import UserError, require
-from geoalloc.store import fingerprint, read_json
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.store import fingerprint, read_json
 
 FORMAT = 1
 

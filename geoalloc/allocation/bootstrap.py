@@ -8,7 +8,7 @@ from geoalloc.allocation.profile import Profile
 from geoalloc.allocation.rules import curves, widths_from_curves
 from geoalloc.allocation.widths import Budget
 from geoalloc.config.allocation import Allocation
-from geoalloc.errors import UserError, require
+from geoalloc.system.errors import UserError, require
 
 RESAMPLES = 4000
 

@@ -6,8 +6,8 @@ from typing import Any, NotRequired, TypedDict, cast
 
 import numpy as np
 
-from geoalloc.errors import UserError, require
-from geoalloc.store import read_json, write_json
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.store import read_json, write_json
 
 FORMAT = 1
 

@@ -11,7 +11,7 @@ from geoalloc.allocation.profile import Profile
 from geoalloc.allocation.solver import layer_values
 from geoalloc.allocation.widths import Budget, solve_schedule
 from geoalloc.config.allocation import Allocation
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 # From 1 at the first layer (t = 0) to -1 at the last (t = 1).
 _TAPERS = {"cosine": lambda t: np.cos(np.pi * t), "linear": lambda t: 1 - 2 * t}

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from geoalloc.allocation.solver import layer_values, solve
 from geoalloc.config.allocation import Allocation
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 _DEFAULT = Allocation()
 

@@ -23,9 +23,9 @@ from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseExceptio
 from geoalloc.cli import sweep
 from geoalloc.cli.settings import checked, job_config, one_line, sweep_jobs, typed_overrides
 from geoalloc.config.root import Config
-from geoalloc.errors import Stopped, UserError, require
-from geoalloc.logs import log, log_failure, log_to_file, log_to_terminal
-from geoalloc.machine import collect_garbage_rarely
+from geoalloc.system.errors import Stopped, UserError, require
+from geoalloc.system.logs import log, log_failure, log_to_file, log_to_terminal
+from geoalloc.system.machine import collect_garbage_rarely
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds conf/ inside the package; a checkout holds it beside.

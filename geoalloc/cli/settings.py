@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from geoalloc.config.trainer import check_trainer
-from geoalloc.errors import UserError
+from geoalloc.system.errors import UserError
 
 
 def checked(composed: DictConfig, schema: type) -> Any:

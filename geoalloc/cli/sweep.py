@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from geoalloc.logs import log
-from geoalloc.store import read_json, write_json
+from geoalloc.system.logs import log
+from geoalloc.system.store import read_json, write_json
 
 FAILED = "failed"
 STOPPED = "stopped"

@@ -5,7 +5,7 @@ from typing import Any
 
 from geoalloc.config.fields import at_least, one_of, positive, unhashed
 from geoalloc.config.measure import SPACES, STATISTICS
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 _SOLVER = ("regularity", "exponent", "width_unit", "floor")
 # The settings that each kind of rule reads.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from geoalloc.config.fields import at_least, hashed, unhashed
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 # Held-out error is inflated by at least 1 + w/(n - w) on n tokens, which flattens the curve.
 # Real text does worse, so this minimum leaves a bias in a: docs/calibration.md gives its size.

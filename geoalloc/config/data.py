@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from geoalloc.config.fields import at_least, between, hashed, one_of, positive, unhashed
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 # A URL, user:password@host, or a query such as ?token=...
 _ADDRESS = re.compile(r"://|^[^/]*:[^/]*@|\?[\w-]+=")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from geoalloc.config.fields import at_least, between, hashed
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 
 @dataclass

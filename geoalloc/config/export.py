@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from geoalloc.config.fields import unhashed
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 
 @dataclass

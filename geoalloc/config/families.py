@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from geoalloc.errors import UserError
+from geoalloc.system.errors import UserError
 
 
 @dataclass(frozen=True)

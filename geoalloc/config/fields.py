@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import field, fields
 from typing import Any
 
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 
 def hashed(default: Any, *, added: bool = False) -> Any:

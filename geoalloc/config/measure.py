@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from geoalloc.config.fields import at_least, hashed, one_of, positive, unhashed
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 STATISTICS = ("topo", "gromov", "shift")
 SPACES = ("raw", "sphere", "hyper")

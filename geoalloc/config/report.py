@@ -5,7 +5,7 @@ from pathlib import Path
 
 from geoalloc.config.fields import between, unhashed
 from geoalloc.config.train import Logger
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 
 @dataclass

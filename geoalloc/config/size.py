@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from geoalloc.config.families import FAMILIES
 from geoalloc.config.fields import at_least, hashed, one_of, positive, unhashed
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 OWN_BPE = "bpe"
 _STOCK_WINDOW = 4096  # transformers' default for both Mistral and Gemma 3

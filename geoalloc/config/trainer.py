@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from geoalloc.config.fields import one_of
-from geoalloc.errors import UserError, require
+from geoalloc.system.errors import UserError, require
 
 DEFAULTS = {"accelerator": "auto", "devices": 1, "strategy": "auto", "precision": "auto"}
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from geoalloc.config.data import Data
 from geoalloc.data.documents import Part, Source
 from geoalloc.data.readers import FORMATS, TEXT, format_of, read_records, rule_of
-from geoalloc.errors import require
-from geoalloc.store import content_digests, fingerprint
+from geoalloc.system.errors import require
+from geoalloc.system.store import content_digests, fingerprint
 
 log = logging.getLogger(__name__)
 

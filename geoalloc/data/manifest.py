@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from geoalloc.data.documents import START, Position
-from geoalloc.errors import require
-from geoalloc.store import file_digest, fingerprint, read_json, write_json
+from geoalloc.system.errors import require
+from geoalloc.system.store import file_digest, fingerprint, read_json, write_json
 
 FORMAT = 1
 TOKENIZER = "tokenizer"

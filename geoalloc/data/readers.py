@@ -18,7 +18,7 @@ from geoalloc.config.data import Data
 from geoalloc.data.documents import LEADING_BLANK_LINES
 from geoalloc.data.header import column_index, dialect_of
 from geoalloc.data.xz import XzReader
-from geoalloc.errors import UserError, require
+from geoalloc.system.errors import UserError, require
 
 MAX_DOCUMENT_CHARS = 10_000_000
 _MAX_LINE_CHARS = 6 * MAX_DOCUMENT_CHARS + 100_000  # JSON may spend six characters on one

@@ -11,7 +11,7 @@ from geoalloc.config.data import Data
 from geoalloc.data.documents import Part, Source
 from geoalloc.data.files import content_identity, file_part
 from geoalloc.data.readers import TEXT, read_records, rule_of
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 _TESTS = {"test", "tests", "idle_test", "__pycache__"}
 _TABLES = {"encodings", "pydoc_data", "entities.py", "_casefix.py", "stringprep.py"}

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from geoalloc.config.data import Data
 from geoalloc.data.documents import START, Document, Position, Source, digest_of, documents
-from geoalloc.errors import UserError
-from geoalloc.store import atomic_write, check_format
+from geoalloc.system.errors import UserError
+from geoalloc.system.store import atomic_write, check_format
 
 FORMAT = 1
 MIN_DOCUMENTS = 64  # so that a few books cannot fill a selection

@@ -10,12 +10,12 @@ from functools import cache, partial
 from pathlib import Path, PurePath
 from typing import IO
 
-from geoalloc import hub
 from geoalloc.config.data import Data
 from geoalloc.data import readers
 from geoalloc.data.documents import Part, Source
 from geoalloc.data.files import content_identity, files_under, stamp, while_unchanged
-from geoalloc.errors import UserError, require
+from geoalloc.system import hub
+from geoalloc.system.errors import UserError, require
 
 log = logging.getLogger(__name__)
 

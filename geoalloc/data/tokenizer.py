@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from geoalloc import hub
-from geoalloc.errors import UserError, require
+from geoalloc.system import hub
+from geoalloc.system.errors import UserError, require
 
 END_OF_TEXT = "<|endoftext|>"
 

@@ -11,13 +11,13 @@ from threadpoolctl import ThreadpoolController
 
 from geoalloc.config.fields import one_of
 from geoalloc.config.measure import SPACES, STATISTICS
-from geoalloc.errors import require
 from geoalloc.geometry.clouds import as_cloud, lengths
 from geoalloc.geometry.gromov import Gromov, gromov_wasserstein
 from geoalloc.geometry.matching import annealed_matching
 from geoalloc.geometry.persistence import diagram_distance
 from geoalloc.geometry.spaces import SPACE_BY_NAME, Cloud, Space
 from geoalloc.geometry.transport import Matching
+from geoalloc.system.errors import require
 
 _THREADS = ThreadpoolController()
 

@@ -9,9 +9,9 @@ from torch.nn.functional import pad
 from transformers import AutoModelForCausalLM
 
 from geoalloc.config.families import family_of
-from geoalloc.errors import require
 from geoalloc.model.decoder import stock_class
 from geoalloc.model.saving import write_weights
+from geoalloc.system.errors import require
 
 TOLERANCE = 1e-4
 

@@ -12,9 +12,9 @@ from transformers import GenerationConfig
 
 from geoalloc import runs
 from geoalloc.config.families import family_of
-from geoalloc.errors import UserError, require
 from geoalloc.model.decoder import variable_width_class
-from geoalloc.store import atomic_write, check_format, file_digest, write_text
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.store import atomic_write, check_format, file_digest, write_text
 
 FORMAT = 1
 TOKENIZER = "tokenizer.json"

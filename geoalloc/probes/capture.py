@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from geoalloc.errors import require
 from geoalloc.probes.sequences import Sample
 from geoalloc.probes.sites import Site, ffn_sites
+from geoalloc.system.errors import require
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from geoalloc.config.calibrate import Calibrate
-from geoalloc.errors import UserError, require
 from geoalloc.probes.refit import Moments, Narrowed, Refit
 from geoalloc.probes.replay import Replay
 from geoalloc.probes.sequences import ordinary_tokens, token_sequences
 from geoalloc.probes.sites import ffn_sites
+from geoalloc.system.errors import UserError, require
 
 SCORED_SHARE = 0.25  # of the documents; the others serve the refit
 

@@ -11,9 +11,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from geoalloc.errors import require
 from geoalloc.probes.capture import observing
 from geoalloc.probes.sites import ffn_sites
+from geoalloc.system.errors import require
 
 BATCH_TOKENS = 512  # logits exist for this many tokens at once, or for one longer sequence
 

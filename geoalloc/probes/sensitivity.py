@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from geoalloc.errors import require
 from geoalloc.probes.replay import Replay
 from geoalloc.probes.sites import ffn_sites
+from geoalloc.system.errors import require
 
 
 class RankRemoval:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from geoalloc.config.measure import MIN_TOKENS, Measure
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 
 
 @dataclass(frozen=True)

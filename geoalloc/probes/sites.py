@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from geoalloc.errors import UserError, require
+from geoalloc.system.errors import UserError, require
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from tqdm import tqdm
 from geoalloc.allocation.profile import FORMAT, Profile, summarise
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.measure import SPACES, STATISTICS, Measure, check_statistic_name
-from geoalloc.errors import UserError, require
 from geoalloc.geometry.dimension import twonn
 from geoalloc.geometry.pool import geometry_pool
 from geoalloc.geometry.work import CloudWork, cloud_work
 from geoalloc.probes.capture import LayerStates, capture
 from geoalloc.probes.sequences import Sample, draw_samples
 from geoalloc.probes.sites import ffn_sites
+from geoalloc.system.errors import UserError, require
 
 Statistic = Callable[[np.ndarray, np.ndarray], float]
 

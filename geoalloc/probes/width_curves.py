@@ -8,10 +8,10 @@ import torch
 from tqdm import tqdm
 
 from geoalloc.config.calibrate import Calibrate
-from geoalloc.errors import require
 from geoalloc.probes.narrowing import Narrowing, ffn_widths
 from geoalloc.probes.refit import Narrowed
 from geoalloc.probes.replay import Replay
+from geoalloc.system.errors import require
 
 
 def kept_neurons(width: int, share: float) -> int:

@@ -4,19 +4,19 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from geoalloc import hub
 from geoalloc.allocation.bootstrap import width_intervals
 from geoalloc.allocation.profile import Profile
 from geoalloc.allocation.rules import measured_widths, share_moved
-from geoalloc.analysis.terminal import console, print_notes
-from geoalloc.analysis.width_table import print_widths
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.root import Config
-from geoalloc.errors import UserError, require
+from geoalloc.reporting.tables.terminal import console, print_notes
+from geoalloc.reporting.tables.width_table import print_widths
 from geoalloc.stages.architecture import with_borrowed_shape
 from geoalloc.stages.profile import ensure_profile, find_profile
 from geoalloc.stages.widths import budget_of, ensure_widths, headline
-from geoalloc.store import read_json, write_json
+from geoalloc.system import hub
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.store import read_json, write_json
 
 FORMAT = 1
 

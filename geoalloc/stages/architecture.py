@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from geoalloc import hub
 from geoalloc.config.root import Config
-from geoalloc.errors import UserError, require
+from geoalloc.system import hub
+from geoalloc.system.errors import UserError, require
 
 # Families spell these in several ways.
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")

@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from geoalloc import hub
 from geoalloc.allocation.rules import share_moved
 from geoalloc.config.root import Config
 from geoalloc.stages.isolation import run_isolated
 from geoalloc.stages.run import widths_here
 from geoalloc.stages.widths import find_widths
-from geoalloc.store import fingerprint
+from geoalloc.system import hub
+from geoalloc.system.store import fingerprint
 
 log = logging.getLogger(__name__)
 

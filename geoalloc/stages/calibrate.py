@@ -13,17 +13,17 @@ from geoalloc.allocation.rules import (
     measured_widths,
 )
 from geoalloc.allocation.widths import Budget
-from geoalloc.analysis.labels import numbered
-from geoalloc.analysis.terminal import console
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.root import Config
-from geoalloc.errors import UserError, require
+from geoalloc.reporting.labels import numbered
+from geoalloc.reporting.tables.terminal import console
 from geoalloc.stages.calibration import FORMAT, calibration_file, ensure_calibration, read_holding
 from geoalloc.stages.profile import ensure_profile
 from geoalloc.stages.reference import loaded_reference
 from geoalloc.stages.text import probe_documents
 from geoalloc.stages.widths import warn_of_ignored, warn_of_negative
-from geoalloc.store import fingerprint, locked, write_json
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.store import fingerprint, locked, write_json
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ RECIPE = 1
 
 def show_calibration(config: Config, listed: Sequence[Allocation]) -> None:
     """`listed` holds the rules that `calibrate.rules` names."""
-    from geoalloc.analysis.calibration_figure import calibration_panels
-    from geoalloc.analysis.calibration_tables import print_calibration, print_check
-    from geoalloc.analysis.figures import save_figure
+    from geoalloc.reporting.figures.calibration_figure import calibration_panels
+    from geoalloc.reporting.figures.drawing import save_figure
+    from geoalloc.reporting.tables.calibration_tables import print_calibration, print_check
 
     warn_of_ignored(config.allocation)
     calibration, profile = ensure_calibration(config), ensure_profile(config)

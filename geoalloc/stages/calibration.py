@@ -7,11 +7,11 @@ from typing import Any
 from geoalloc.allocation.profile import read_profile
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.root import Config
-from geoalloc.errors import require
 from geoalloc.stages.profile import PROFILE, ensure_profile, profile_folder
 from geoalloc.stages.reference import identify, loaded_reference, model_source
 from geoalloc.stages.text import probe_documents
-from geoalloc.store import fingerprint, locked, read_json, write_json
+from geoalloc.system.errors import require
+from geoalloc.system.store import fingerprint, locked, read_json, write_json
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,8 @@ def _finished(config: Config, path: Path) -> dict[str, Any]:
 def _calibrate(config: Config, path: Path) -> None:
     from tqdm import tqdm
 
-    from geoalloc.analysis.calibration import answers, fit_layers
     from geoalloc.probes.width_curves import WidthCurves
+    from geoalloc.stats.power_laws import answers, fit_layers
 
     unfinished, texts = path.with_name(f"unfinished-{path.name}"), probe_documents(config)
     with loaded_reference(config) as (model, tokenizer):

@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from geoalloc.allocation.profile import read_profile
-from geoalloc.analysis.diagnostics import Diagnosis
-from geoalloc.analysis.terminal import console
 from geoalloc.config.diagnose import Diagnose
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.root import Config
-from geoalloc.errors import require
+from geoalloc.reporting.tables.terminal import console
 from geoalloc.stages import statistics
 from geoalloc.stages.profile import PROFILE, ensure_profile, profile_folder
 from geoalloc.stages.reference import loaded_reference, model_source
 from geoalloc.stages.text import probe_documents
-from geoalloc.store import fingerprint, locked, read_json, write_json
+from geoalloc.stats.diagnostics import Diagnosis
+from geoalloc.system.errors import require
+from geoalloc.system.store import fingerprint, locked, read_json, write_json
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +53,9 @@ def stored_diagnoses(root: Path) -> list[Diagnosis]:
 
 
 def show_diagnosis(config: Config) -> None:
-    from geoalloc.analysis.diagnostics_figure import diagnostics_panels
-    from geoalloc.analysis.diagnostics_tables import print_diagnosis
-    from geoalloc.analysis.figures import save_figure
+    from geoalloc.reporting.figures.diagnostics_figure import diagnostics_panels
+    from geoalloc.reporting.figures.drawing import save_figure
+    from geoalloc.reporting.tables.diagnostics_tables import print_diagnosis
 
     diagnosis, path, out = ensure_diagnosis(config), diagnosis_file(config), console()
     print_diagnosis(out, diagnosis)
@@ -67,9 +67,9 @@ def report_diagnoses(root: Path, folder: Path) -> list[Path]:
     """Print and write the association table and Figure 1 for all of `root`. Return the files."""
     if not (diagnoses := stored_diagnoses(root)):
         return []
-    from geoalloc.analysis.diagnostics_figure import diagnostics_panels
-    from geoalloc.analysis.diagnostics_tables import print_association, write_association
-    from geoalloc.analysis.figures import save_figure
+    from geoalloc.reporting.figures.diagnostics_figure import diagnostics_panels
+    from geoalloc.reporting.figures.drawing import save_figure
+    from geoalloc.reporting.tables.diagnostics_tables import print_association, write_association
 
     print_association(console(), diagnoses)
     write_association(table := folder / "diagnostics.csv", diagnoses)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from geoalloc import runs
 from geoalloc.config.export import ExportConfig
-from geoalloc.errors import require
 from geoalloc.model.card import model_card
-from geoalloc.store import write_text
+from geoalloc.system.errors import require
+from geoalloc.system.store import write_text
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 

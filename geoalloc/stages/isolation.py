@@ -16,9 +16,14 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from geoalloc.config.root import Config
-from geoalloc.errors import Stopped, UserError
-from geoalloc.logs import current_log_file, log_failure, log_to_file, log_to_terminal
-from geoalloc.machine import STOP_SIGNALS, collect_garbage_rarely, exit_with_parent, is_leader
+from geoalloc.system.errors import Stopped, UserError
+from geoalloc.system.logs import current_log_file, log_failure, log_to_file, log_to_terminal
+from geoalloc.system.machine import (
+    STOP_SIGNALS,
+    collect_garbage_rarely,
+    exit_with_parent,
+    is_leader,
+)
 
 log = logging.getLogger("geoalloc.stages.isolation")  # __name__ is __main__ in the worker
 

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from geoalloc.allocation.profile import Profile
-from geoalloc.analysis.terminal import console, print_notes, print_table
 from geoalloc.config.measure import STATISTICS
 from geoalloc.config.root import Config
+from geoalloc.reporting.tables.terminal import console, print_notes, print_table
 from geoalloc.stages.profile import PROFILE, ensure_profile, profile_folder
 from geoalloc.stages.reference import identify
 from geoalloc.stages.statistics import statistic_files
 
 
 def show_profile(config: Config) -> None:
-    from geoalloc.analysis.profile_figure import draw_profiles
+    from geoalloc.reporting.figures.profile_figure import draw_profiles
 
     profile = ensure_profile(config)
     out = console()

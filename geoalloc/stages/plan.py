@@ -7,13 +7,14 @@ from typing import Any
 
 from filelock import Timeout
 
-from geoalloc import hub, runs
+from geoalloc import runs
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.root import Config
 from geoalloc.config.trainer import asked_precision
 from geoalloc.stages.tokens import token_settings
 from geoalloc.stages.widths import Widths, find_widths
-from geoalloc.store import artefact_folder, fingerprint, lock_file, slug
+from geoalloc.system import hub
+from geoalloc.system.store import artefact_folder, fingerprint, lock_file, slug
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from geoalloc.stages.plan import protocol_settings
 from geoalloc.stages.text import probe_documents
 from geoalloc.stages.tokens import ensure_tokens
 from geoalloc.stages.widths import ensure_widths
-from geoalloc.store import fingerprint
+from geoalloc.system.store import fingerprint
 
 log = logging.getLogger(__name__)
 

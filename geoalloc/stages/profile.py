@@ -7,11 +7,11 @@ from typing import cast
 from geoalloc.allocation.profile import Profile, read_profile, write_profile
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.root import Config
-from geoalloc.errors import require
 from geoalloc.stages import statistics
 from geoalloc.stages.reference import Source, check_reference, identify, loaded_reference
 from geoalloc.stages.text import probe_documents, text_fingerprint, text_label
-from geoalloc.store import artefact_folder, fingerprint, locked, remove_partials
+from geoalloc.system.errors import require
+from geoalloc.system.store import artefact_folder, fingerprint, locked, remove_partials
 
 log = logging.getLogger(__name__)
 

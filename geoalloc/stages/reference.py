@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from geoalloc import hub, runs
+from geoalloc import runs
 from geoalloc.allocation.profile import read_profile
 from geoalloc.config.root import Config
-from geoalloc.errors import UserError, require
-from geoalloc.machine import cores
-from geoalloc.store import content_digests, fingerprint
+from geoalloc.system import hub
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.machine import cores
+from geoalloc.system.store import content_digests, fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -167,7 +168,7 @@ def _fetching(
     """Explain whatever goes wrong in reading the model's files, and arrange for their purge."""
     from safetensors import SafetensorError
 
-    from geoalloc.stages.purge import purged_later
+    from geoalloc.system.purge import purged_later
 
     try:
         with ExitStack() as stack:

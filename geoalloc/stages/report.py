@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from geoalloc.allocation.profile import Profile
-from geoalloc.analysis.comparison import Comparison, compare
-from geoalloc.analysis.curves import Curve, delta_curves
-from geoalloc.analysis.delta_table import legend, print_comparison
-from geoalloc.analysis.markup import latex, markdown
-from geoalloc.analysis.page import FIGURES, page
-from geoalloc.analysis.selection import select
-from geoalloc.analysis.sheets import write_deltas, write_runs
-from geoalloc.analysis.terminal import console, print_notes
 from geoalloc.config.report import ReportConfig
-from geoalloc.errors import require
+from geoalloc.reporting.comparisons.comparison import Comparison, compare
+from geoalloc.reporting.comparisons.curves import Curve, delta_curves
+from geoalloc.reporting.comparisons.filters import select
+from geoalloc.reporting.page import FIGURES, page
+from geoalloc.reporting.publish import publish
+from geoalloc.reporting.tables.delta_table import legend, print_comparison
+from geoalloc.reporting.tables.markup import latex, markdown
+from geoalloc.reporting.tables.sheets import write_deltas, write_runs
+from geoalloc.reporting.tables.terminal import console, print_notes
 from geoalloc.runs import find_runs
 from geoalloc.stages.diagnose import report_diagnoses
 from geoalloc.stages.profile import stored_profiles
-from geoalloc.stages.publish import publish
-from geoalloc.store import write_text
+from geoalloc.system.errors import require
+from geoalloc.system.store import write_text
 
 log = logging.getLogger(__name__)
 
@@ -87,10 +87,10 @@ def _draw(
     profiles: Sequence[Profile],
 ) -> list[Path]:
     # Here, so that --help need not wait for matplotlib.
-    from geoalloc.analysis.figures import save_figure
-    from geoalloc.analysis.forest_figure import forest
-    from geoalloc.analysis.profile_figure import profile_grid
-    from geoalloc.analysis.sweep_figures import deltas_over_training, widths_by_depth
+    from geoalloc.reporting.figures.drawing import save_figure
+    from geoalloc.reporting.figures.forest_figure import forest
+    from geoalloc.reporting.figures.profile_figure import profile_grid
+    from geoalloc.reporting.figures.sweep_figures import deltas_over_training, widths_by_depth
 
     figures = {}
     if any(each.contenders for each in comparisons):

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 from filelock import Timeout
 from omegaconf import OmegaConf
 
-from geoalloc import hub, runs
+from geoalloc import runs
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.root import Config
-from geoalloc.machine import is_leader
 from geoalloc.stages.isolation import run_isolated
 from geoalloc.stages.plan import Plan, find_plan, note_new_protocol, plan_run, protocol_settings
 from geoalloc.stages.text import probe_documents
 from geoalloc.stages.tokens import ensure_tokens
 from geoalloc.stages.widths import describe, ensure_widths
-from geoalloc.store import fingerprint, locked, remove_partials, write_json, write_text
+from geoalloc.system import hub
+from geoalloc.system.machine import is_leader
+from geoalloc.system.store import fingerprint, locked, remove_partials, write_json, write_text
 
 if TYPE_CHECKING:
     from geoalloc.data.corpus import Corpus

@@ -13,8 +13,8 @@ from typing import Any, cast
 
 from geoalloc.allocation.profile import Profile, summarise
 from geoalloc.config.measure import Measure
-from geoalloc.errors import UserError, require
-from geoalloc.store import file_digest, fingerprint, read_json, write_json
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.store import file_digest, fingerprint, read_json, write_json
 
 RECIPE = 1
 FORMAT = 1

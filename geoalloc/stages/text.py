@@ -12,8 +12,8 @@ from geoalloc.data.files import files_source
 from geoalloc.data.sample import sample_source
 from geoalloc.data.selection import Selection, feeding, fill
 from geoalloc.data.streaming import hub_source
-from geoalloc.errors import require
-from geoalloc.store import artefact_folder, fingerprint, locked, remove_partials
+from geoalloc.system.errors import require
+from geoalloc.system.store import artefact_folder, fingerprint, locked, remove_partials
 
 RECIPE = 1
 

@@ -7,16 +7,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from geoalloc import hub
 from geoalloc.config.root import Config
 from geoalloc.config.size import OWN_BPE
 from geoalloc.data.documents import PROBE, TRAIN, VALIDATION, Source
 from geoalloc.data.files import content_identity
 from geoalloc.data.manifest import TOKENIZER, Manifest, read_manifest
 from geoalloc.data.selection import MIN_DOCUMENTS, Selection, feeding, fill
-from geoalloc.errors import require
 from geoalloc.stages.text import held_out, open_source, text_settings, texts_of
-from geoalloc.store import (
+from geoalloc.system import hub
+from geoalloc.system.errors import require
+from geoalloc.system.store import (
     artefact_folder,
     atomic_write,
     file_digest,

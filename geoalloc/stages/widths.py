@@ -12,8 +12,8 @@ from geoalloc.config.allocation import Allocation
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.measure import STATISTICS
 from geoalloc.config.root import Config
-from geoalloc.errors import require
-from geoalloc.logs import warn_once
+from geoalloc.system.errors import require
+from geoalloc.system.logs import warn_once
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from geoalloc.config.root import Config
-from geoalloc.errors import require
+from geoalloc.system.errors import require
 from geoalloc.training.batches import StepBatches
 from geoalloc.training.fit import build_module, build_trainer
 from geoalloc.training.hardware import choose_hardware

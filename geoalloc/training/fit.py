@@ -13,15 +13,15 @@ import lightning
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from geoalloc import runs
-from geoalloc.analysis.wandb_session import survived
 from geoalloc.config.root import Config
 from geoalloc.config.trainer import DEFAULTS
 from geoalloc.data.corpus import Corpus
-from geoalloc.machine import is_leader, keep_freed_memory
 from geoalloc.model.decoder import build_decoder
 from geoalloc.model.initialisation import initialise
 from geoalloc.model.saving import save_model
-from geoalloc.store import write_json
+from geoalloc.system.machine import is_leader, keep_freed_memory
+from geoalloc.system.store import write_json
+from geoalloc.system.wandb_session import survived
 from geoalloc.training import provenance
 from geoalloc.training.batches import StepBatches
 from geoalloc.training.checkpoints import Checkpoints, SafeCheckpointIO

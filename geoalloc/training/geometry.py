@@ -14,10 +14,10 @@ from transformers import PreTrainedModel
 from geoalloc.allocation.profile import Profile, write_profile
 from geoalloc.config.fields import at_least
 from geoalloc.config.measure import Measure
-from geoalloc.errors import UserError, require
 from geoalloc.probes.sequences import Sample, draw_samples
 from geoalloc.probes.sites import ffn_sites
 from geoalloc.probes.survey import survey
+from geoalloc.system.errors import UserError, require
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ import torch
 
 from geoalloc.config.root import Config
 from geoalloc.config.trainer import asked_precision
-from geoalloc.errors import require
-from geoalloc.machine import cores
+from geoalloc.system.errors import require
+from geoalloc.system.machine import cores
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from geoalloc.config.train import Train
-from geoalloc.errors import UserError
 from geoalloc.model.loss import SummedLoss
+from geoalloc.system.errors import UserError
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ import torch
 from tqdm import tqdm
 
 from geoalloc.config.root import Config
-from geoalloc.store import write_text
+from geoalloc.system.store import write_text
 from geoalloc.training.hardware import Hardware
 from geoalloc.training.throughput import matmul_peak, speed_figures
 

@@ -13,10 +13,10 @@ import lightning
 from lightning.pytorch.loggers import WandbLogger
 
 from geoalloc import runs
-from geoalloc.analysis.wandb_session import survived, wandb_run
 from geoalloc.config.root import Config
-from geoalloc.errors import UserError
-from geoalloc.store import read_json, write_json
+from geoalloc.system.errors import UserError
+from geoalloc.system.store import read_json, write_json
+from geoalloc.system.wandb_session import survived, wandb_run
 from geoalloc.training.record import Record
 
 log = logging.getLogger(__name__)

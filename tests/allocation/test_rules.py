@@ -4,7 +4,7 @@ import pytest
 from geoalloc.allocation.rules import calibrated_widths, capped_widths
 from geoalloc.allocation.widths import Budget
 from geoalloc.config.allocation import Allocation
-from geoalloc.errors import UserError
+from geoalloc.system.errors import UserError
 
 
 def widths(cost, a, width=30, **settings):

@@ -3,7 +3,7 @@
 import csv
 
 from geoalloc import runs
-from geoalloc.store import fingerprint, write_json
+from geoalloc.system.store import fingerprint, write_json
 
 
 def write_run(root, allocation, seed, loss, *, rule=None, settings=None, checks=None, **fields):

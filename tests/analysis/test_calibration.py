@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from geoalloc.analysis.calibration import answers, fit_layers
-from geoalloc.analysis.calibration_figure import calibration_panels
-from geoalloc.analysis.calibration_tables import print_calibration
-from geoalloc.analysis.terminal import console
+from geoalloc.reporting.figures.calibration_figure import calibration_panels
+from geoalloc.reporting.tables.calibration_tables import print_calibration
+from geoalloc.reporting.tables.terminal import console
+from geoalloc.stats.power_laws import answers, fit_layers
 
 SHARES = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])
 SETTINGS = {"widths": SHARES.tolist(), "spliced": [1 / 8, 1 / 2]}

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from geoalloc.analysis.diagnostics import Diagnosis, correlate
-from geoalloc.analysis.diagnostics_figure import diagnostics_panels
-from geoalloc.analysis.diagnostics_tables import (
+from geoalloc.reporting.figures.diagnostics_figure import diagnostics_panels
+from geoalloc.reporting.tables.diagnostics_tables import (
     print_association,
     print_diagnosis,
     write_association,
 )
-from geoalloc.analysis.terminal import console
+from geoalloc.reporting.tables.terminal import console
+from geoalloc.stats.diagnostics import Diagnosis, correlate
 
 SHARES = np.array([0.05, 0.1, 0.2, 0.5])
 SLOPES = np.array([4.0, 1.0, 2.0, 8.0])

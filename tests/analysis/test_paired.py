@@ -7,7 +7,7 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 from statsmodels.stats.power import TTestPower
 
-from geoalloc.analysis.paired import Paired, holm, paired, seeds_needed
+from geoalloc.stats.paired import Paired, holm, paired, seeds_needed
 
 
 def test_three_seeds_against_the_closed_form():

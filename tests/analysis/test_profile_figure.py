@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from geoalloc.analysis.profile_figure import draw_profiles, profile_grid, profile_labels
+from geoalloc.reporting.figures.profile_figure import draw_profiles, profile_grid, profile_labels
 from tests.allocation.profiles import noisy_profile, profile_of
 
 

@@ -23,8 +23,8 @@ from geoalloc.config.root import Config
 from geoalloc.config.size import Size
 from geoalloc.config.train import Train
 from geoalloc.data.documents import PROBE, START, documents
-from geoalloc.machine import cores
 from geoalloc.stages import text, tokens
+from geoalloc.system.machine import cores
 
 
 def config_for(path, root, tokenizer):

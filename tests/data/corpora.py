@@ -14,8 +14,8 @@ from tokenizers import Tokenizer
 
 from geoalloc.data import shards
 from geoalloc.data.documents import PROBE, START, VALIDATION, documents
-from geoalloc.logs import log_to_terminal
 from geoalloc.stages import text, tokens
+from geoalloc.system.logs import log_to_terminal
 from tests.commands import make_config
 
 REPOSITORY = Path(__file__).parents[2]

@@ -4,8 +4,8 @@ import re
 import pytest
 
 from geoalloc.data.documents import START, documents
-from geoalloc.errors import UserError
 from geoalloc.stages.text import open_source, text_fingerprint
+from geoalloc.system.errors import UserError
 from tests.commands import make_config
 from tests.data.corpora import config_for, read_all, write_jsonl
 

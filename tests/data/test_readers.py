@@ -14,7 +14,7 @@ from geoalloc.config.data import Data
 from geoalloc.data.documents import START, documents
 from geoalloc.data.files import files_source
 from geoalloc.data.readers import MAX_DOCUMENT_CHARS, format_of, read_records
-from geoalloc.errors import UserError
+from geoalloc.system.errors import UserError
 from tests.data.corpora import prose
 
 CELLS = ["NA", "007", "2024-01-02", "null", "1.50", 'a, "b";\n\n  c', "naïve 数据 🙂\u2028x"]

@@ -8,9 +8,9 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from geoalloc.errors import UserError
 from geoalloc.stages.text import probe_documents, text_fingerprint
 from geoalloc.stages.tokens import ensure_tokens, token_settings
+from geoalloc.system.errors import UserError
 from tests.data import corpora
 from tests.data.corpora import config_for, decoded, finish, prose, read_all, start, token_files
 from tests.data.loopback_hub import COMMIT, loopback_hub

@@ -7,8 +7,8 @@ import transformers
 
 from geoalloc.config.families import FAMILIES
 from geoalloc.config.fields import hashed_settings
-from geoalloc.errors import UserError
 from geoalloc.model.loss import SummedLoss
+from geoalloc.system.errors import UserError
 from tests.commands import geoalloc, make_config
 from tests.decoders import (
     SIZE,

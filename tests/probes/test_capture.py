@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from geoalloc.config.measure import Measure
-from geoalloc.errors import UserError
 from geoalloc.probes import sites
 from geoalloc.probes.capture import capture
 from geoalloc.probes.sequences import draw_samples
 from geoalloc.probes.sites import ffn_sites
+from geoalloc.system.errors import UserError
 from tests.references import FAMILIES, SMALL, TEXTS, tiny_model, tiny_tokenizer
 
 every_family = pytest.mark.parametrize("family", FAMILIES)

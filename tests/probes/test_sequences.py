@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from geoalloc.config.measure import Measure
-from geoalloc.errors import UserError
 from geoalloc.probes.sequences import draw_samples, token_sequences
+from geoalloc.system.errors import UserError
 from tests.references import TEXTS, tiny_model, tiny_tokenizer
 
 BOS, EOS = 0, 1

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from geoalloc import schedule
-from geoalloc.errors import UserError
 from geoalloc.stages.allocate import show_widths
+from geoalloc.system.errors import UserError
 from tests.allocation.profiles import noisy_profile, stored
 from tests.commands import geoalloc, imported_by, make_config
 from tests.data.loopback_hub import loopback_hub

@@ -9,20 +9,20 @@ import pytest
 from hydra import initialize_config_dir
 
 from geoalloc import schedule
-from geoalloc.analysis.calibration_tables import print_check
-from geoalloc.analysis.terminal import console
 from geoalloc.cli import app
-from geoalloc.cli.rules import named_rules
+from geoalloc.cli.presets import named_rules
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.calibrate import Calibrate
-from geoalloc.errors import UserError
 from geoalloc.probes.width_curves import WidthCurves
+from geoalloc.reporting.tables.calibration_tables import print_check
+from geoalloc.reporting.tables.terminal import console
 from geoalloc.stages import widths as widths_stage
 from geoalloc.stages.allocate import show_widths
 from geoalloc.stages.calibrate import ensure_check, rules_to_check
 from geoalloc.stages.calibration import calibration_file, ensure_calibration
 from geoalloc.stages.profile import PROFILE, ensure_profile, profile_folder
 from geoalloc.stages.widths import ensure_widths, find_widths
+from geoalloc.system.errors import UserError
 from tests.commands import geoalloc, imported_by, make_config
 from tests.references import SMALL_OVERRIDES, measuring, save_reference
 

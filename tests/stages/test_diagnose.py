@@ -9,7 +9,6 @@ from dataclasses import replace
 import pytest
 
 from geoalloc.config.diagnose import Diagnose
-from geoalloc.errors import UserError
 from geoalloc.probes.sensitivity import RankRemoval
 from geoalloc.stages.diagnose import (
     diagnosis_file,
@@ -19,6 +18,7 @@ from geoalloc.stages.diagnose import (
 )
 from geoalloc.stages.profile import PROFILE, profile_folder
 from geoalloc.stages.text import probe_documents
+from geoalloc.system.errors import UserError
 from tests.commands import command, imported_by, make_config
 from tests.references import SMALL_OVERRIDES, save_reference
 

@@ -10,15 +10,16 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GPT2Tokenizer
 
-from geoalloc import load_run, machine
+from geoalloc import load_run
 from geoalloc.config.export import ExportConfig
 from geoalloc.config.families import FAMILIES
 from geoalloc.data.tokenizer import train_bpe
-from geoalloc.errors import UserError
 from geoalloc.model import padding
 from geoalloc.model.card import model_card
 from geoalloc.stages.export import export_run
 from geoalloc.stages.profile import ensure_profile
+from geoalloc.system import machine
+from geoalloc.system.errors import UserError
 from tests.commands import geoalloc
 from tests.toy_runs import Toy
 

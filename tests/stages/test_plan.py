@@ -8,7 +8,7 @@ from geoalloc.config.fields import hashed, hashed_settings
 from geoalloc.config.root import Config
 from geoalloc.stages.plan import find_plan
 from geoalloc.stages.run import preview, train_here, train_in_sweep
-from geoalloc.store import locked
+from geoalloc.system.store import locked
 from tests.commands import make_config
 from tests.training.test_checkpoints import stop_at
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from geoalloc import load_run, machine, measure_profile
+from geoalloc import load_run, measure_profile
 from geoalloc.config.root import Config
-from geoalloc.errors import UserError
 from geoalloc.runs import find_runs
 from geoalloc.stages import profile as stage
 from geoalloc.stages.measure import show_profile
@@ -18,6 +17,8 @@ from geoalloc.stages.reference import Source, loaded_reference
 from geoalloc.stages.text import probe_documents
 from geoalloc.stages.tokens import ensure_tokens
 from geoalloc.stages.widths import find_widths
+from geoalloc.system import machine
+from geoalloc.system.errors import UserError
 from tests.commands import geoalloc, make_config
 from tests.references import SMALL, measuring, save_reference, tiny_model, tiny_tokenizer
 

@@ -9,12 +9,12 @@ from transformers import AutoTokenizer
 
 from geoalloc import load_run
 from geoalloc.config.export import ExportConfig
-from geoalloc.errors import UserError
 from geoalloc.stages.calibration import ensure_calibration
 from geoalloc.stages.diagnose import ensure_diagnosis
 from geoalloc.stages.export import export_run
 from geoalloc.stages.profile import ensure_profile
 from geoalloc.stages.reference import identify, loaded_reference
+from geoalloc.system.errors import UserError
 from tests.commands import make_config
 from tests.data import loopback_hub as fake
 from tests.references import FAMILIES, measuring, save_reference, tiny_model

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from geoalloc.config.report import Filters, ReportConfig
-from geoalloc.errors import UserError
 from geoalloc.stages.report import write_report
+from geoalloc.system.errors import UserError
 from tests.allocation.profiles import noisy_profile, stored
 from tests.analysis.sweeps import read_sheet, write_run, write_seeds
 from tests.commands import geoalloc

@@ -9,11 +9,15 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from geoalloc.analysis.comparison import compare
-from geoalloc.analysis.curves import delta_curves
-from geoalloc.analysis.forest_figure import forest
-from geoalloc.analysis.sweep_figures import MOST_PANELS, deltas_over_training, widths_by_depth
 from geoalloc.config.report import ReportConfig
+from geoalloc.reporting.comparisons.comparison import compare
+from geoalloc.reporting.comparisons.curves import delta_curves
+from geoalloc.reporting.figures.forest_figure import forest
+from geoalloc.reporting.figures.sweep_figures import (
+    MOST_PANELS,
+    deltas_over_training,
+    widths_by_depth,
+)
 from geoalloc.runs import find_runs, read_checks
 from geoalloc.stages.report import write_report
 from tests.allocation.profiles import noisy_profile, stored

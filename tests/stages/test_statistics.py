@@ -3,11 +3,11 @@ import sys
 import numpy as np
 import pytest
 
-from geoalloc import machine
 from geoalloc.config.measure import Measure
-from geoalloc.errors import UserError
 from geoalloc.stages.profile import ensure_profile, find_profile, profile_folder, stored_profiles
 from geoalloc.stages.statistics import load_statistic, statistic_files
+from geoalloc.system import machine
+from geoalloc.system.errors import UserError
 from tests.commands import imported_by, make_config
 from tests.references import measuring, save_reference
 

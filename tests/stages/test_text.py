@@ -6,8 +6,8 @@ import pytest
 
 from geoalloc.config.data import Data
 from geoalloc.data.documents import PROBE, START, digest_of, documents, side_of
-from geoalloc.errors import UserError
 from geoalloc.stages.text import open_source, probe_documents, text_fingerprint, text_label
+from geoalloc.system.errors import UserError
 from tests.commands import make_config
 from tests.data import corpora
 from tests.data.corpora import config_for, prose, write_jsonl

@@ -6,9 +6,9 @@ import pytest
 from geoalloc import schedule
 from geoalloc.cli.app import CONF
 from geoalloc.config.allocation import Allocation
-from geoalloc.errors import UserError
 from geoalloc.stages import widths as stage
 from geoalloc.stages.widths import describe, ensure_widths, find_widths
+from geoalloc.system.errors import UserError
 from tests.allocation.profiles import noisy_profile, stored
 from tests.commands import make_config
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from geoalloc import runs
-from geoalloc.errors import Stopped
+from geoalloc.system.errors import Stopped
 from geoalloc.training.module import PairedTraining
 from tests.toy_runs import repeatable
 

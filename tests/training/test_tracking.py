@@ -8,10 +8,10 @@ import psutil
 import pytest
 import wandb
 
-from geoalloc.analysis.dashboard import save_dashboard, sections
 from geoalloc.config.report import ReportConfig, ReportLogger
-from geoalloc.errors import UserError
+from geoalloc.reporting.dashboard import save_dashboard, sections
 from geoalloc.stages.report import write_report
+from geoalloc.system.errors import UserError
 from geoalloc.training.record import Record
 from tests.allocation.profiles import noisy_profile, stored
 from tests.analysis.sweeps import read_sheet, write_seeds
@@ -121,7 +121,7 @@ def test_a_resumed_online_job_asks_for_the_same_run(toy, online, caplog):
 def test_a_dead_network_leaves_training_alone_and_the_key_unwritten(toy, monkeypatch, caplog):
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.setenv("WANDB_API_KEY", KEY)
-    monkeypatch.setattr("geoalloc.analysis.wandb_session._PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("geoalloc.system.wandb_session._PATIENCE_SECONDS", 1)
     assert toy.train("logger=wandb").status == "finished"
     assert "W&B logs offline (cannot connect" in caplog.text
     (offline,) = read_back(toy.root).values()
@@ -168,7 +168,7 @@ def test_the_report_logs_a_summary_and_every_panels_key_is_logged(toy, monkeypat
     monkeypatch.setattr("wandb.Run.offline", False)
     monkeypatch.setattr("wandb.Run.url", "")
     monkeypatch.setattr(
-        "geoalloc.analysis.dashboard.save_dashboard", lambda *given: layouts.append(given[2])
+        "geoalloc.reporting.dashboard.save_dashboard", lambda *given: layouts.append(given[2])
     )
     write_report(ReportConfig(root=str(toy.root), dashboard=True))
     (layout,) = layouts

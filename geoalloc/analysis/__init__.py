@@ -1,1 +1,0 @@
-"""Paired statistics, tables and figures."""

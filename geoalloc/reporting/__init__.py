@@ -1,0 +1,1 @@
+"""What a user reads: tables, figures, the page and the dashboard."""

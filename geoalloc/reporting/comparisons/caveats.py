@@ -1,0 +1,119 @@
+"""What a reader must know beside a comparison's numbers, as plain sentences."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from geoalloc.reporting.comparisons.comparison import Comparison, Row, unequal
+from geoalloc.stats.paired import EXACT_SEEDS
+
+DIVERGED, MISMATCHED = "†", "*"
+
+
+def marks(comparison: Comparison, row: Row) -> str:
+    diverged = DIVERGED if row.variant.diverged else ""
+    return diverged + (MISMATCHED if comparison.mismatches(row) else "")
+
+
+def marked(comparison: Comparison, row: Row) -> str:
+    return f"{row.name} {marks(comparison, row)}".strip()
+
+
+def caveats(comparison: Comparison, baseline: str) -> list[str]:
+    return [
+        *_variants(comparison.rows),
+        *_baseline(comparison, baseline),
+        *_no_interval(comparison),
+        *(note for row in comparison.rows for note in _gaps(comparison, row)),
+        *(note for row in comparison.rows for note in _replicates(row)),
+    ]
+
+
+def _variants(rows: list[Row]) -> Iterator[str]:
+    by_reference, by_widths = defaultdict(list), defaultdict(list)
+    for row in rows:
+        name, variant = row.name, row.variant
+        if name != variant.allocation:
+            yield f"{name} is {variant.id}" + (f": {variant.label}" if variant.label else "")
+        by_widths[variant.fingerprint].append(name)
+        if reference := variant.identity["rule"].get("reference"):
+            by_reference[str(reference)].append(name)
+    for reference, names in by_reference.items():
+        rules = f" for {', '.join(names)}" if len(by_reference) > 1 else ""
+        yield f"The reference{rules} is {reference}."
+    for names in by_widths.values():
+        if len(names) > 1:
+            yield f"{' and '.join(names)} have the same widths."
+
+
+def _baseline(comparison: Comparison, baseline: str) -> Iterator[str]:
+    if comparison.baseline:
+        return
+    if comparison.candidates:
+        choices = ", ".join(variant.id for variant in comparison.candidates)
+        yield f"No deltas: {baseline} has several variants. Set baseline= to one of {choices}."
+    else:
+        choices = ", ".join(dict.fromkeys(row.variant.allocation for row in comparison.rows))
+        yield (
+            f"No deltas: the baseline, {baseline}, has no run under this protocol. "
+            f"Train it, or set baseline= to one of {choices}."
+        )
+
+
+def _no_interval(comparison: Comparison) -> Iterator[str]:
+    reasons = defaultdict(list)
+    for row in comparison.contenders:
+        if not row.paired:
+            reasons["No seed has finished for both the rule and the baseline"].append(row.name)
+        elif row.paired.delta_sd is None:
+            reasons["One seed gives no interval"].append(row.name)
+        elif row.paired.delta_sd == 0:
+            reasons["The same Δ in every seed gives no interval and no test"].append(row.name)
+    for reason, names in reasons.items():
+        yield f"{reason}: {', '.join(names)}."
+
+
+def _gaps(comparison: Comparison, row: Row) -> Iterator[str]:
+    name = row.name
+    if seeds := sorted({run.identity["seed"] for run in row.variant.diverged}):
+        yield f"{DIVERGED} {name} diverged in {_seeds(seeds)}, which its figures leave out."
+    for key, seeds in comparison.mismatches(row).items():
+        yield f"{MISMATCHED} {name} and the baseline differ in {key} in {_seeds(seeds)}."
+    for gap, seeds in {
+        "is unfinished in": row.variant.seeds_that("unfinished"),
+        "is missing": comparison.missing(row),
+        "has no finished baseline for": sorted(row.variant.losses.keys() - row.seeds),
+    }.items():
+        if seeds:
+            yield f"{name} {gap} {_seeds(seeds)}."
+    if row.paired and row.paired.p_sign_flip and len(row.seeds) > EXACT_SEEDS:
+        yield f"{name} has over {EXACT_SEEDS} seeds, so its sign flips are sampled, 9,999 times."
+    if row.paired and comparison.baseline and len(row.seeds) < len(comparison.baseline.losses):
+        loss = statistics.fmean(comparison.baseline.losses[seed] for seed in row.seeds)
+        yield f"{name} is paired in {_seeds(row.seeds)}, where the baseline's loss is {loss:.4f}."
+
+
+def _replicates(row: Row) -> Iterator[str]:
+    name = row.name
+    finished = defaultdict(list)
+    for run in row.variant.runs:
+        seed, replicate = run.identity["seed"], run.identity["replicate"]
+        if run.status == "finished":
+            finished[seed].append(run)
+        elif replicate:
+            yield f"{name}, seed {seed}, replicate {replicate}: {run.status}."
+    for seed, runs in finished.items():
+        losses = [loss for run in runs if (loss := run.final_loss) is not None]
+        if len(losses) > 1:
+            differing = ", ".join(unequal(runs))
+            cause = f"Spread across {differing}" if differing else "Hardware noise"
+            yield (
+                f"{cause}: {len(losses)} replicates of {name}, seed {seed}, have sd "
+                f"{statistics.stdev(losses):.2g} and range {max(losses) - min(losses):.2g}."
+            )
+        elif runs[0].identity["replicate"]:
+            yield f"{name}, seed {seed}, finished only as a replicate, which is never paired."
+
+
+def _seeds(seeds: Sequence[int]) -> str:
+    return f"seed{'s' if len(seeds) > 1 else ''} {', '.join(map(str, seeds))}"

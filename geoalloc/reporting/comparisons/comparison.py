@@ -1,0 +1,156 @@
+"""Sort runs into fair comparisons, and pair each rule with the baseline seed by seed."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from geoalloc.config.report import ReportConfig
+from geoalloc.reporting.comparisons.variants import Variant, variants_by_protocol
+from geoalloc.reporting.labels import differences
+from geoalloc.runs import Identity, Run
+from geoalloc.stats.paired import ALPHA, Paired, holm, paired, seeds_needed
+from geoalloc.system.store import slug
+
+# What should be equal within a pair, and that no fingerprint holds.
+CIRCUMSTANCES = ("git_commit", "versions", "hardware", "precision")
+
+
+@dataclass
+class Row:
+    variant: Variant
+    seeds: list[int]  # the paired seeds; with nothing to pair against, the finished ones
+    paired: Paired | None = None
+    p_holm: float | None = None
+    # To find the effect that was asked for: in one test, and at Holm's strictest step.
+    seeds_needed: int | None = None
+    seeds_needed_holm: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.variant.name
+
+    @property
+    def loss(self) -> float | None:
+        return statistics.fmean(self._losses) if self.seeds else None
+
+    @property
+    def loss_sd(self) -> float | None:
+        return statistics.stdev(self._losses) if len(self.seeds) > 1 else None
+
+    @property
+    def perplexity(self) -> float | None:
+        with np.errstate(over="ignore"):  # a run can blow up and still end on a finite loss
+            return None if self.loss is None else float(np.exp(self.loss))
+
+    @property
+    def _losses(self) -> list[float]:
+        return [self.variant.losses[seed] for seed in self.seeds]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Everything that ran under one protocol."""
+
+    size: str
+    protocol: str
+    label: str  # the settings in which it differs from the size's other protocols
+    candidates: list[Variant]  # those that answer to the baseline's name
+    rows: list[Row]
+    effect: float  # in nats, that the rows' seeds_needed would find
+    filters: str  # those that chose its runs, as on the command line
+
+    @property
+    def id(self) -> str:
+        return f"{self.size}-{self.protocol}"
+
+    @property
+    def title(self) -> str:
+        return f"Size {self.size}, protocol {self.protocol}"
+
+    @property
+    def contenders(self) -> list[Row]:
+        """The rows that are set against the baseline, if there is one."""
+        return self.rows[1:] if self.baseline else []
+
+    @property
+    def baseline(self) -> Variant | None:
+        return self.candidates[0] if len(self.candidates) == 1 else None
+
+    @cached_property
+    def seeds(self) -> set[int]:
+        return {run.identity["seed"] for row in self.rows for run in row.variant.runs}
+
+    def missing(self, row: Row) -> list[int]:
+        """The seeds that another rule has, and this one has not started."""
+        return sorted(self.seeds - row.variant.by_seed.keys())
+
+    def deltas(self, row: Row) -> list[float]:
+        """Rule minus baseline, for each of the row's seeds."""
+        assert self.baseline
+        return [row.variant.losses[seed] - self.baseline.losses[seed] for seed in row.seeds]
+
+    def mismatches(self, row: Row) -> dict[str, list[int]]:
+        """The paired seeds whose two runs differ, by the circumstance in which they do."""
+        seeds = defaultdict(list)
+        if self.baseline:
+            for seed in row.seeds:
+                for key in unequal([row.variant.by_seed[seed], self.baseline.by_seed[seed]]):
+                    seeds[key].append(seed)
+        return dict(seeds)
+
+
+def unequal(runs: list[Run]) -> list[str]:
+    """The circumstances in which these finished runs differ."""
+    results: list[Any] = [run.result for run in runs]
+    return [key for key in CIRCUMSTANCES if any(each[key] != results[0][key] for each in results)]
+
+
+def compare(
+    runs: Iterable[Run], unreported: Iterable[Run], config: ReportConfig
+) -> list[Comparison]:
+    """One comparison for each protocol, smallest model first."""
+    order = itemgetter("parameters", "size", "protocol")
+    by_protocol = variants_by_protocol(runs, unreported)
+    groups = sorted(by_protocol.values(), key=lambda group: order(group[0].identity))
+    firsts = [group[0].identity for group in groups]
+    labels = differences(
+        [first["size"] for first in firsts], [first["protocol_settings"] for first in firsts]
+    )
+    return [_comparison(group, label, config) for group, label in zip(groups, labels, strict=True)]
+
+
+def answers_to(identity: Identity, name: str) -> bool:
+    """Whether `name` is the run's rule, or its variant as RULE-FP, with hyphens or underscores."""
+    rule, variant = identity["allocation"], identity["variant"]
+    names = (rule, f"{rule}-{variant}", f"{slug(rule)}-{variant}")
+    return name.replace("-", "_") in (each.replace("-", "_") for each in names)
+
+
+def _comparison(variants: list[Variant], label: str, config: ReportConfig) -> Comparison:
+    first, effect = variants[0].identity, config.effect
+    candidates = [each for each in variants if answers_to(each.identity, config.baseline)]
+    comparison = Comparison(
+        first["size"], first["protocol"], label, candidates, [], effect, str(config.only)
+    )
+    for variant in sorted(variants, key=lambda variant: variant is not comparison.baseline):
+        comparison.rows.append(_row(variant, comparison.baseline))
+    tested: list[Any] = [row for row in comparison.rows if row.paired and row.paired.delta_sd]
+    for row, corrected in zip(tested, holm([row.paired.p_value for row in tested]), strict=True):
+        row.p_holm = corrected
+        row.seeds_needed = seeds_needed(effect, row.paired.delta_sd)
+        row.seeds_needed_holm = seeds_needed(effect, row.paired.delta_sd, ALPHA / len(tested))
+    return comparison
+
+
+def _row(variant: Variant, baseline: Variant | None) -> Row:
+    if baseline is None or variant is baseline:
+        return Row(variant, list(variant.losses))
+    seeds = [seed for seed in variant.losses if seed in baseline.losses]
+    own, other = ([side.losses[seed] for seed in seeds] for side in (variant, baseline))
+    return Row(variant, seeds, paired(own, other) if seeds else None)

@@ -1,0 +1,75 @@
+"""Better, worse or not resolved: by the Holm-corrected paired t test within one protocol."""
+
+from collections.abc import Iterator
+
+from geoalloc.reporting.comparisons.comparison import Comparison, Row
+from geoalloc.stats.paired import ALPHA
+
+BETTER, WORSE, NOT_RESOLVED = "better", "worse", "not resolved"
+
+
+def verdict(comparison: Comparison, row: Row) -> str | None:
+    """None for the baseline, and where there is no baseline."""
+    if not comparison.baseline or row.variant is comparison.baseline:
+        return None
+    if not row.paired or row.p_holm is None or row.p_holm >= ALPHA:
+        return NOT_RESOLVED
+    direction = BETTER if row.paired.delta < 0 else WORSE
+    if row.variant.diverged or comparison.baseline.diverged:
+        return f"{direction} where neither diverged"
+    return direction
+
+
+def sentence(comparison: Comparison, row: Row) -> str:
+    return " ".join([_finding(comparison, row), *_reservations(comparison, row)])
+
+
+def _finding(comparison: Comparison, row: Row) -> str:
+    name, baseline, paired = row.name, comparison.rows[0].name, row.paired
+    undecided = f"{name} against {baseline} is not resolved"
+    if not paired:
+        return f"{undecided}: no seed has finished for both."
+    if row.p_holm is None:
+        why = "one seed" if paired.delta_sd is None else "the same Δ in every seed"
+        return f"{undecided}: Δ is {paired.delta:+.4f} nats, and {why} gives no interval."
+    p_holm = f"= {row.p_holm:.4f}" if row.p_holm >= 1e-4 else "< 0.0001"
+    evidence = (
+        f"(95% interval {paired.t_low:+.4f} to {paired.t_high:+.4f}, "
+        f"{len(row.seeds)} seeds, Holm p {p_holm})"
+    )
+    found = verdict(comparison, row) or NOT_RESOLVED
+    if found == NOT_RESOLVED:
+        return f"{undecided}: Δ is {paired.delta:+.4f} nats {evidence}. {_power(comparison, row)}"
+    direction, space, condition = found.partition(" ")
+    return (
+        f"{name} is {direction} than {baseline}{space}{condition}, "
+        f"by {abs(paired.delta):.4f} nats {evidence}."
+    )
+
+
+def _power(comparison: Comparison, row: Row) -> str:
+    effect, needed = f"a true difference of {comparison.effect:g} nats", row.seeds_needed_holm or 0
+    if needed > len(row.seeds):
+        return f"Resolving {effect} would take about {needed:,} seeds."
+    return f"At this spread, these seeds would usually resolve {effect}."
+
+
+def _reservations(comparison: Comparison, row: Row) -> Iterator[str]:
+    assert comparison.baseline
+    for variant in (row.variant, comparison.baseline):
+        if variant.diverged:
+            runs = len(variant.runs + variant.unreported)
+            yield f"{variant.name} diverged in {len(variant.diverged)} of its {runs} runs."
+    tested = sum(each.p_holm is not None for each in comparison.contenders)
+    if verdict(comparison, row) != NOT_RESOLVED and tested < len(comparison.contenders):
+        yield (
+            f"The correction covers only {tested} of {len(comparison.contenders)} rules, since the "
+            "others have no test yet."
+        )
+    if mismatches := comparison.mismatches(row):
+        yield f"Some pairs differ in {' and '.join(mismatches)}."
+    if any(
+        comparison.missing(side) or side.variant.seeds_that("unfinished")
+        for side in (row, comparison.rows[0])
+    ):
+        yield "Some seeds are unfinished or missing."

@@ -1,0 +1,1 @@
+"""Figures. Importing one imports matplotlib."""

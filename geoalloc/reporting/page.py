@@ -1,0 +1,113 @@
+"""report.html: the verdicts, tables, settings and figures, in one file that needs no other."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from geoalloc.reporting.comparisons.caveats import caveats
+from geoalloc.reporting.comparisons.comparison import Comparison, Row
+from geoalloc.reporting.comparisons.verdicts import BETTER, WORSE, sentence, verdict
+from geoalloc.reporting.labels import setting_text
+from geoalloc.reporting.tables.delta_table import HEADINGS, table_cells
+
+# By the name of the figure's files, in the page's order: a heading and a caption.
+FIGURES = {
+    "forest": (
+        "Paired differences",
+        "Drawn as the paper's Figure 3. The intervals are not corrected for the number of rules, "
+        "so one can miss 0 while its rule is not resolved.",
+    ),
+    "widths": ("Widths by depth", "All rules of a protocol have the same number of parameters."),
+    "delta_curves": (
+        "Paired difference over training",
+        "Checks read a fixed part of the validation set, so a curve need not end on the table's Δ.",
+    ),
+    "profiles": ("Work profiles", "As the paper's Figure 2, for each model measured in this root."),
+    "diagnostics": (
+        "Diagnostics",
+        "As the paper's Figure 1, for each model diagnosed in this root.",
+    ),
+}
+_HOW_TO_GET = {"profiles": "geoalloc measure", "diagnostics": "geoalloc diagnose"}
+
+
+def page(
+    comparisons: Sequence[Comparison],
+    baseline: str,
+    footer: Sequence[str],
+    figures: Mapping[str, Path],
+    curve_notes: Sequence[str],
+) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("geoalloc.reporting", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return templates.get_template("page.html.jinja").render(
+        sections=[_section(each, baseline) for each in comparisons],
+        headings=HEADINGS,
+        footer=footer,
+        figures=[
+            (*FIGURES[name], base64.b64encode(figures[name].read_bytes()).decode())
+            for name in FIGURES
+            if name in figures
+        ],
+        absent=[
+            (FIGURES[name][0], how) for name, how in _HOW_TO_GET.items() if name not in figures
+        ],
+        curve_notes=curve_notes,
+    )
+
+
+def _section(comparison: Comparison, baseline: str) -> dict[str, Any]:
+    settings = {row.name: _rule_settings(row) for row in comparison.rows}
+    measured = [each for lists in settings.values() for each in lists if "reference" in each]
+    shared = {
+        key: value
+        for key, value in (measured[0] if measured else {}).items()
+        if all(each.get(key) == value for each in measured)
+    }
+    first = comparison.rows[0].variant.identity
+    return {
+        "title": comparison.title,
+        "label": comparison.label,
+        "parameters": f"{first['parameters']:,}",
+        "verdicts": [
+            (_tone(comparison, row), sentence(comparison, row)) for row in comparison.contenders
+        ],
+        "cells": table_cells(comparison, HEADINGS),
+        "notes": caveats(comparison, baseline),
+        "shared": _pairs(shared),
+        "rules": [
+            (
+                row.name,
+                " ".join(map(str, row.variant.identity["widths"])),
+                [
+                    _pairs(each, shared if "reference" in each else {})
+                    for each in settings[row.name]
+                ],
+            )
+            for row in comparison.rows
+        ],
+        "protocol": _pairs(first["protocol_settings"]),
+    }
+
+
+def _rule_settings(row: Row) -> list[dict[str, Any]]:
+    """Usually one, but other settings may have led to the same widths."""
+    rules = (run.identity["rule"] for run in row.variant.runs)
+    return list({setting_text(rule): rule for rule in rules}.values())
+
+
+def _pairs(settings: Mapping[str, Any], without: Mapping[str, Any] | None = None) -> list[str]:
+    kept = (key for key in settings if key not in (without or {}))
+    return [f"{key}={setting_text(settings[key])}" for key in kept]
+
+
+def _tone(comparison: Comparison, row: Row) -> str:
+    return {BETTER: "better", WORSE: "worse"}.get(verdict(comparison, row) or "", "open")

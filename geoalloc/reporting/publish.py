@@ -1,0 +1,82 @@
+"""Send a report to W&B: one summary run, and the dashboard if it is asked for."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from geoalloc import runs
+from geoalloc.config.report import ReportConfig
+from geoalloc.config.train import Logger
+from geoalloc.reporting.comparisons.comparison import Comparison
+from geoalloc.reporting.comparisons.curves import Curve
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.wandb_session import survived, wandb_run
+
+log = logging.getLogger(__name__)
+
+
+def publish(
+    config: ReportConfig,
+    comparisons: Sequence[Comparison],
+    curves: Mapping[str, Sequence[Curve]],
+    figures: Mapping[str, Path],
+) -> None:
+    # Runs that were kept away from W&B stay away, unless the command says otherwise.
+    tracked = _newest_tracked(comparisons)
+    if (config.logger.kind or ("wandb" if tracked or config.dashboard else "csv")) == "csv":
+        return
+    from geoalloc.reporting.wandb_summary import curve_keys, log_summary
+
+    theirs = _logger_of(tracked) if tracked else Logger()
+    with wandb_run(
+        config.root_path,
+        project=config.logger.project or theirs.project,
+        entity=config.logger.entity or theirs.entity,
+        name=f"report against {config.baseline}, {time.strftime('%F %T')} {config.only}".strip(),
+        group="reports",
+        job_type="report",
+        tags=["report"],
+        config={"baseline": config.baseline, "effect": config.effect, "only": config.only.chosen},
+    ) as run:
+        with survived():
+            log_summary(run, comparisons, curves, figures)
+        place = None if run.offline or run.disabled else (run.entity, run.project)
+        if place:
+            log.info("Logged the report to %s", run.url)
+    if config.dashboard:
+        _save_dashboard(config, place, curve_keys(comparisons, curves), figures)
+
+
+def _save_dashboard(
+    config: ReportConfig,
+    place: tuple[str, str] | None,
+    keys: Mapping[str, list[str]],
+    figures: Mapping[str, Path],
+) -> None:
+    failure = "The report is written, but not the dashboard"
+    require(place, f"{failure}: it needs W&B online. Run `wandb login`, and check the network.")
+    assert place
+    from geoalloc.reporting.dashboard import save_dashboard, sections
+
+    layout = sections(keys, figures)
+    try:
+        url = save_dashboard(*place, layout, config.root_path / "wandb" / "dashboard.json")
+    except Exception as error:  # W&B's failures share no class
+        raise UserError(f"{failure}: {error}") from error
+    log.info("Dashboard: %s", url)
+
+
+def _newest_tracked(comparisons: Sequence[Comparison]) -> Path | None:
+    folders = (run.folder for each in comparisons for row in each.rows for run in row.variant.runs)
+    marks = [path for folder in folders if (path := folder / runs.WANDB).exists()]
+    return max(marks, key=lambda path: path.stat().st_mtime).parent if marks else None
+
+
+def _logger_of(folder: Path) -> Logger:
+    path = folder / runs.SETTINGS
+    settings: Any = OmegaConf.load(path) if path.exists() else {}
+    return Logger(**settings.get("logger", {}))

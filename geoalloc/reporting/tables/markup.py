@@ -1,0 +1,70 @@
+"""deltas.md and deltas.tex: the paper's Table 1, with the tests beside it."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from geoalloc.reporting.comparisons.caveats import caveats
+from geoalloc.reporting.comparisons.comparison import Comparison
+from geoalloc.reporting.comparisons.verdicts import sentence
+from geoalloc.reporting.tables.delta_table import HEADINGS, PAPER, TESTS, table_cells
+
+# An underscore inside a word is plain text already, as is a dash that starts no list.
+_MARKDOWN = re.compile(
+    r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|^[-+](?=[- ])|(?<=\d)[.)](?= )|:(?=\S)"
+)
+_LATEX = str.maketrans(
+    {
+        **{character: f"\\{character}" for character in "&%$#_{}"},
+        **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+        **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"},
+        **{"`": r"\textasciigrave{}", "[": "{[}", "]": "{]}", "*": "{*}"},
+        **{"Δ": r"$\Delta$", "λ": r"$\lambda$", "±": r"$\pm$", "†": r"\dag{}"},
+    }
+)
+
+
+def markdown(comparisons: Sequence[Comparison], baseline: str, footer: Sequence[str]) -> str:
+    blocks = [block for each in comparisons for block in _markdown_blocks(each, baseline)]
+    return "\n\n".join([*blocks, *map(_markdown_text, footer)]) + "\n"
+
+
+def latex(comparisons: Sequence[Comparison], baseline: str, footer: Sequence[str]) -> str:
+    lines = [r"% Needs \usepackage{booktabs}."]
+    for comparison in comparisons:
+        lines += _latex_lines(comparison, [*footer, *caveats(comparison, baseline)])
+    return "\n".join(lines) + "\n"
+
+
+def _markdown_blocks(comparison: Comparison, baseline: str) -> Iterator[str]:
+    yield f"## {_markdown_text(comparison.title)}"
+    if comparison.label:
+        yield _markdown_text(comparison.label)
+    cells = ([*map(_markdown_text, row)] for row in table_cells(comparison, HEADINGS))
+    alignment = ["---"] + ["---:"] * (len(HEADINGS) - 1)
+    yield "\n".join(f"| {' | '.join(row)} |" for row in (HEADINGS, alignment, *cells))
+    sentences = [sentence(comparison, row) for row in comparison.contenders]
+    if notes := sentences + caveats(comparison, baseline):
+        yield "\n".join(f"- {_markdown_text(note)}" for note in notes)
+
+
+def _latex_lines(comparison: Comparison, notes: Sequence[str]) -> Iterator[str]:
+    caption = ": ".join(filter(None, (comparison.title, comparison.label)))
+    yield rf"\begin{{table*}}\centering\caption{{{_latex_text(caption)}.}}"
+    yield r"\footnotesize\setlength{\tabcolsep}{2.8pt}"
+    for headings in (PAPER, ("rule", *TESTS)):  # side by side, they would not fit a page
+        yield rf"\par\medskip\begin{{tabular}}{{l{'r' * (len(headings) - 1)}}}\toprule"
+        yield " & ".join(map(_latex_text, headings)) + r" \\ \midrule"
+        for name, *figures in table_cells(comparison, headings):
+            signed = (re.sub(r"-(?=\d)", "$-$", _latex_text(figure)) for figure in figures)
+            yield " & ".join([_latex_text(name), *signed]) + r" \\"
+        yield r"\bottomrule\end{tabular}"
+    yield rf"\par\smallskip\raggedright {_latex_text(' '.join(notes))}"
+    yield r"\end{table*}"
+
+
+def _markdown_text(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def _latex_text(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", " ".join(text.split()).translate(_LATEX))
