@@ -6,7 +6,7 @@ transformers config.json, its folder or a hub id). out=widths.json writes the wi
 """
 
 from geoalloc.cli.app import Verb, run
-from geoalloc.stages.allocate import show_widths
+from geoalloc.commands.allocate import allocate
 
 if __name__ == "__main__":
-    run(Verb("allocate", __doc__, job=show_widths))
+    run(Verb("allocate", __doc__, job=allocate))

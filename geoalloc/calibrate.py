@@ -3,15 +3,11 @@
 Example: python -m geoalloc.calibrate reference=gpt2 data=sample
 """
 
+from functools import partial
+
 from geoalloc.cli.app import Verb, run
 from geoalloc.cli.presets import named_rules
-from geoalloc.config.root import Config
-from geoalloc.stages.calibrate import show_calibration
-
-
-def calibrate(config: Config) -> None:
-    show_calibration(config, named_rules("calibrate.rules", config.calibrate.rules))
-
+from geoalloc.commands.calibrate import calibrate
 
 if __name__ == "__main__":
-    run(Verb("calibrate", __doc__, job=calibrate))
+    run(Verb("calibrate", __doc__, job=partial(calibrate, presets=named_rules)))

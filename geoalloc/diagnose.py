@@ -4,7 +4,7 @@ Example: python -m geoalloc.diagnose reference=smollm2_135m data=sample
 """
 
 from geoalloc.cli.app import Verb, run
-from geoalloc.stages.diagnose import show_diagnosis
+from geoalloc.commands.diagnose import diagnose
 
 if __name__ == "__main__":
-    run(Verb("diagnose", __doc__, job=show_diagnosis))
+    run(Verb("diagnose", __doc__, job=diagnose))

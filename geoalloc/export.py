@@ -4,8 +4,8 @@ Example: python -m geoalloc.export run=outputs/runs/SIZE/RULE/seed0 out=my-model
 """
 
 from geoalloc.cli.app import Verb, run
+from geoalloc.commands.export import export
 from geoalloc.config.export import ExportConfig
-from geoalloc.stages.export import export_run
 
 if __name__ == "__main__":
-    run(Verb("export", __doc__, job=export_run, schema=ExportConfig))
+    run(Verb("export", __doc__, job=export, schema=ExportConfig))

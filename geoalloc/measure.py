@@ -4,7 +4,7 @@ Example: python -m geoalloc.measure reference=smollm2_135m data=sample
 """
 
 from geoalloc.cli.app import Verb, run
-from geoalloc.stages.measure import show_profile
+from geoalloc.commands.measure import measure
 
 if __name__ == "__main__":
-    run(Verb("measure", __doc__, job=show_profile))
+    run(Verb("measure", __doc__, job=measure))

@@ -5,7 +5,7 @@ geoalloc prepare experiment=paper_440m
 """
 
 from geoalloc.cli.app import Verb, run
-from geoalloc.stages.prepare import prepare
+from geoalloc.commands.prepare import prepare
 
 if __name__ == "__main__":
     run(Verb("prepare", __doc__, all_jobs=prepare))

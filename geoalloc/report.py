@@ -8,13 +8,9 @@ size=, protocol=, allocation= and seed= choose the runs. logger=csv leaves W&B o
 from dataclasses import fields
 
 from geoalloc.cli.app import Verb, run
+from geoalloc.commands.report import report
 from geoalloc.config.report import Filters, ReportConfig
-from geoalloc.stages.report import write_report
 
 if __name__ == "__main__":
     filters = [key.name for key in fields(Filters)]
-    run(
-        Verb(
-            "report", __doc__, write_report, schema=ReportConfig, groups=["logger"], filters=filters
-        )
-    )
+    run(Verb("report", __doc__, report, schema=ReportConfig, groups=["logger"], filters=filters))

@@ -1,12 +1,25 @@
 """The one reader of run folders: `root/runs/SIZE-PROTOCOL/RULE-FP/seedN/`."""
 
-import csv
-from dataclasses import dataclass
+import math
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict, cast
+from typing import Literal
+
+import numpy as np
 
 from geoalloc.system.errors import UserError, require
-from geoalloc.system.store import fingerprint, read_json
+from geoalloc.system.store import (
+    Settings,
+    T,
+    artefact_folder,
+    as_record,
+    fingerprint,
+    read_json,
+    require_own,
+    slug,
+)
 
 FORMAT = 1
 
@@ -18,22 +31,41 @@ WANDB = "wandb.json"  # the id of its W&B run, if it has one
 CHECKPOINT = "checkpoint.ckpt"
 WEIGHTS = "model.safetensors"  # with config.json and the tokenizer's files beside it
 
+_LABELS = re.compile(r"[^/]*-(?=\w+/)")
 
-class Identity(TypedDict):
+
+@dataclass(frozen=True)
+class Identity:
     """run.json, written before the first step."""
 
     allocation: str
     variant: str  # the fingerprint of the widths
-    rule: dict[str, Any]  # the settings behind the widths, the reference among them
+    rule: Settings  # those behind the widths, the reference among them
     size: str
     seed: int
     replicate: int
     widths: list[int]
     parameters: int
     protocol: str  # the fingerprint of `protocol_settings`
-    protocol_settings: dict[str, Any]  # flat, by dotted key
+    protocol_settings: Settings  # flat, by dotted key
+
+    @property
+    def subfolder(self) -> str:
+        """Its place in its protocol's folder."""
+        rule = f"{slug(self.allocation)}-{self.variant}"
+        return f"{rule}/{seed_folder_name(self.seed, self.replicate)}"
+
+    @property
+    def place(self) -> str:
+        return f"{slug(self.size)}-{self.protocol}/{self.subfolder}"
+
+    def require_own(self, path: Path, place: str | None) -> None:
+        """Refuse a file from another run's `place`. The labels of sizes and rules do not count."""
+        if place and _LABELS.sub("", place) != _LABELS.sub("", self.place):
+            require_own(path, place, self.place)
 
 
+@dataclass(frozen=True)
 class Result(Identity):
     """result.json, written last."""
 
@@ -48,9 +80,13 @@ class Result(Identity):
     git_commit: str | None
     versions: dict[str, str]
     seconds: float  # in training steps
-    weights_sha256: NotRequired[str | None]
-    compiled: NotRequired[bool]
-    tokens_per_second: NotRequired[float]
+    weights_sha256: str | None = None
+    compiled: bool | None = None
+    tokens_per_second: float | None = None
+
+    def __post_init__(self) -> None:
+        finite = self.val_loss is not None and math.isfinite(self.val_loss)
+        require(finite or self.status == "diverged", "it has no valid val_loss")
 
 
 @dataclass(frozen=True)
@@ -62,33 +98,59 @@ class Run:
     @property
     def status(self) -> str:
         """finished, diverged or unfinished."""
-        return self.result["status"] if self.result else "unfinished"
+        return self.result.status if self.result else "unfinished"
 
     @property
     def final_loss(self) -> float | None:
-        return self.result["val_loss"] if self.result and self.status == "finished" else None
+        return self.result.val_loss if self.result and self.status == "finished" else None
 
-    def metrics(self) -> list[dict[str, float | None]]:
-        """The rows of metrics.csv; an empty cell is None."""
-        if not (self.folder / METRICS).exists():
-            return []
-        with (self.folder / METRICS).open(newline="", encoding="utf-8-sig") as file:
-            return [
-                {key: float(cell) if cell else None for key, cell in row.items()}
-                for row in csv.DictReader(file)
-            ]
+    @cached_property
+    def metrics(self) -> "Metrics":
+        return read_metrics(self.folder)
+
+    @cached_property
+    def disagreement(self) -> str | None:
+        """Where result.json differs from the other files, which repeat what it says."""
+        if not self.result:
+            return None
+        if (self.folder / RUN).exists():
+            begun = _read(self.folder / RUN, Identity)
+            for key in ("protocol", "protocol_settings", "variant", "widths", "seed", "replicate"):
+                if getattr(begun, key) != getattr(self.result, key):
+                    return f"{RUN} and {RESULT} differ in {key}"
+        try:
+            steps, logged = self.metrics.steps, self.metrics.final_loss
+        except UserError as error:
+            return str(error).rstrip(".")
+        if steps != self.result.steps:
+            return f"{RESULT} has {self.result.steps} steps, and {METRICS} has {steps}"
+        loss = self.final_loss
+        if (
+            loss and logged is not None and not math.isclose(loss, logged, rel_tol=1e-9)
+        ):  # a spreadsheet rounds
+            return f"{RESULT} has val_loss {loss}, and {METRICS} has {logged}"
+        return None
 
 
-def read_checks(folder: Path) -> dict[int, float]:
-    """The finite losses of the checks during training, by tokens. The run may be under way."""
+@dataclass(frozen=True)
+class Metrics:
+    """What others read of metrics.csv. The run may be under way."""
+
+    steps: int
+    checks: dict[int, float]  # the finite losses of the checks during training, by tokens
+    final_loss: float | None  # NaN until the last step
+
+
+def read_metrics(folder: Path) -> Metrics:
     # A long run has thousands of rows, and a report reads those of every run.
-    import numpy as np
     import pyarrow.csv
 
     path = folder / METRICS
     if not path.exists():
-        return {}
-    types = {"tokens": pyarrow.float64(), "val_loss": pyarrow.float64()}
+        return Metrics(0, {}, None)
+    with path.open("rb") as file:  # a copy may have been cut down to its curve
+        final = ["final_val_loss"] * (b"final_val_loss" in file.readline())
+    types = dict.fromkeys(("tokens", "val_loss", *final), pyarrow.float64())
     try:
         table = pyarrow.csv.read_csv(
             path,
@@ -98,8 +160,10 @@ def read_checks(folder: Path) -> dict[int, float]:
         )
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} cannot be read ({error}).") from error
-    rows = np.column_stack([table[column].to_numpy() for column in types])
-    return {int(tokens): float(loss) for tokens, loss in rows[np.isfinite(rows).all(axis=1)]}
+    tokens, losses, *finals = (table[column].to_numpy() for column in types)
+    made = np.isfinite(tokens + losses)
+    checks = dict(zip(map(int, tokens[made]), losses[made].tolist(), strict=True))
+    return Metrics(len(tokens), checks, float(finals[0][-1]) if finals and len(tokens) else None)
 
 
 def seed_folder_name(seed: int, replicate: int) -> str:
@@ -110,11 +174,17 @@ def variant_of(widths: list[int]) -> str:
     return fingerprint({"widths": widths})
 
 
-def uniform_partner(folder: Path, identity: Identity) -> Path:
+def uniform_partner(root: Path, identity: Identity) -> Path:
     """Where the uniform run of this run's protocol and seed is, or will be."""
-    layers = len(identity["widths"])
-    variant = variant_of([sum(identity["widths"]) // layers] * layers)
-    return folder.parents[1] / f"uniform-{variant}" / seed_folder_name(identity["seed"], 0)
+    even = [sum(identity.widths) // len(identity.widths)] * len(identity.widths)
+    partner = replace(identity, allocation="uniform", variant=variant_of(even), replicate=0)
+    return folder_of(root, partner)
+
+
+def folder_of(root: Path, identity: Identity) -> Path:
+    inner = identity.subfolder
+    furthest = (f"{inner}/{name}" for name in (RESULT, CHECKPOINT, RUN))
+    return artefact_folder(root / "runs", identity.size, identity.protocol, *furthest) / inner
 
 
 def is_run(folder: Path) -> bool:
@@ -123,13 +193,13 @@ def is_run(folder: Path) -> bool:
 
 def read_run(folder: Path) -> Run:
     require(is_run(folder), f"{folder} is not a run folder: it holds no {RUN} or {RESULT}.")
-    finished = (folder / RESULT).exists()
-    path = folder / (RESULT if finished else RUN)
-    payload = read_json(path, format=FORMAT)
-    missing = sorted((Result if finished else Identity).__required_keys__ - payload.keys())
-    require(not missing, f"{path} is damaged: it lacks {', '.join(missing)}.")
-    return Run(folder, cast(Identity, payload), cast(Result, payload) if finished else None)
+    result = _read(folder / RESULT, Result) if (folder / RESULT).exists() else None
+    return Run(folder, result or _read(folder / RUN, Identity), result)
 
 
 def find_runs(root: Path) -> list[Run]:
     return [read_run(folder) for folder in sorted(root.glob("runs/*/*/seed*")) if is_run(folder)]
+
+
+def _read(path: Path, kind: type[T]) -> T:
+    return as_record(read_json(path, format=FORMAT), kind, path)

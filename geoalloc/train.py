@@ -7,8 +7,13 @@
 Running a command again resumes it, and skips what has finished.
 """
 
+from functools import partial
+
 from geoalloc.cli.app import Verb, run
-from geoalloc.stages.run import preview, train, train_in_sweep
+from geoalloc.cli.isolation import run_isolated
+from geoalloc.commands.train import preview, train
 
 if __name__ == "__main__":
-    run(Verb("train", __doc__, job=train, sweep_job=train_in_sweep, preview=preview))
+    job = partial(train, apart=run_isolated)
+    # Sweeps on several cards may share a root. Each takes the next run that is free.
+    run(Verb("train", __doc__, job, sweep_job=partial(job, wait=False), preview=preview))

@@ -7,8 +7,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.analysis.sweeps import write_seeds
 from tests.references import SMALL, save_reference
+from tests.reporting.sweeps import write_seeds
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 

@@ -1,6 +1,7 @@
 """Runs of a fraction of a second, on real text, in this process or in a real one."""
 
 import contextlib
+import csv
 import os
 import signal
 import subprocess
@@ -10,9 +11,8 @@ from pydoc_data.topics import topics
 import psutil
 
 from geoalloc import runs
-from geoalloc.stages.plan import find_plan
-from geoalloc.stages.run import train_here
-from tests.commands import command, make_config
+from tests.resolved import known_run, train_now
+from tests.running import command, make_config
 
 SHAPE = (
     "size=tiny size.layers=3 size.hidden=32 size.width=64 size.context=32 size.vocab=400 "
@@ -43,13 +43,13 @@ class Toy:
         return make_config(*self.arguments(*overrides))
 
     def folder(self, *overrides):
-        return find_plan(self.config(*overrides)).folder
+        return known_run(self.config(*overrides)).path
 
     def run(self, *overrides):
         return runs.read_run(self.folder(*overrides))
 
     def train(self, *overrides):
-        train_here(self.config(*overrides))
+        train_now(self.config(*overrides))
         return self.run(*overrides)
 
     @contextlib.contextmanager
@@ -73,9 +73,18 @@ class Toy:
             process.wait()
 
 
+def metric_rows(run):
+    """An empty cell is None."""
+    with (run.folder / runs.METRICS).open(newline="") as file:
+        rows = csv.DictReader(file)
+        return [{key: float(cell) if cell else None for key, cell in row.items()} for row in rows]
+
+
 def repeatable(run):
     """The columns of metrics.csv that do not depend on the clock."""
-    return [{key: row[key] for key in REPEATABLE if row[key] is not None} for row in run.metrics()]
+    return [
+        {key: row[key] for key in REPEATABLE if row[key] is not None} for row in metric_rows(run)
+    ]
 
 
 def steps_logged(folder):

@@ -1,79 +1,88 @@
 """profile.json: what was measured in each layer of a model."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, cast
+from typing import Any, Generic
 
+import msgspec
 import numpy as np
 
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.store import read_json, write_json
+from geoalloc.system.errors import require
+from geoalloc.system.store import Settings, T, as_record, read_json
 
 FORMAT = 1
 
+Curve = list[float]  # a value for each layer, unnormalised
 
-class Profile(TypedDict):
-    """Every list runs over layers, unnormalised."""
 
-    format: int
+@dataclass(frozen=True)
+class Quantities(Generic[T]):
+    """What a profile measures, as curves or as a curve for each cloud."""
+
+    work: dict[str, dict[str, list[T]]] = field(default_factory=dict)  # [statistic][space]
+    dimension: list[T] = field(default_factory=list)
+    residual_norm: list[T] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
     model: str  # a label
-    revision: str | None
-    text: str | None
-    settings: dict[str, Any]
-    work: dict[str, dict[str, list[float]]]  # [statistic][space]
-    dimension: list[float]
-    residual_norm: list[float]
-    # These two hold `work`, `dimension` and `residual_norm` again. In `clouds` each list over
-    # layers is one such list per cloud. One cloud gives no standard error, so that is None.
-    clouds: NotRequired[dict[str, Any]]
-    standard_error: NotRequired[dict[str, Any] | None]
-    gromov: NotRequired[dict[str, dict[str, list[float]]]]  # converged, floor_share: [space]
+    revision: str | None = None
+    text: str | None = None
+    settings: Settings = field(default_factory=dict)
+    work: dict[str, dict[str, Curve]]  # [statistic][space], the mean over clouds
+    dimension: Curve
+    residual_norm: Curve
+    standard_error: Quantities[float] | None = None  # one cloud gives none
+    clouds: Quantities[Curve] | None = None
+    gromov: dict[str, dict[str, Curve]] | None = None  # converged, floor_share: [space]
+
+    def as_dict(self) -> dict[str, Any]:
+        """As it is stored, and as the user's code sees it."""
+        return {"format": FORMAT, **msgspec.to_builtins(self)}
+
+    def with_statistics(self, own: Mapping[str, list[Curve]]) -> "Profile":
+        """With the user's own statistics, given by cloud, as `work[name]["raw"]`."""
+        if not own or not self.clouds:
+            return self
+        work = self.clouds.work | {name: {"raw": clouds} for name, clouds in own.items()}
+        return replace(self, **summarise(replace(self.clouds, work=work)))
 
 
-def summarise(clouds: Mapping[str, Any]) -> dict[str, Any]:
-    """The means and standard errors of per-cloud values, as the keys of a profile."""
+def summarise(clouds: Quantities[Curve]) -> dict[str, Any]:
+    """The fields of a profile that follow from its clouds."""
 
-    def over_clouds(node: Any, reduce: Callable[[np.ndarray], np.ndarray]) -> Any:
-        if isinstance(node, Mapping):
-            return {key: over_clouds(value, reduce) for key, value in node.items()}
-        return reduce(np.asarray(node, dtype=np.float64)).tolist()
+    def over_clouds(reduce: Callable[..., np.ndarray]) -> Quantities[float]:
+        def curve(values: list[Curve]) -> Curve:
+            return reduce(np.asarray(values, dtype=np.float64), axis=0).tolist()
 
-    count = len(clouds["dimension"])
-    errors = (
-        over_clouds(clouds, lambda values: values.std(axis=0, ddof=1) / np.sqrt(count))
-        if count > 1
-        else None
-    )
-    means = over_clouds(clouds, lambda values: values.mean(axis=0))
-    return {**means, "standard_error": errors, "clouds": dict(clouds)}
+        work = {
+            name: {space: curve(values) for space, values in spaces.items()}
+            for name, spaces in clouds.work.items()
+        }
+        return Quantities(work, curve(clouds.dimension), curve(clouds.residual_norm))
 
-
-def write_profile(path: Path, profile: Profile) -> None:
-    write_json(path, profile, format=FORMAT)
+    count = len(clouds.dimension)
+    errors = None
+    if count > 1:
+        errors = over_clouds(lambda values, axis: values.std(axis, ddof=1) / np.sqrt(count))
+    return {**vars(over_clouds(np.mean)), "standard_error": errors, "clouds": clouds}
 
 
 def read_profile(path: Path) -> Profile:
     payload = read_json(path, format=FORMAT)
-    try:
-        curves = {"dimension": payload["dimension"], "residual_norm": payload["residual_norm"]}
-        for statistic, spaces in payload["work"].items():
-            curves |= {f"work.{statistic}.{space}": curve for space, curve in spaces.items()}
-        arrays = {name: np.asarray(curve, dtype=np.float64) for name, curve in curves.items()}
-    except (KeyError, AttributeError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{path} is not a profile: it needs work[statistic][space], dimension and "
-            f"residual_norm, each a list of numbers ({type(error).__name__}: {error})."
-        ) from error
-    layers = arrays["dimension"].size
-    for name, values in arrays.items():
+    require(
+        {"work", "dimension", "residual_norm"} <= payload.keys(),
+        f"{path} is not a profile: it needs work[statistic][space], dimension and residual_norm.",
+    )
+    profile = as_record({"model": path.stem} | payload, Profile, path, strict=False)
+    curves = {"dimension": profile.dimension, "residual_norm": profile.residual_norm}
+    for statistic, spaces in profile.work.items():
+        curves |= {f"work.{statistic}.{space}": curve for space, curve in spaces.items()}
+    for name, curve in curves.items():
         require(
-            layers and values.shape == (layers,) and (np.isfinite(values) & (values >= 0)).all(),
+            0 < len(curve) == len(profile.dimension) and all(0 <= x < np.inf for x in curve),
             f"{path}: {name} must hold one finite, non-negative number for each layer.",
         )
-    unlabelled: dict[str, Any] = {
-        "model": path.stem,
-        "revision": None,
-        "text": None,
-        "settings": {},
-    }
-    return cast(Profile, unlabelled | payload)
+    return profile

@@ -1,140 +1,112 @@
-"""What each `allocation=` rule makes of a budget, and of the measurements that it reads."""
+"""A rule: `allocation.*` settings that were checked against the table of kinds."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+import inspect
+from dataclasses import dataclass, replace
 
-import numpy as np
-
+from geoalloc.allocation.calibration import Calibration
+from geoalloc.allocation.kinds import KINDS, Kind
 from geoalloc.allocation.profile import Profile
-from geoalloc.allocation.solver import layer_values
-from geoalloc.allocation.widths import Budget, solve_schedule
+from geoalloc.allocation.widths import Budget
 from geoalloc.config.allocation import Allocation
+from geoalloc.config.fields import one_of
+from geoalloc.config.measure import STATISTICS
 from geoalloc.system.errors import require
+from geoalloc.system.logs import warn_once
+from geoalloc.system.store import Settings, fingerprint
+from geoalloc.system.user_code import UserFunction, check_target, pin_function
 
-# From 1 at the first layer (t = 0) to -1 at the last (t = 1).
-_TAPERS = {"cosine": lambda t: np.cos(np.pi * t), "linear": lambda t: 1 - 2 * t}
-
-
-def fixed_widths(rule: Allocation, budget: Budget) -> list[int]:
-    """The widths of a rule that reads no profile."""
-    if rule.kind == "manual":
-        widths = _manual(rule.widths or [], budget)
-    elif rule.kind in _TAPERS and budget.layers > 1:
-        widths = _tapered(rule, budget)
-    else:
-        widths = np.full(budget.layers, budget.width)
-    return widths[layer_order(rule, budget.layers)].tolist()
+_DEFAULT = Allocation()
 
 
-def _manual(widths: list[int], budget: Budget) -> np.ndarray:
-    require(
-        len(widths) == budget.layers,
-        f"allocation.widths has {len(widths)} values. Give one for each of the size's "
-        f"{budget.layers} layers.",
-    )
-    excess = sum(widths) - budget.total
-    require(
-        not excess,
-        f"allocation.widths sums to {sum(widths)}, and the budget is {budget.layers} × "
-        f"{budget.width} = {budget.total}. {'Remove' if excess > 0 else 'Add'} {abs(excess)}.",
-    )
-    return np.array(widths)
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    options: Allocation  # with every setting that the rule does not read back at its default
+    function: UserFunction | None = None
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.options.kind]
+
+    @property
+    def needs(self) -> str | None:
+        """The measurement that `widths` takes, if any."""
+        if self.function and "profile" in inspect.signature(self.function.imported()).parameters:
+            return "profile"
+        return self.kind.needs
+
+    @property
+    def settings(self) -> Settings:
+        """Those that bear on the widths, as they are stored."""
+        settings = read_settings(self.options)
+        if self.function:
+            own = self.function.identity
+            settings |= {f"function.{key}": own["entry"][key] for key in self.function.options}
+            settings["function"] = self.function.target
+            settings["function source"] = fingerprint(own["sources"])
+        return settings
+
+    def widths(self, budget: Budget, measurement: Profile | Calibration | None) -> list[int]:
+        plain = self.kind.widths(self, budget, measurement)
+        widths = plain[self.layer_order(budget.layers)].tolist()
+        assert sum(widths) == budget.total and len(plain) == budget.layers, "the budget is not kept"
+        if (order := self.options.order) != _DEFAULT.order and widths == plain.tolist():
+            warn_once(
+                f"Warning: allocation.order={order} leaves {self.name}'s widths as they were."
+            )
+        return widths
+
+    def layer_order(self, layers: int) -> list[int]:
+        """For each layer, the layer whose width it takes."""
+        if self.options.order == "permuted":
+            # NumPy's generators may change between versions, and SHA-256 cannot.
+            return sorted(
+                range(layers),
+                key=lambda layer: hashlib.sha256(f"{self.options.seed}:{layer}".encode()).digest(),
+            )
+        return list(range(layers))[:: -1 if self.options.order == "reversed" else 1]
 
 
-def _tapered(rule: Allocation, budget: Budget) -> np.ndarray:
-    shape = _TAPERS[rule.kind](np.linspace(0, 1, budget.layers))
-    widths = budget.round(budget.width * (1 + rule.taper * shape))
-    require(
-        widths.min() > 0,
-        f"allocation.taper={rule.taper:g} leaves a layer with no neurons. Bring it nearer 0.",
-    )
-    return widths
+def resolve_rule(given: Allocation) -> Rule:
+    check_rule(given)
+    name, read = rule_name(given), read_settings(given)
+    for key, value in vars(given).items():
+        if key not in (*read, "label") and value != getattr(_DEFAULT, key):
+            warn_once(f"Warning: allocation.{key}={value} has no effect on {name}.")
+    function = pin_function("allocation.function", given.function) if "function" in read else None
+    return Rule(name, replace(_DEFAULT, **read), function)
 
 
-def measured_widths(rule: Allocation, budget: Budget, profile: Profile) -> list[int]:
-    """The widths of a rule that reads a profile."""
-    work, dimension = curves(rule, profile)
-    layer_values(f"The {rule.statistic} work of {profile['model']}", work)
-    layer_values(f"The dimension of {profile['model']}", dimension, above_zero=True)
-    return widths_from_curves(rule, budget, work, dimension).tolist()
-
-
-def calibrated_widths(
-    rule: Allocation, budget: Budget, calibration: Mapping[str, Any]
-) -> list[int]:
-    """The widths from the fitted λC and a. A negative λ counts as 0."""
-    fit, model = calibration["fit"], calibration["model"]
-    for layer, (a, cost) in enumerate(zip(fit["a"], fit["lambda_C"], strict=True), start=1):
+def check_rule(given: Allocation) -> None:
+    one_of("allocation.kind", given.kind, KINDS)
+    if required := KINDS[given.kind].requires:
         require(
-            cost is not None,
-            f"Layer {layer} of {model} has no fitted λC, since too few of its widths give an "
-            "error. Add narrower calibrate.widths and calibrate.spliced, or use another rule.",
+            getattr(given, required[0]), "This rule needs allocation.{}=, {}.".format(*required)
         )
-        require(
-            a > 0,
-            f"The error of {model}'s layer {layer} does not fall with width (a = {a:.3g}), so no "
-            "width is optimal. Raise calibrate.tokens_per_neuron, or use another rule.",
-        )
-    # The fit stands in for the work, and for the dimension that would give its exponent.
-    cost, dimension = np.maximum(fit["lambda_C"], 0), 1 / np.array(fit["a"])
-    read = replace(Allocation(**rule.settings()), regularity=1)
-    widths = solve_schedule(cost, dimension, budget, read)
-    return widths[layer_order(rule, budget.layers)].tolist()
+    if "function" in KINDS[given.kind].reads:
+        check_target("allocation.function", given.function)
 
 
-def capped_widths(
-    widths: Sequence[int], limits: Sequence[int], budget: Budget
-) -> tuple[list[int], list[int]]:
-    """The same total with no width above its limit, and the layers that were capped.
-
-    The excess goes to the other layers, in proportion to their widths.
-    """
-    asked, most = np.array(widths, dtype=np.float64), np.array(limits)
-    shared, capped = asked, np.zeros(len(asked), dtype=bool)
-    while (shared > most).any():
-        capped |= shared > most
-        scale = (budget.total - most[capped].sum()) / asked[~capped].sum()
-        shared = np.where(capped, most, asked * scale)
-    return budget.round(shared).tolist(), np.flatnonzero(capped).tolist()
+def read_settings(given: Allocation) -> Settings:
+    idle = {
+        "seed": given.order != "permuted",
+        "width_unit": given.exponent == "mean",  # one exponent makes the solution free of units
+        "space": given.statistic not in STATISTICS,
+    }
+    keys = ("kind", *KINDS[given.kind].reads)
+    return {key: getattr(given, key) for key in keys if not idle.get(key)}
 
 
-def curves(rule: Allocation, source: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The work and dimension that `rule` reads, from a profile or from its `clouds`."""
-    dimension = np.asarray(source["dimension"], dtype=np.float64)
-    if rule.kind == "dimension_only":
-        return np.ones_like(dimension), dimension
-    space = rule.settings().get("space", "raw")
-    held = [f"{name}/{each}" for name, spaces in source["work"].items() for each in spaces]
-    require(
-        space in source["work"].get(rule.statistic, ()),
-        f"The profile holds no work for {rule.statistic}/{space}. Set allocation.statistic and "
-        f"allocation.space to one that it holds: {', '.join(held)}.",
-    )
-    return np.asarray(source["work"][rule.statistic][space], dtype=np.float64), dimension
-
-
-def widths_from_curves(
-    rule: Allocation, budget: Budget, work: np.ndarray, dimension: np.ndarray
-) -> np.ndarray:
-    """Shape (..., reference layers) in, (..., target layers) out."""
-    read = Allocation(**rule.settings())  # so that an ignored setting really is ignored
-    widths = solve_schedule(work[..., ::-1] if read.reverse_work else work, dimension, budget, read)
-    return widths[..., layer_order(rule, budget.layers)]
-
-
-def layer_order(rule: Allocation, layers: int) -> list[int]:
-    """For each layer, the layer whose width it takes."""
-    if rule.order == "permuted":
-        # NumPy's generators may change between versions, and SHA-256 cannot.
-        return sorted(
-            range(layers),
-            key=lambda layer: hashlib.sha256(f"{rule.seed}:{layer}".encode()).digest(),
-        )
-    return list(range(layers))[:: -1 if rule.order == "reversed" else 1]
-
-
-def share_moved(widths: Sequence[int]) -> float:
-    """The share of all FFN neurons that lie in another layer than they do at uniform width."""
-    return float(np.abs(np.subtract(widths, np.mean(widths))).sum() / (2 * sum(widths)))
+def rule_name(given: Allocation) -> str:
+    """The label, or else a name that follows the settings, so that no override belies it."""
+    read = read_settings(given)
+    function = read.get("function", {}).get("_target_") or ""
+    keys = ("exponent", "width_unit", "order")
+    parts = [
+        "anti" if read.get("reverse_work") else None,
+        read.get("statistic") or function.rpartition(".")[2] or given.kind,
+        read.get("space"),
+        *(read.get(key) for key in keys if getattr(given, key) != getattr(_DEFAULT, key)),
+    ]
+    return given.label or "_".join(filter(None, parts))

@@ -1,6 +1,8 @@
 """From work and dimension by layer to whole widths: smooth, transfer, solve and round."""
 
 import math
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -10,8 +12,10 @@ from numpy.typing import ArrayLike
 from geoalloc.allocation.solver import layer_values, solve
 from geoalloc.config.allocation import Allocation
 from geoalloc.system.errors import require
+from geoalloc.system.logs import warn_once
 
 _DEFAULT = Allocation()
+_MUCH_WORK = 0.25  # to lose in a transfer, as a share of all
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,29 @@ class Budget:
         spare = self.total // self.multiple - whole.sum(axis=-1, keepdims=True)
         return (whole + (np.argsort(by_remainder, axis=-1) < spare)) * self.multiple
 
+    def share(self, weights: np.ndarray, floor: float) -> np.ndarray:
+        """Whole widths in proportion to `weights`, but for those that are held at the floor."""
+        cost = (weights / weights.max()) ** 2  # at a = 1 the optimum goes as √c
+        return self.round(solve(cost, np.ones_like(cost), self.total, self.floor(floor)))
+
+    def cap(self, widths: Sequence[int], limits: Sequence[int]) -> tuple[list[int], list[int]]:
+        """The same total with no width above its limit, and the layers that were capped.
+
+        The excess goes to the other layers, in proportion to their widths.
+        """
+        asked, most = np.array(widths, dtype=np.float64), np.array(limits)
+        shared, capped = asked, np.zeros(len(asked), dtype=bool)
+        while (shared > most).any():
+            capped |= shared > most
+            scale = (self.total - most[capped].sum()) / asked[~capped].sum()
+            shared = np.where(capped, most, asked * scale)
+        return self.round(shared).tolist(), np.flatnonzero(capped).tolist()
+
+
+def share_moved(widths: Sequence[int]) -> float:
+    """The share of all FFN neurons that lie in another layer than they do at uniform width."""
+    return float(np.abs(np.subtract(widths, np.mean(widths))).sum() / (2 * sum(widths)))
+
 
 def schedule(
     work: ArrayLike,
@@ -91,11 +118,16 @@ def schedule(
         works.size == dimensions.size,
         f"work has {works.size} layers and dimension has {dimensions.size}. They must agree.",
     )
-    return solve_schedule(works, dimensions, Budget(layers, width, multiple), rule).tolist()
+    budget = Budget(layers, width, multiple)
+    return solve_schedule(works, dimensions, budget, rule, warnings.warn).tolist()
 
 
 def solve_schedule(
-    work: np.ndarray, dimension: np.ndarray, budget: Budget, rule: Allocation
+    work: np.ndarray,
+    dimension: np.ndarray,
+    budget: Budget,
+    rule: Allocation,
+    warn: Callable[[str], None] = warn_once,
 ) -> np.ndarray:
     """Shape (..., reference layers) in, (..., target layers) out."""
     floor = budget.floor(rule.floor)
@@ -109,6 +141,15 @@ def solve_schedule(
             f"the reference's {work.shape[-1]} layers.",
         )
         cost = cost * rule.sensitivity
+    if cost.ndim == 1 and budget.layers < cost.size:
+        # What the target's layers cannot give back lay between them.
+        lost = (cost - transfer(transfer(cost, budget.layers), cost.size)).clip(0)
+        if lost.sum() > _MUCH_WORK * cost.sum():
+            warn(
+                f"Warning: {lost.sum() / cost.sum():.0%} of the work is lost in the transfer from "
+                f"{cost.size} layers to {budget.layers}, most of all that of layer "
+                f"{lost.argmax() + 1}. More smoothing spreads it to the layers that are read."
+            )
     dimension = transfer(dimension, budget.layers)
     if rule.exponent == "mean":
         dimension = np.broadcast_to(dimension.mean(axis=-1, keepdims=True), dimension.shape)

@@ -6,7 +6,8 @@ import signal
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
 
+from geoalloc.allocation.kinds import KINDS
+from geoalloc.artefacts.inputs import Inputs
 from geoalloc.cli import sweep
+from geoalloc.cli.presets import require_distinct_rules
 from geoalloc.cli.settings import checked, job_config, one_line, sweep_jobs, typed_overrides
 from geoalloc.config.root import Config
 from geoalloc.system.errors import Stopped, UserError, require
@@ -42,18 +46,19 @@ class Verb:
     name: str
     about: str | None
     # Does one job. What it returns, if anything, is the job's status in a sweep's summary.
-    job: Callable[[Any], str | None] | None = None
+    job: Callable[[Any, Inputs], str | None] | None = None
     # Stands in for `job` under -m.
-    sweep_job: Callable[[Any], str | None] | None = None
+    sweep_job: Callable[[Any, Inputs], str | None] | None = None
     # Or takes all the jobs of a sweep in one call, in this process, with or without -m.
-    all_jobs: Callable[[list[Any]], None] | None = None
+    all_jobs: Callable[[list[Any], Inputs], None] | None = None
     # Stands in for the jobs under dry_run=true.
-    preview: Callable[[list[Any]], None] | None = None
+    preview: Callable[[list[Any], Inputs], None] | None = None
     schema: type = Config
     # With another schema: the config groups that it takes, none of them by default.
     groups: Sequence[str] = ()
     # Keys under `only.` that take a list, and that may be given without that prefix.
     filters: Sequence[str] = ()
+    inputs: Inputs = field(default_factory=Inputs)  # shared by all the jobs of one command
 
 
 class _Failed(SystemExit):
@@ -78,6 +83,8 @@ def register(verb: Verb) -> None:
     """Make `verb.name` a primary config."""
     store = ConfigStore.instance()
     store.store(name="schema", node=verb.schema)
+    for kind in KINDS:
+        store.store(group="allocation", name=kind, node={"kind": kind})
     own_logging = [{"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]
     groups = [{group: None} for group in verb.groups]
     base = ["config"] if verb.schema is Config else ["schema", "app", *groups]
@@ -111,6 +118,8 @@ def run(verb: Verb) -> None:
 
 def _for_hydra(arguments: list[str], verb: Verb) -> list[str]:
     rest = [_as_filter(each, verb) for each in arguments if each not in (*_HELP, *_MULTIRUN)]
+    # A function's options are the user's own, so Hydra must not ask whether they exist.
+    rest = [re.sub(r"^\+*(?=allocation\.function\.)", "++", each) for each in rest]
     if any(flag in arguments for flag in _HELP):
         # Hydra's own help takes seconds, since it copies every config once for each option.
         print(_introduction(verb))
@@ -132,7 +141,8 @@ def _introduction(verb: Verb) -> str:
     if verb.schema is Config:
         lines.append("Choose with GROUP=OPTION:\n")
         for group in sorted({path.parent for path in CONF.glob("*/*.yaml")}):
-            options = ", ".join(sorted(path.stem for path in group.glob("*.yaml")))
+            names = {path.stem for path in group.glob("*.yaml")}
+            options = ", ".join(sorted({*names, *KINDS} if group.name == "allocation" else names))
             lines.append(textwrap.fill(f"{group.name}: {options}", 100, subsequent_indent="  "))
         lines.append("")
     return "\n".join([*lines, "Set with KEY=VALUE. With -m, KEY=A,B sweeps over the values.\n"])
@@ -154,7 +164,8 @@ def _run_job(verb: Verb, composed: DictConfig) -> None:
         try:
             if in_sweep:
                 log.info("\nJob %d: %s", settings.job.num + 1, " ".join(typed_overrides(settings)))
-            status = job(checked(composed, verb.schema) if in_sweep else _launch.config) or "done"
+            config = checked(composed, verb.schema) if in_sweep else _launch.config
+            status = job(config, verb.inputs) or "done"
         except Exception as error:
             status, detail = sweep.FAILED, _describe(error, verb)
             if not in_sweep:
@@ -206,17 +217,22 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
     if not multirun:
         _launch.config = checked(composed, verb.schema)
         if at_once:
-            at_once([_launch.config])
+            at_once([_launch.config], verb.inputs)
             sys.exit(0)
         return
     jobs = sweep_jobs(composed)
+    require_distinct_rules(composed, jobs)
     if at_once:
-        at_once([job_config(composed, job, verb.schema) for job in jobs])
+        at_once([job_config(composed, job, verb.schema) for job in jobs], verb.inputs)
         sys.exit(0)
     # A fault of one job fails that job, in its turn. A fault of them all stops here.
     first_fault = _fault(verb, composed, jobs[0])
     if first_fault and all(_fault(verb, composed, job) for job in jobs[1:]):
         raise first_fault
+    if verb.schema is Config and "BasicLauncher" not in composed.hydra.launcher._target_:
+        for job in jobs:
+            with suppress(UserError, InterpolationResolutionError):
+                verb.inputs.pin(job_config(composed, job, verb.schema))
     _launch.sweep = sweep.Sweep(Path(composed.hydra.sweep.dir), jobs)
     log.info("%d jobs, with logs in %s", len(jobs), _launch.sweep.folder)
 

@@ -14,6 +14,8 @@ from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from geoalloc.allocation.rules import check_rule
+from geoalloc.config.root import Config
 from geoalloc.config.trainer import check_trainer
 from geoalloc.system.errors import UserError
 
@@ -23,7 +25,10 @@ def checked(composed: DictConfig, schema: type) -> Any:
     values = {key: composed[key] for key in composed if key != "hydra"}
     for key in _unknown_keys(values, schema):
         raise UserError(_unknown(key, schema))
-    return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), _resolved(values)))
+    config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), _resolved(values)))
+    if isinstance(config, Config):
+        check_rule(config.allocation)
+    return config
 
 
 def _resolved(values: Mapping[Any, Any]) -> dict[Any, Any]:

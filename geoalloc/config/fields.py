@@ -7,10 +7,11 @@ from dataclasses import field, fields
 from typing import Any
 
 from geoalloc.system.errors import require
+from geoalloc.system.store import Settings
 
 
 def hashed(default: Any, *, added: bool = False) -> Any:
-    """A setting that changes its stage's result.
+    """A setting that changes a stored result.
 
     A setting that is new since a release takes `added=True` and a default that gives the old
     behaviour. It stays out of the fingerprint while it holds that default.
@@ -24,7 +25,7 @@ def unhashed(default: Any) -> Any:
     return field(default_factory=lambda: copy.deepcopy(default), metadata={"hashed": False})
 
 
-def hashed_settings(section: Any) -> dict[str, Any]:
+def hashed_settings(section: Any) -> Settings:
     """The settings of a config section that enter its fingerprint."""
     return {
         key.name: getattr(section, key.name)

@@ -1,12 +1,12 @@
 """`reference.*` and `measure.*`: which model is measured, and how."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from geoalloc.config.fields import at_least, hashed, one_of, positive, unhashed
 from geoalloc.system.errors import require
+from geoalloc.system.store import Settings
+from geoalloc.system.user_code import check_target
 
 STATISTICS = ("topo", "gromov", "shift")
 SPACES = ("raw", "sphere", "hyper")
@@ -41,7 +41,7 @@ class Measure:
     epsilon: float = hashed(1e-4)
     distinct_tokens: bool = hashed(False)
     seed: int = hashed(0)
-    statistics: dict[str, Any] = unhashed({})  # the user's own; each has its own fingerprint
+    statistics: Settings = unhashed({})  # the user's own; each has its own fingerprint
 
     def __post_init__(self) -> None:
         at_least("measure.sequences", self.sequences, 1)
@@ -51,11 +51,7 @@ class Measure:
         at_least("measure.seed", self.seed, 0)
         for name, entry in self.statistics.items():
             check_statistic_name(name)
-            target = entry.get("_target_") if isinstance(entry, Mapping) else None
-            require(
-                isinstance(target, str) and re.fullmatch(r"\w+(\.\w+)+", target),
-                f"measure.statistics.{name} needs _target_: module.function.",
-            )
+            check_target(f"measure.statistics.{name}", entry)
 
 
 def check_statistic_name(name: str) -> None:

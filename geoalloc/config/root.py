@@ -1,9 +1,7 @@
-"""The settings that every verb but `report` takes."""
+"""The settings that every verb but `report` and `export` takes."""
 
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from geoalloc.config import trainer
 from geoalloc.config.allocation import Allocation
@@ -16,6 +14,7 @@ from geoalloc.config.measure import Measure, Reference
 from geoalloc.config.size import Size
 from geoalloc.config.train import Logger, Train
 from geoalloc.config.trainer import check_trainer
+from geoalloc.system.store import Settings
 
 
 @dataclass
@@ -35,7 +34,7 @@ class Config:
     calibrate: Calibrate = field(default_factory=Calibrate)
     bench: Bench = field(default_factory=Bench)
     train: Train = field(default_factory=Train)
-    trainer: dict[str, Any] = unhashed(trainer.DEFAULTS)  # the protocol holds the precision
+    trainer: Settings = unhashed(trainer.DEFAULTS)  # the protocol holds the precision
     logger: Logger = field(default_factory=Logger)
 
     def __post_init__(self) -> None:
@@ -46,16 +45,3 @@ class Config:
     @property
     def root_path(self) -> Path:
         return Path(self.root).expanduser()
-
-    @property
-    def tokens_per_step(self) -> int:
-        return self.train.batch_size * self.size.context
-
-    @property
-    def steps(self) -> int:
-        return self.train.steps or math.ceil(self.train.tokens / self.tokens_per_step)
-
-    @property
-    def budget(self) -> int:
-        """Tokens that the run predicts: the request, rounded up to whole steps."""
-        return self.steps * self.tokens_per_step

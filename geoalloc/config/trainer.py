@@ -1,10 +1,8 @@
 """Which of Lightning's Trainer arguments `trainer.*` may set, checked without importing it."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from geoalloc.config.fields import one_of
 from geoalloc.system.errors import UserError, require
+from geoalloc.system.store import Settings
 
 DEFAULTS = {"accelerator": "auto", "devices": 1, "strategy": "auto", "precision": "auto"}
 
@@ -33,7 +31,7 @@ _INSTEAD = {
 REFUSED = {key: instead for instead, keys in _INSTEAD.items() for key in keys.split()}
 
 
-def check_trainer(trainer: Mapping[str, Any]) -> None:
+def check_trainer(trainer: Settings) -> None:
     for key, value in trainer.items():
         if key in REFUSED:
             raise UserError(f"trainer.{key} is set by geoalloc. Use {REFUSED[key]} instead.")
@@ -64,6 +62,6 @@ def check_trainer(trainer: Mapping[str, Any]) -> None:
     )
 
 
-def asked_precision(trainer: Mapping[str, Any]) -> str:
+def asked_precision(trainer: Settings) -> str:
     precision = str(trainer["precision"])
     return "32-true" if precision == "32" else precision

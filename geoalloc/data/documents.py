@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -38,8 +39,12 @@ class Part:
 class Source:
     label: str
     identity: str  # a hash of the content, or a hub id and commit
-    parts: Callable[[], Sequence[Part]]  # may need the network
+    list_parts: Callable[[], Sequence[Part]]  # may need the network
     streamed: bool = False  # read only as far as it is needed
+
+    @cached_property
+    def parts(self) -> Sequence[Part]:
+        return self.list_parts()
 
 
 class Document(NamedTuple):
@@ -72,7 +77,7 @@ def side_of(digest: bytes, data: Data) -> str:
 
 def documents(source: Source, data: Data, start: Position) -> Generator[Document, None, None]:
     """The documents of `source` from `start` on, with progress shown."""
-    parts = source.parts()
+    parts = source.parts
     rules = " or ".join(dict.fromkeys(part.rule for part in parts))
     verb = "Reading" if start == START else "Continuing"
     log.info("%s %s. A document is %s.", verb, source.label, rules)

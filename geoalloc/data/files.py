@@ -3,8 +3,8 @@
 import glob
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from geoalloc.config.data import Data
 from geoalloc.data.documents import Part, Source
 from geoalloc.data.readers import FORMATS, TEXT, format_of, read_records, rule_of
 from geoalloc.system.errors import require
-from geoalloc.system.store import content_digests, fingerprint
+from geoalloc.system.pinned import PinnedFile, pin
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +40,11 @@ def files_source(data: Data, root: Path) -> Source:
         left_out = sorted(set(matches).difference(paths, (match.parent for match in matches)))
         warning = "Folders that the glob matches are not read: %d, such as %s. Use ** to go deeper."
         require(paths, f"data.path={data.path} matches no file. Check it, from {Path.cwd()}.")
-    found = [file_part(file, data) for file in paths]
 
     def parts() -> list[Part]:
         if left_out:
             log.warning(warning, len(left_out), left_out[0])
-        return found
+        return [file_part(file, data) for file in pinned.files]
 
     kinds = [format_of(file.name) or TEXT for file in paths]
     require(
@@ -53,40 +52,27 @@ def files_source(data: Data, root: Path) -> Source:
         f"data.column is set, but {data.path} is read as plain text, which has no columns. Remove "
         "the setting, or end the name of a table in .csv, .tsv, .jsonl or .parquet.",
     )
-    return Source(label, content_identity(root, paths, kinds), parts)
+    pinned = pin(root, paths)
+    return Source(label, pinned.identity(kinds), parts)
 
 
-def content_identity(root: Path, paths: Sequence[Path], roles: Sequence[str]) -> str:
-    """A hash of the files' bytes, in order, and of the role that each is read in."""
-    return fingerprint({"files": list(zip(roles, content_digests(root, paths), strict=True))})
+def file_part(file: PinnedFile, data: Data) -> Part:
+    format = format_of(file.path.name) or TEXT
+
+    def records() -> Iterator[str]:
+        with file.path.open("rb") as stream:
+            yield from read_records(stream, str(file.path), format, data)
+
+    return Part(str(file.path), rule_of(format, data), lambda: while_unchanged(records(), file))
 
 
-def file_part(path: Path, data: Data) -> Part:
-    """Call this before hashing `path`: the part refuses to give text newer than that hash."""
-    format = format_of(path.name) or TEXT
-    return Part(
-        str(path), rule_of(format, data), partial(_records, path, format, data, stamp(path))
-    )
-
-
-def stamp(path: Path) -> tuple[int, int]:
-    require(path.is_file(), f"{path} is a broken link or not a regular file. Mend or remove it.")
-    stat = path.stat()
-    return stat.st_size, stat.st_mtime_ns
-
-
-def while_unchanged(records: Iterator[str], path: Path, before: tuple[int, int]) -> Iterator[str]:
-    while True:
-        batch = list(islice(records, 16))
-        require(stamp(path) == before, f"{path} changed while it was read. Run the command again.")
-        if not batch:
-            return
+def while_unchanged(records: Iterator[str], file: PinnedFile) -> Iterator[str]:
+    """No record is given that may be newer than the file's digest."""
+    check = file.watch()
+    while batch := list(islice(records, 16)):
+        check()
         yield from batch
-
-
-def _records(path: Path, format: str, data: Data, before: tuple[int, int]) -> Iterator[str]:
-    with path.open("rb") as file:
-        yield from while_unchanged(read_records(file, str(path), format, data), path, before)
+    check()
 
 
 def files_under(folder: Path, root: Path) -> list[Path]:

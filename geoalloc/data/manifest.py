@@ -3,13 +3,20 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from geoalloc.data.documents import START, Position
 from geoalloc.system.errors import require
-from geoalloc.system.store import file_digest, fingerprint, read_json, write_json
+from geoalloc.system.store import (
+    Settings,
+    as_record,
+    file_digest,
+    fingerprint,
+    read_json,
+    write_json,
+)
 
 FORMAT = 1
+MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
 
 
@@ -23,7 +30,7 @@ class Shard:
 
 @dataclass
 class Manifest:
-    settings: dict[str, Any]
+    settings: Settings
     dtype: str
     vocab_size: int
     end_of_text: int
@@ -43,25 +50,20 @@ class Manifest:
 
     def save(self, folder: Path) -> None:
         stored = asdict(self)
-        write_json(
-            folder / "manifest.json", {"checksum": fingerprint(stored), **stored}, format=FORMAT
-        )
+        write_json(folder / MANIFEST, {"checksum": fingerprint(stored), **stored}, format=FORMAT)
 
     def verify_tokenizer(self, folder: Path) -> None:
         verify(folder, {f"{TOKENIZER}/{name}": digest for name, digest in self.tokenizer.items()})
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    path = folder / "manifest.json"
+    path = folder / MANIFEST
     if not path.exists():
         return None
     stored = read_json(path, format=FORMAT)
     del stored["format"]
     require(stored.pop("checksum", None) == fingerprint(stored), _damaged(path, folder))
-    stored["train"] = [Shard(**shard) for shard in stored["train"]]
-    stored["validation"] = stored["validation"] and Shard(**stored["validation"])
-    stored["position"] = tuple(stored["position"])
-    return Manifest(**stored)
+    return as_record(stored, Manifest, path)
 
 
 def verify(folder: Path, digests: Mapping[str, str]) -> None:

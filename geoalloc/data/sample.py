@@ -9,9 +9,10 @@ from pathlib import Path
 
 from geoalloc.config.data import Data
 from geoalloc.data.documents import Part, Source
-from geoalloc.data.files import content_identity, file_part
+from geoalloc.data.files import file_part, while_unchanged
 from geoalloc.data.readers import TEXT, read_records, rule_of
 from geoalloc.system.errors import require
+from geoalloc.system.pinned import pin
 
 _TESTS = {"test", "tests", "idle_test", "__pycache__"}
 _TABLES = {"encodings", "pydoc_data", "entities.py", "_casefix.py", "stringprep.py"}
@@ -23,11 +24,11 @@ def sample_source(data: Data, root: Path) -> Source:
     require(
         topics.is_file(), f"data=sample needs {topics}. Install all of Python, or use data=files."
     )
-    modules = _modules(library)
-    parts = [Part(str(topics), rule_of(TEXT, data), lambda: _topics(data))]
+    pinned = pin(root, [topics, *_modules(library)])
+    first, *modules = pinned.files
+    parts = [Part(str(topics), rule_of(TEXT, data), lambda: while_unchanged(_topics(data), first))]
     parts += [file_part(module, data) for module in modules]
-    files = [topics, *modules]
-    return Source("sample", content_identity(root, files, [TEXT] * len(files)), lambda: parts)
+    return Source("sample", pinned.identity([TEXT] * len(parts)), lambda: parts)
 
 
 def _modules(library: Path) -> list[Path]:

@@ -11,9 +11,9 @@ from pathlib import Path
 from geoalloc.config.data import Data
 from geoalloc.data.documents import START, Document, Position, Source, digest_of, documents
 from geoalloc.system.errors import UserError
-from geoalloc.system.store import atomic_write, check_format
+from geoalloc.system.store import atomic_write, check_format, owner, require_own
 
-FORMAT = 1
+FORMAT = 2  # 1 did not name its owner
 MIN_DOCUMENTS = 64  # so that a few books cannot fill a selection
 SAVE_SECONDS = 30
 
@@ -67,7 +67,7 @@ class Selection:
     def save(self) -> None:
         if self._path:
             with atomic_write(self._path) as partial, partial.open("wb") as file:
-                file.write(json.dumps(self._state()).encode() + b"\n")
+                file.write(json.dumps(self._state(FORMAT, owner(self._path))).encode() + b"\n")
                 file.writelines(self._lines())
         self._saved_at = time.monotonic()
 
@@ -83,11 +83,13 @@ class Selection:
                     self._keep(digest_of(text, seed), text)
         except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
             raise damaged from error
-        if state != self._state():
+        if state != self._state(state["format"], state.get("owner")):
             raise damaged
+        require_own(path, state.get("owner"), owner(path))
 
-    def _state(self) -> dict[str, object]:
-        state = {"format": FORMAT, "complete": self.complete, "position": list(self.position)}
+    def _state(self, format: int, name: str | None) -> dict[str, object]:
+        state = {"format": format, "complete": self.complete, "position": list(self.position)}
+        state |= {"owner": name} if name else {}
         checksum = hashlib.sha256(json.dumps(state).encode())
         for line in self._lines():
             checksum.update(line)

@@ -6,16 +6,17 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from pathlib import Path, PurePath
 from typing import IO
 
 from geoalloc.config.data import Data
 from geoalloc.data import readers
 from geoalloc.data.documents import Part, Source
-from geoalloc.data.files import content_identity, files_under, stamp, while_unchanged
+from geoalloc.data.files import files_under, while_unchanged
 from geoalloc.system import hub
 from geoalloc.system.errors import UserError, require
+from geoalloc.system.pinned import PinnedFiles, pin
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +31,18 @@ def hub_source(data: Data, root: Path) -> Source:
     require(not folder.is_file(), f"data.path={repo} is a file, not a dataset. Use data=files.")
     if not folder.is_dir():
         commit = hub.revision(root, repo, "dataset", data.revision)
-        parts = cache(partial(_hub_parts, repo, commit, data))
+        parts = partial(_hub_parts, repo, commit, data)
         return Source(repo.rpartition("/")[2], f"{repo}@{commit}", parts, streamed=True)
     require(
         not root.resolve().is_relative_to(folder),
         f"root lies inside the dataset {folder}, so results would be read as text. Move root=.",
     )
     require(not data.revision, f"data.revision is for a hub id, and {repo} is a folder. Remove it.")
-    files = files_under(folder, root)
-    parts = cache(partial(_folder_parts, folder, data, {str(file): stamp(file) for file in files}))
+    listing = partial(files_under, folder, root)
+    pinned = PinnedFiles(pin(root, listing()).files, listing)
     # The names say which split a file belongs to.
-    identity = content_identity(root, files, [str(file.relative_to(folder)) for file in files])
+    identity = pinned.identity([str(file.path.relative_to(folder)) for file in pinned.files])
+    parts = partial(_folder_parts, folder, data, pinned)
     return Source(folder.name, identity, parts, streamed=True)
 
 
@@ -55,20 +57,21 @@ def _hub_parts(repo: str, commit: str, data: Data) -> list[Part]:
     return [_part(builder, url, data) for url in splits[data.split]]
 
 
-def _folder_parts(folder: Path, data: Data, stamps: dict[str, tuple[int, int]]) -> list[Part]:
+def _folder_parts(folder: Path, data: Data, pinned: PinnedFiles) -> list[Part]:
+    unchanged = pinned.watch()  # `datasets` lists the folder, and reads its card, for itself
     builder, splits = _resolve(str(folder), None, data)
-    _note_unused(stamps, splits)
+    unchanged()
+    files = {str(file.path): file for file in pinned.files}
+    _note_unused(files, splits)
 
     def guarded(name: str) -> Part:
         require(
-            name in stamps,
+            name in files,
             f"The dataset in {folder} would read {name}, which is hidden, is geoalloc's own output "
             "or lies outside it. Move that file, or use data=files.",
         )
         part = _part(builder, name, data)
-        return Part(
-            name, part.rule, lambda: while_unchanged(part.records(), Path(name), stamps[name])
-        )
+        return Part(name, part.rule, lambda: while_unchanged(part.records(), files[name]))
 
     return [guarded(name) for name in splits[data.split]]
 

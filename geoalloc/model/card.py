@@ -59,16 +59,16 @@ Layer l's trained neurons are its first `ffn_widths[l]` in config.json.
 
 
 def model_card(result: Result, notes: list[str]) -> str:
-    settings = result["protocol_settings"]
-    known: Mapping[str, Any] = result
+    settings = result.protocol_settings
+    known = vars(result)
     origin = {key: known[key] for key in ("replicate", "precision", "hardware", "git_commit")}
     parts = {
         "family": settings.get("size.family", "llama"),
         "notes": "\n".join(f"- {note}" for note in notes),
-        "widths": _table("Layer", "FFN width", dict(enumerate(result["widths"]))),
-        "rule": _table("Setting", "Value", result["rule"]),
+        "widths": _table("Layer", "FFN width", dict(enumerate(result.widths))),
+        "rule": _table("Setting", "Value", result.rule),
         "settings": _table("Setting", "Value", settings),
-        "origin": _table("Item", "Value", {**origin, **result["versions"]}),
+        "origin": _table("Item", "Value", {**origin, **result.versions}),
     }
     return _CARD.format_map({**known, **parts})
 

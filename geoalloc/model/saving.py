@@ -1,6 +1,5 @@
 """A run's final model on disk: safetensors under stock names, its config and its tokenizer."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -14,7 +13,7 @@ from geoalloc import runs
 from geoalloc.config.families import family_of
 from geoalloc.model.decoder import variable_width_class
 from geoalloc.system.errors import UserError, require
-from geoalloc.system.store import atomic_write, check_format, file_digest, write_text
+from geoalloc.system.store import atomic_write, check_format, file_digest, read_object, write_text
 
 FORMAT = 1
 TOKENIZER = "tokenizer.json"
@@ -50,16 +49,13 @@ def load_run(folder: str | os.PathLike[str]) -> Any:
         assert run.result is not None
         weights = path / runs.WEIGHTS
         require(
-            weights.exists() and file_digest(weights) == run.result["weights_sha256"],
+            weights.exists() and file_digest(weights) == run.result.weights_sha256,
             f"{weights} is missing or damaged. Restore it, or delete the run and train it again.",
         )
     no_model = f"{path} holds no model of geoalloc's. Give a folder like runs/SIZE/RULE/seed0."
     require((path / "config.json").exists(), no_model)
-    try:
-        settings = json.loads((path / "config.json").read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path / 'config.json'} is damaged ({error}). Restore it.") from error
-    require(isinstance(settings, dict) and "geoalloc_format" in settings, no_model)
+    settings = read_object(path / "config.json")
+    require("geoalloc_format" in settings, no_model)
     check_format(path / "config.json", settings["geoalloc_format"], FORMAT)
     model_class = variable_width_class(family_of(settings["model_type"]))
     model = load_whole(model_class, path, use_safetensors=True)

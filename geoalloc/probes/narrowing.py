@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from geoalloc.allocation.calibration import Refitting
 from geoalloc.config.calibrate import Calibrate
 from geoalloc.probes.refit import Moments, Narrowed, Refit
 from geoalloc.probes.replay import Replay
@@ -89,12 +90,8 @@ class Narrowing:
         )
         fit = self._fit_sequences(fit_texts, settings, widest)
         self._fit = Replay(model, fit)
-        self.ran = {
-            "length": self.scored.shape[1],
-            "dtype": str(model.dtype).removeprefix("torch."),
-            "fit_tokens": self._counted(fit),
-            "scored_documents": len(scored_texts),
-        }
+        dtype = str(model.dtype).removeprefix("torch.")
+        self.ran = Refitting(self.scored.shape[1], dtype, self._counted(fit), len(scored_texts))
 
     def _counted(self, sequences: np.ndarray) -> int:
         # The last token is only ever a target.

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from geoalloc.allocation.profile import FORMAT, Profile, summarise
+from geoalloc.allocation.profile import Profile, Quantities, summarise
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.measure import SPACES, STATISTICS, Measure, check_statistic_name
 from geoalloc.geometry.dimension import twonn
@@ -19,6 +19,7 @@ from geoalloc.probes.capture import LayerStates, capture
 from geoalloc.probes.sequences import Sample, draw_samples
 from geoalloc.probes.sites import ffn_sites
 from geoalloc.system.errors import UserError, require
+from geoalloc.system.store import Settings
 
 Statistic = Callable[[np.ndarray, np.ndarray], float]
 
@@ -49,7 +50,7 @@ def measure_profile(
     seed: int = 0,
     statistics: Mapping[str, Statistic] | None = None,
     progress: bool = True,
-) -> Profile:
+) -> dict[str, Any]:
     """Measure a live transformers decoder on held-out `texts`, and return what profile.json holds.
 
     Each of `sequences` sequences of `length` tokens gives one cloud of `points` tokens. `epsilon`
@@ -65,9 +66,7 @@ def measure_profile(
     ffn_sites(model)
     samples = draw_samples(model, tokenizer, texts, settings)
     own_work = survey_statistics(model, samples, own, progress=progress) if own else {}
-    profile = survey(model, samples, settings, progress=progress)
-    profile["clouds"]["work"] |= {name: {"raw": clouds} for name, clouds in own_work.items()}
-    return cast(Profile, {**profile, **summarise(profile["clouds"])})
+    return survey(model, samples, settings, progress=progress).with_statistics(own_work).as_dict()
 
 
 def survey(
@@ -100,17 +99,12 @@ def survey(
         name: {space: by_cloud(work.values[name][space] for work in works) for space in SPACES}
         for name in STATISTICS
     }
-    others = {"dimension": by_cloud(dimensions), "residual_norm": by_cloud(norms)}
-    profile = {
-        "format": FORMAT,
-        "model": model.config.name_or_path or type(model).__name__,
-        "revision": None,
-        "text": None,
-        "settings": hashed_settings(settings) | what_ran(model, samples),
-        **summarise({"work": work_by_cloud, **others}),
-        "gromov": {field: by_space(field) for field in ("converged", "floor_share")},
-    }
-    return cast(Profile, profile)
+    return Profile(
+        model=model.config.name_or_path or type(model).__name__,
+        settings=hashed_settings(settings) | what_ran(model, samples),
+        gromov={field: by_space(field) for field in ("converged", "floor_share")},
+        **summarise(Quantities(work_by_cloud, by_cloud(dimensions), by_cloud(norms))),
+    )
 
 
 def survey_statistics(
@@ -131,7 +125,7 @@ def survey_statistics(
     return values
 
 
-def what_ran(model: Any, samples: Sequence[Sample]) -> dict[str, Any]:
+def what_ran(model: Any, samples: Sequence[Sample]) -> Settings:
     return {
         "dtype": str(model.dtype).removeprefix("torch."),
         "length": len(samples[0].ids),

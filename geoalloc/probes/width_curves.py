@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from geoalloc.allocation.calibration import CurveSettings, LayerCurve, ScheduleLosses
 from geoalloc.config.calibrate import Calibrate
+from geoalloc.config.fields import hashed_settings
 from geoalloc.probes.narrowing import Narrowing, ffn_widths
 from geoalloc.probes.refit import Narrowed
 from geoalloc.probes.replay import Replay
@@ -29,12 +31,12 @@ class WidthCurves:
         self._narrowing = Narrowing(
             model, tokenizer, texts, settings, widest=widest, for_check=False
         )
-        self.ran = self._narrowing.ran
+        self.ran = CurveSettings(**hashed_settings(settings) | vars(self._narrowing.ran))
         self._replay = Replay(model, self._narrowing.scored)
         self.baseline = self._replay.losses()
 
-    def measure(self, layer: int) -> dict[str, Any]:
-        """One layer, counted from 0. Each innermost list of floats runs over the sequences."""
+    def measure(self, layer: int) -> LayerCurve:
+        """One layer, counted from 0."""
         shares, width = self._settings.widths, self.widths[layer]
         kept = [kept_neurons(width, share) for share in shares]
         refit = self._narrowing.refit(layer, kept[-1])
@@ -51,11 +53,11 @@ class WidthCurves:
                 "Cannot calibrate this model: a block depends on more than the output of the "
                 "block before it. Use a decoder of a supported family.",
             )
-        return {"width": width, "kept": kept, "rises": rises, **scores}
+        return LayerCurve(width, kept, rises, *scores)
 
     def _scores(
         self, layer: int, constant: Narrowed, projections: list[Narrowed]
-    ) -> dict[str, Any]:
+    ) -> tuple[list[list[float]], list[float], list[float]]:
         """Take the scored sequences through the intact layer, and score each projection on it."""
         site = self._narrowing.sites[layer]
         # In Gemma and OLMo 2 a norm lies between the projection and the residual stream.
@@ -84,11 +86,7 @@ class WidthCurves:
         ):
             self._replay.skip_to(layer + 1)
         without_neurons, *by_width = torch.cat(errors, dim=1).tolist()
-        return {
-            "errors": by_width,
-            "error_at_zero": without_neurons,
-            "cosine": torch.cat(cosines).tolist(),
-        }
+        return by_width, without_neurons, torch.cat(cosines).tolist()
 
 
 def schedule_losses(
@@ -96,8 +94,8 @@ def schedule_losses(
     tokenizer: Any,
     texts: Sequence[str],
     settings: Calibrate,
-    schedules: Sequence[Sequence[int]],
-) -> dict[str, Any]:
+    schedules: list[list[int]],
+) -> ScheduleLosses:
     """Each sequence's loss with every FFN narrowed by each schedule, and with none narrowed.
 
     Each schedule carries its own residual stream, so only one layer's refits exist at a time.
@@ -118,8 +116,6 @@ def schedule_losses(
                 with narrowing.spliced(layer, refit.narrowed(schedule[layer])):
                     replay.skip_to(layer + 1)
         del refit
-    return {
-        "settings": narrowing.ran,
-        "baseline": Replay(model, narrowing.scored).losses().tolist(),
-        "losses": [replay.losses().tolist() for replay in replays],
-    }
+    baseline = Replay(model, narrowing.scored).losses().tolist()
+    losses = [replay.losses().tolist() for replay in replays]
+    return ScheduleLosses(narrowing.ran, schedules, baseline, losses)

@@ -1,11 +1,13 @@
 """Tell things of one name apart, by the settings in which they differ."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from geoalloc.system.store import Settings
 
-def differences(names: Sequence[str], settings: Sequence[Mapping[str, Any]]) -> list[str]:
+
+def differences(names: Sequence[str], settings: Sequence[Settings]) -> list[str]:
     """For each item, `key=value, ...` for its settings that a namesake does not share."""
     labels = []
     for name, own in zip(names, settings, strict=True):

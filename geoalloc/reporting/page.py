@@ -1,8 +1,6 @@
 """report.html: the verdicts, tables, settings and figures, in one file that needs no other."""
 
 import base64
-from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -10,8 +8,10 @@ import jinja2
 from geoalloc.reporting.comparisons.caveats import caveats
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.verdicts import BETTER, WORSE, sentence, verdict
+from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.labels import setting_text
 from geoalloc.reporting.tables.delta_table import HEADINGS, table_cells
+from geoalloc.system.store import Settings
 
 # By the name of the figure's files, in the page's order: a heading and a caption.
 FIGURES = {
@@ -34,13 +34,8 @@ FIGURES = {
 _HOW_TO_GET = {"profiles": "geoalloc measure", "diagnostics": "geoalloc diagnose"}
 
 
-def page(
-    comparisons: Sequence[Comparison],
-    baseline: str,
-    footer: Sequence[str],
-    figures: Mapping[str, Path],
-    curve_notes: Sequence[str],
-) -> str:
+def page(findings: Findings) -> str:
+    figures = findings.figures
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("geoalloc.reporting", "."),
         autoescape=True,
@@ -49,9 +44,9 @@ def page(
         lstrip_blocks=True,
     )
     return templates.get_template("page.html.jinja").render(
-        sections=[_section(each, baseline) for each in comparisons],
+        sections=[_section(each) for each in findings.comparisons],
         headings=HEADINGS,
-        footer=footer,
+        footer=findings.footer,
         figures=[
             (*FIGURES[name], base64.b64encode(figures[name].read_bytes()).decode())
             for name in FIGURES
@@ -60,11 +55,11 @@ def page(
         absent=[
             (FIGURES[name][0], how) for name, how in _HOW_TO_GET.items() if name not in figures
         ],
-        curve_notes=curve_notes,
+        curve_notes=findings.curve_notes,
     )
 
 
-def _section(comparison: Comparison, baseline: str) -> dict[str, Any]:
+def _section(comparison: Comparison) -> dict[str, Any]:
     settings = {row.name: _rule_settings(row) for row in comparison.rows}
     measured = [each for lists in settings.values() for each in lists if "reference" in each]
     shared = {
@@ -76,17 +71,17 @@ def _section(comparison: Comparison, baseline: str) -> dict[str, Any]:
     return {
         "title": comparison.title,
         "label": comparison.label,
-        "parameters": f"{first['parameters']:,}",
+        "parameters": f"{first.parameters:,}",
         "verdicts": [
             (_tone(comparison, row), sentence(comparison, row)) for row in comparison.contenders
         ],
         "cells": table_cells(comparison, HEADINGS),
-        "notes": caveats(comparison, baseline),
+        "notes": caveats(comparison),
         "shared": _pairs(shared),
         "rules": [
             (
                 row.name,
-                " ".join(map(str, row.variant.identity["widths"])),
+                " ".join(map(str, row.variant.identity.widths)),
                 [
                     _pairs(each, shared if "reference" in each else {})
                     for each in settings[row.name]
@@ -94,17 +89,17 @@ def _section(comparison: Comparison, baseline: str) -> dict[str, Any]:
             )
             for row in comparison.rows
         ],
-        "protocol": _pairs(first["protocol_settings"]),
+        "protocol": _pairs(first.protocol_settings),
     }
 
 
-def _rule_settings(row: Row) -> list[dict[str, Any]]:
+def _rule_settings(row: Row) -> list[Settings]:
     """Usually one, but other settings may have led to the same widths."""
-    rules = (run.identity["rule"] for run in row.variant.runs)
+    rules = (run.identity.rule for run in row.variant.runs)
     return list({setting_text(rule): rule for rule in rules}.values())
 
 
-def _pairs(settings: Mapping[str, Any], without: Mapping[str, Any] | None = None) -> list[str]:
+def _pairs(settings: Settings, without: Settings | None = None) -> list[str]:
     kept = (key for key in settings if key not in (without or {}))
     return [f"{key}={setting_text(settings[key])}" for key in kept]
 

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +12,19 @@ from geoalloc import runs
 from geoalloc.config.report import ReportConfig
 from geoalloc.config.train import Logger
 from geoalloc.reporting.comparisons.comparison import Comparison
-from geoalloc.reporting.comparisons.curves import Curve
+from geoalloc.reporting.findings import Findings
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.wandb_session import survived, wandb_run
 
 log = logging.getLogger(__name__)
 
 
-def publish(
-    config: ReportConfig,
-    comparisons: Sequence[Comparison],
-    curves: Mapping[str, Sequence[Curve]],
-    figures: Mapping[str, Path],
-) -> None:
+def publish(config: ReportConfig, findings: Findings) -> None:
     # Runs that were kept away from W&B stay away, unless the command says otherwise.
-    tracked = _newest_tracked(comparisons)
+    tracked = _newest_tracked(findings.comparisons)
     if (config.logger.kind or ("wandb" if tracked or config.dashboard else "csv")) == "csv":
         return
-    from geoalloc.reporting.wandb_summary import curve_keys, log_summary
+    from geoalloc.reporting.wandb_summary import log_summary
 
     theirs = _logger_of(tracked) if tracked else Logger()
     with wandb_run(
@@ -43,28 +38,24 @@ def publish(
         config={"baseline": config.baseline, "effect": config.effect, "only": config.only.chosen},
     ) as run:
         with survived():
-            log_summary(run, comparisons, curves, figures)
+            log_summary(run, findings)
         place = None if run.offline or run.disabled else (run.entity, run.project)
         if place:
             log.info("Logged the report to %s", run.url)
     if config.dashboard:
-        _save_dashboard(config, place, curve_keys(comparisons, curves), figures)
+        _save_dashboard(config.root_path, place, findings)
 
 
-def _save_dashboard(
-    config: ReportConfig,
-    place: tuple[str, str] | None,
-    keys: Mapping[str, list[str]],
-    figures: Mapping[str, Path],
-) -> None:
+def _save_dashboard(root: Path, place: tuple[str, str] | None, findings: Findings) -> None:
     failure = "The report is written, but not the dashboard"
     require(place, f"{failure}: it needs W&B online. Run `wandb login`, and check the network.")
     assert place
     from geoalloc.reporting.dashboard import save_dashboard, sections
+    from geoalloc.reporting.wandb_summary import curve_keys
 
-    layout = sections(keys, figures)
+    layout = sections(curve_keys(findings), findings.figures)
     try:
-        url = save_dashboard(*place, layout, config.root_path / "wandb" / "dashboard.json")
+        url = save_dashboard(*place, layout, root / "wandb" / "dashboard.json")
     except Exception as error:  # W&B's failures share no class
         raise UserError(f"{failure}: {error}") from error
     log.info("Dashboard: %s", url)

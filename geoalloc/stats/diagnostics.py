@@ -3,7 +3,7 @@
 A figure that the data cannot give, such as a correlation with a flat curve, is None.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,43 +11,74 @@ from typing import Any
 import numpy as np
 
 from geoalloc.allocation.profile import Profile
+from geoalloc.config.diagnose import Diagnose
 
 MIN_POINTS = 3  # any two points correlate perfectly
 
 Correlation = dict[str, float | None]  # pearson, spearman
 
 
+@dataclass
+class RemovalSettings(Diagnose):
+    """With `length` as it really ran."""
+
+    dtype: str = ""
+    documents: int = 0
+
+
+@dataclass
+class LayerRises:
+    rank: int
+    removed: list[int]  # singular values, for each fraction
+    rises: list[list[float]]  # (fractions, sequences)
+
+
+@dataclass
+class JointRises:
+    layers: list[int]  # from 1
+    rises: list[float]
+
+
+@dataclass
+class Rises:
+    """What diagnose-FP.json holds of the measurements."""
+
+    settings: RemovalSettings
+    baseline: list[float]
+    layers: list[LayerRises]
+    sets: list[JointRises]
+
+
 @dataclass(frozen=True)
 class Diagnosis:
-    measured: Mapping[str, Any]  # diagnose-FP.json's `settings`, `baseline`, `layers` and `sets`
+    measured: Rises
     profile: Profile
 
     @property
-    def settings(self) -> Mapping[str, Any]:
-        return self.measured["settings"]
+    def settings(self) -> RemovalSettings:
+        return self.measured.settings
 
     @property
     def tokens(self) -> int:
-        return self.settings["sequences"] * (self.settings["length"] - 1)
-
-    @cached_property
-    def fitted(self) -> int:
-        return sum(each <= self.settings["linear_up_to"] for each in self.settings["fractions"])
+        return self.settings.sequences * (self.settings.length - 1)
 
     @cached_property
     def shares(self) -> np.ndarray:
         """(layers, fractions): the share of the rank that went, which is a whole count."""
-        return np.array([np.divide(row["removed"], row["rank"]) for row in self.measured["layers"]])
+        return np.array([np.divide(row.removed, row.rank) for row in self.measured.layers])
 
     @cached_property
     def rises(self) -> np.ndarray:
         """(layers, fractions, sequences)"""
-        return np.array([row["rises"] for row in self.measured["layers"]])
+        return np.array([row.rises for row in self.measured.layers])
 
     @cached_property
     def sensitivity(self) -> dict[str, Any]:
         """λ, the least-squares slope through the origin, which is the mean of each sequence's."""
-        shares, rises = self.shares[:, : self.fitted], self.rises[:, : self.fitted]
+        shares, rises = (
+            self.shares[:, : self.settings.fitted],
+            self.rises[:, : self.settings.fitted],
+        )
         slopes = np.einsum("lf,lfs->ls", shares, rises) / (shares**2).sum(axis=1, keepdims=True)
         slope = slopes.mean(axis=1)
         # What a sequence adds to every layer alike does not blur the differences between layers.
@@ -65,10 +96,10 @@ class Diagnosis:
 
     @cached_property
     def additivity(self) -> dict[str, Any]:
-        single = self.rises[:, self.fitted - 1].mean(axis=1)
-        sets = self.measured["sets"]
-        summed = np.array([single[np.subtract(row["layers"], 1)].sum() for row in sets])
-        joint = np.array([np.mean(row["rises"]) for row in sets])
+        single = self.rises[:, self.settings.fitted - 1].mean(axis=1)
+        sets = self.measured.sets
+        summed = np.array([single[np.subtract(row.layers, 1)].sum() for row in sets])
+        joint = np.array([np.mean(row.rises) for row in sets])
         fit: dict[str, Any] = dict.fromkeys(("slope", "intercept", "r2", "r2_identity"))
         if len(sets) >= MIN_POINTS and np.ptp(summed):
             slope, intercept = np.polyfit(summed, joint, 1).tolist()
@@ -79,7 +110,7 @@ class Diagnosis:
 
     def curve(self, against: str) -> list[float]:
         """What work is set against: λ for `association`, the residual norm for `scale`."""
-        curves = {"association": self.sensitivity["lambda"], "scale": self.profile["residual_norm"]}
+        curves = {"association": self.sensitivity["lambda"], "scale": self.profile.residual_norm}
         return curves[against]
 
     def summary(self) -> dict[str, Any]:
@@ -95,7 +126,7 @@ def correlations(diagnoses: Sequence[Diagnosis], against: str) -> dict[str, dict
     """[statistic][space], over the layers of one model or pooled over all that have that work."""
     pairs: dict[str, dict[str, list[Any]]] = {}
     for diagnosis in diagnoses:
-        for statistic, spaces in diagnosis.profile["work"].items():
+        for statistic, spaces in diagnosis.profile.work.items():
             for space, work in spaces.items():
                 pair = (work, diagnosis.curve(against))
                 pairs.setdefault(statistic, {}).setdefault(space, []).append(pair)
@@ -135,7 +166,7 @@ def one_per_model(diagnoses: Sequence[Diagnosis]) -> list[Diagnosis]:
     """Each model's diagnosis on the most tokens, so that a pool counts no model twice."""
     best: dict[str | None, Diagnosis] = {}
     for diagnosis in sorted(diagnoses, key=lambda each: -each.tokens):
-        best.setdefault(diagnosis.profile["revision"], diagnosis)
+        best.setdefault(diagnosis.profile.revision, diagnosis)
     return list(best.values())
 
 

@@ -3,12 +3,13 @@
 A figure that the data cannot give, such as the exponent of a layer that never errs, is None.
 """
 
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
+from geoalloc.allocation.calibration import Curves, LayerCurve
 from geoalloc.allocation.profile import Profile
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.calibrate import MIN_WIDTHS
@@ -18,30 +19,32 @@ from geoalloc.stats.diagnostics import half_against_half, spearman
 ROUNDING = 1e-9  # an error below this share of the error without neurons is float32's rounding
 STRAIGHT = 0.98  # the R² from which a curve counts as a power law
 
+Fit = dict[str, list[Any]]  # a table: for each estimate, a value or an interval by layer
+
 _WITH_INTERVALS = ("C", "a", "bend", "lambda", "lambda_C")
 _WITHOUT_INTERVALS = ("a_narrow", "a_wide", "r2", "r2_exponential", "lambda_r2")
 
 
-def width_unit(measured: Mapping[str, Any]) -> float:
+def width_unit(measured: Curves) -> float:
     """The reference's own width: the mean, so that unequal layers share one unit."""
-    return float(np.mean([row["width"] for row in measured["layers"]]))
+    return float(np.mean([row.width for row in measured.layers]))
 
 
-def fit_layers(measured: Mapping[str, Any]) -> dict[str, list[Any]]:
+def fit_layers(measured: Curves) -> Fit:
     """Each estimate and its fit's quality, as lists over layers. NAME_interval is 95%."""
-    settings, unit = measured["settings"], width_unit(measured)
-    spliced = [settings["widths"].index(share) for share in settings["spliced"]]
-    fits = [_fit_layer(row, unit, spliced) for row in measured["layers"]]
+    settings, unit = measured.settings, width_unit(measured)
+    spliced = [settings.widths.index(share) for share in settings.spliced]
+    fits = [_fit_layer(row, unit, spliced) for row in measured.layers]
     keys = [*_WITH_INTERVALS, *(f"{key}_interval" for key in _WITH_INTERVALS), *_WITHOUT_INTERVALS]
     return {key: [fit.get(key) for fit in fits] for key in keys}
 
 
-def _fit_layer(row: Mapping[str, Any], unit: float, spliced: list[int]) -> dict[str, Any]:
+def _fit_layer(row: LayerCurve, unit: float, spliced: list[int]) -> dict[str, Any]:
     """Column 0 of every array is the estimate, and the others leave out one sequence each."""
-    errors, rises = _jackknife(row["errors"]), _jackknife(row["rises"])
-    real = errors.min(axis=1) > ROUNDING * np.mean(row["error_at_zero"])
+    errors, rises = _jackknife(row.errors), _jackknife(row.rises)
+    real = errors.min(axis=1) > ROUNDING * np.mean(row.error_at_zero)
     # A narrow layer can round two shares to one count.
-    kept, first = np.unique(np.array(row["kept"])[real], return_index=True)
+    kept, first = np.unique(np.array(row.kept)[real], return_index=True)
     fit: dict[str, Any] = {}
     if len(kept) >= MIN_WIDTHS:
         x, y = np.log(kept / unit), np.log(errors[real][first])
@@ -83,10 +86,10 @@ def _r2(x: np.ndarray, y: np.ndarray) -> float | None:
 
 def predicted_exponents(profile: Profile) -> np.ndarray:
     """s/d, at the paper's s."""
-    return Allocation().regularity / np.asarray(profile["dimension"])
+    return Allocation().regularity / np.asarray(profile.dimension)
 
 
-def answers(calibration: Mapping[str, Any], profile: Profile) -> dict[str, Any]:
+def answers(calibration: Curves, profile: Profile) -> dict[str, Any]:
     """Is it a power law, is its exponent 3/d, and what ranks the layers as C and λC do?"""
     fit = fit_layers(calibration)
     fitted = [layer for layer, r2 in enumerate(fit["r2"]) if r2 is not None]
@@ -127,27 +130,27 @@ def answers(calibration: Mapping[str, Any], profile: Profile) -> dict[str, Any]:
     }
 
 
-def _repeatability(calibration: Mapping[str, Any], key: str) -> float | None:
+def _repeatability(calibration: Curves, key: str) -> float | None:
     def estimate(half: slice) -> list[Any]:
         rows = [
-            row | {part: np.asarray(row[part])[:, half] for part in ("errors", "rises")}
-            for row in calibration["layers"]
+            replace(row, errors=[x[half] for x in row.errors], rises=[x[half] for x in row.rises])
+            for row in calibration.layers
         ]
-        return fit_layers({"settings": calibration["settings"], "layers": rows})[key]
+        return fit_layers(replace(calibration, layers=rows))[key]
 
     return half_against_half(estimate)
 
 
-def _predictors(calibration: Mapping[str, Any], profile: Profile) -> dict[str, Any]:
-    rows = calibration["layers"]
+def _predictors(calibration: Curves, profile: Profile) -> dict[str, Any]:
+    rows = calibration.layers
     work = {
         f"{statistic}_{space}" if statistic in STATISTICS else statistic: curve
-        for statistic, spaces in profile["work"].items()
+        for statistic, spaces in profile.work.items()
         for space, curve in spaces.items()
     }
     return work | {
         "baseline: depth": range(len(rows)),
-        "baseline: residual norm": profile["residual_norm"],
-        "baseline: 1 - block cosine": [1 - np.mean(row["cosine"]) for row in rows],
-        "baseline: update variance": [np.mean(row["error_at_zero"]) for row in rows],
+        "baseline: residual norm": profile.residual_norm,
+        "baseline: 1 - block cosine": [1 - np.mean(row.cosine) for row in rows],
+        "baseline: update variance": [np.mean(row.error_at_zero) for row in rows],
     }

@@ -1,4 +1,4 @@
-"""Fingerprints, locks and atomic writes: how stages keep files under `root`."""
+"""Fingerprints, locks and atomic writes: how files are kept under `root`."""
 
 import hashlib
 import json
@@ -6,19 +6,27 @@ import logging
 import os
 import re
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from filelock import FileLock, Timeout
 
-from geoalloc.system.errors import UserError
+from geoalloc.system.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+Settings = dict[str, Any]  # by key, where the keys depend on the user's choices
 
-def fingerprint(settings: Mapping[str, Any]) -> str:
+# Called before any file is put in place. A build sets it to a check of its inputs.
+before_publishing: ContextVar[Callable[[], None]] = ContextVar("check", default=lambda: None)
+
+
+def fingerprint(settings: Settings) -> str:
     """Ten hex digits that depend on the keys and values, and not on their order."""
     text = json.dumps(settings, sort_keys=True, allow_nan=False)
     return hashlib.sha256(text.encode()).hexdigest()[:10]
@@ -29,10 +37,14 @@ def slug(name: str) -> str:
     return re.sub(r"[^\w.-]+", "_", name).strip("._-")[:60] or "unnamed"
 
 
-def artefact_folder(parent: Path, name: str, fingerprint: str) -> Path:
-    """`parent/NAME-FP`. The name is only a label: a folder with this fingerprint wins."""
+def artefact_folder(parent: Path, name: str, fingerprint: str, *wanted: str) -> Path:
+    """`parent/NAME-FP`. The name is only a label: a folder with this fingerprint wins.
+
+    Merged roots may have several. Then it is the one that holds the first of `wanted` to be found.
+    """
     existing = sorted(parent.glob(f"*-{fingerprint}"))
-    return existing[0] if existing else parent / f"{slug(name)}-{fingerprint}"
+    holding = [folder for inner in wanted for folder in existing if (folder / inner).exists()]
+    return [*holding, *existing, parent / f"{slug(name)}-{fingerprint}"][0]
 
 
 @contextmanager
@@ -44,6 +56,7 @@ def atomic_write(path: Path) -> Iterator[Path]:
         yield partial
         with partial.open("rb") as written:
             os.fsync(written.fileno())
+        before_publishing.get()()
         partial.replace(path)
     except OSError as error:
         # A failed write() names no file, and the temporary name would mean nothing to a user.
@@ -54,31 +67,65 @@ def atomic_write(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def remove_partials(folder: Path) -> None:
-    """Delete what killed writers left in `folder`. Call it only while holding its lock."""
-    for partial in folder.glob(".*.partial"):
-        partial.unlink()
-
-
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, payload: Mapping[str, Any], *, format: int) -> None:
-    write_text(path, json.dumps({"format": format, **payload}, indent=1, allow_nan=False) + "\n")
+def write_json(path: Path, payload: Mapping[str, object], *, format: int) -> None:
+    content = msgspec.to_builtins({"format": format, **payload})
+    write_text(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 
-def read_json(path: Path, *, format: int) -> dict[str, Any]:
-    """Read a file of ours whose format version is at most `format`."""
+def read_object(path: Path) -> Settings:
+    """Empty if the file is JSON but no object."""
     try:
         payload = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). Restore it, or delete it.") from error
-    if not isinstance(payload, dict) or not isinstance(payload.get("format"), int):
+    return payload if isinstance(payload, dict) else {}
+
+
+def read_json(path: Path, *, format: int) -> Settings:
+    """Read a file of ours whose format version is at most `format`."""
+    payload = read_object(path)
+    if not isinstance(payload.get("format"), int):
         raise UserError(f"{path} has no format version, so it is not a file of geoalloc's.")
     check_format(path, payload["format"], format)
     return payload
+
+
+def as_record(payload: object, kind: type[T], path: Path, *, strict: bool = True) -> T:
+    """What was read from `path`, with every field of the dataclass `kind` and of its type."""
+    try:
+        return msgspec.convert(payload, kind, strict=strict)
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it, or delete it.") from error
+
+
+def owner(path: Path) -> str:
+    """What a file says that it is: its own name, after its folder's fingerprint."""
+    return f"{path.parent.name.rpartition('-')[2]}/{path.name.removeprefix('unfinished-')}"
+
+
+def require_own(path: Path, claimed: object, expected: object) -> None:
+    """A file that claims nothing is taken on trust: the first release stored no owner."""
+    require(
+        claimed in (None, expected),
+        f"{path} belongs to {claimed}, not to {expected}. Move it back, or delete it.",
+    )
+
+
+def write_own(path: Path, content: Mapping[str, object]) -> None:
+    write_json(path, {"owner": owner(path), **content}, format=1)
+
+
+def read_own(path: Path, kind: type[T], **expected: object) -> T:
+    """Files of the first release name no owner, but may hold the `expected` keys."""
+    payload = read_json(path, format=1)
+    for key, value in {"owner": owner(path), **expected}.items():
+        require_own(path, payload.get(key), value)
+    return as_record(payload, kind, path)
 
 
 def check_format(path: Path, found: int, supported: int) -> None:
@@ -114,19 +161,3 @@ def locked(root: Path, key: str, *, wait: bool = True) -> Iterator[None]:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def content_digests(root: Path, paths: Sequence[Path]) -> list[str]:
-    """SHA-256 of each file, remembered under `root` for as long as none of them changes."""
-    stats = [path.stat() for path in paths]
-    # ctime moves on every write and cannot be set back, unlike mtime.
-    stamps = [
-        (str(path.absolute()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        for path, stat in zip(paths, stats, strict=True)
-    ]
-    memo = root / "cache" / "digests" / f"{fingerprint({'files': stamps})}.json"
-    if memo.exists():
-        return list(read_json(memo, format=1)["digests"])
-    digests = [file_digest(path) for path in paths]
-    write_json(memo, {"digests": digests}, format=1)
-    return digests

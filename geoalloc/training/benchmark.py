@@ -13,13 +13,13 @@ import lightning
 import numpy as np
 import torch
 
-from geoalloc.config.root import Config
 from geoalloc.system.errors import require
 from geoalloc.training.batches import StepBatches
 from geoalloc.training.fit import build_module, build_trainer
 from geoalloc.training.hardware import choose_hardware
+from geoalloc.training.job import Job, Timing
 from geoalloc.training.module import PairedTraining
-from geoalloc.training.record import Record
+from geoalloc.training.record import Origin, Record
 from geoalloc.training.throughput import speed_figures
 
 _WARM_UP_STEPS = 2  # the first compiles, and the second is the first beside the optimizer's state
@@ -47,17 +47,17 @@ def fast_path_errors(module: PairedTraining, rows: torch.Tensor) -> tuple[float,
 
 
 class _Stopwatch(lightning.Callback):
-    def __init__(self, config: Config, record: Record, rows: np.ndarray) -> None:
-        self.config = config
+    def __init__(self, job: Job, record: Record, rows: np.ndarray, seconds: float) -> None:
+        self.seconds = seconds
+        self.job = job
         self.record = record
         self.rows = rows
         self.ends: list[float] = []
-        self.figures: dict[str, Any] = {}
 
     def on_train_batch_end(self, trainer: lightning.Trainer, module: Any, *_: Any) -> None:
         self.ends.append(time.perf_counter())
         timed = self.ends[_WARM_UP_STEPS - 1 :]
-        enough = len(timed) > 3 and timed[-1] - timed[0] >= self.config.bench.seconds
+        enough = len(timed) > 3 and timed[-1] - timed[0] >= self.seconds
         if trainer.strategy.reduce_boolean_decision(enough):
             trainer.should_stop = True
 
@@ -65,43 +65,52 @@ class _Stopwatch(lightning.Callback):
         require(not self.record.diverged, "The loss is not finite on random tokens.")
         whole = [end - start for start, end in itertools.pairwise(self.ends[_WARM_UP_STEPS - 1 :])]
         inside = [
-            self.config.tokens_per_step / row["tokens_per_second"]
+            self.job.tokens_per_step / row["tokens_per_second"]
             for row in self.record.rows[_WARM_UP_STEPS:]
         ]
-        self.figures = {
-            **speed_figures(self.config, statistics.median(whole), self.record.peak, module.device),
-            "peak_tflops": self.record.peak / 1e12,
-            "outside_step": 1 - math.fsum(inside) / math.fsum(whole),
-            "microbatch": module.microbatch,
-        }
+        # Before the check, which would raise the peak of memory.
+        speed = speed_figures(self.job, statistics.median(whole), self.record.peak, module.device)
         rows = torch.from_numpy(self.rows[: module.microbatch]).to(module.device)
-        self.figures["loss_error"], self.figures["gradient_error"] = fast_path_errors(module, rows)
+        hardware, (loss_error, gradient_error) = (
+            self.record.hardware,
+            fast_path_errors(module, rows),
+        )
+        mode = "compiled" if hardware.compile else "eager"
+        self.timing = Timing(
+            setup=f"{hardware.name}, {hardware.precision}, {mode}",
+            peak_tflops=self.record.peak / 1e12,
+            outside_step=1 - math.fsum(inside) / math.fsum(whole),
+            microbatch=module.microbatch,
+            loss_error=loss_error,
+            gradient_error=gradient_error,
+            **speed,
+        )
 
 
-def time_training(config: Config, widths: list[int]) -> dict[str, Any]:
-    hardware = choose_hardware(config)
+def time_training(job: Job, widths: list[int], seconds: float) -> Timing:
+    hardware = choose_hardware(job)
     endless = replace(
-        config,
-        train=replace(config.train, steps=_ENDLESS, val_every=_ENDLESS),
-        trainer={**config.trainer, "enable_progress_bar": False},
+        job,
+        train=replace(job.train, steps=_ENDLESS, val_every=_ENDLESS),
+        trainer={**job.trainer, "enable_progress_bar": False},
     )
 
     def rows_at(step: int) -> np.ndarray:
-        shape = (config.train.batch_size, config.size.context + 1)
-        return np.random.default_rng(step).integers(config.size.vocab, size=shape)
+        shape = (job.train.batch_size, job.size.context + 1)
+        return np.random.default_rng(step).integers(job.size.vocab, size=shape)
 
     with tempfile.TemporaryDirectory(prefix="geoalloc-") as scratch:
-        record = Record(endless, hardware, rows_at(0), Path(scratch, "metrics.csv"), {})
-        stopwatch = _Stopwatch(config, record, rows_at(_ENDLESS))
+        origin = Origin(hardware.name, hardware.precision, None)
+        record = Record(endless, hardware, rows_at(0), Path(scratch, "metrics.csv"), origin)
+        stopwatch = _Stopwatch(job, record, rows_at(_ENDLESS), seconds)
         trainer = build_trainer(endless, hardware, Path(scratch), [record, stopwatch])
         trainer.fit(build_module(endless, widths, hardware), StepBatches(rows_at, _ENDLESS))
-    figures = stopwatch.figures
+    timing = stopwatch.timing
     loss_limit, gradient_limit = _TOLERANCES[hardware.precision]
     require(
-        figures["loss_error"] <= loss_limit and figures["gradient_error"] <= gradient_limit,
-        f"The fast path is wrong on this machine: its loss is off by {figures['loss_error']:.1e} "
-        f"and its gradient by {figures['gradient_error']:.1e}. Try train.compile=false, then "
+        timing.loss_error <= loss_limit and timing.gradient_error <= gradient_limit,
+        f"The fast path is wrong on this machine: its loss is off by {timing.loss_error:.1e} "
+        f"and its gradient by {timing.gradient_error:.1e}. Try train.compile=false, then "
         "trainer.precision=32-true.",
     )
-    mode = "compiled" if hardware.compile else "eager"
-    return {**figures, "setup": f"{hardware.name}, {hardware.precision}, {mode}"}
+    return timing

@@ -13,6 +13,7 @@ import lightning
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from geoalloc.runs import Identity
 from geoalloc.system.errors import Stopped, UserError
 from geoalloc.system.machine import STOP_SIGNALS
 from geoalloc.system.store import atomic_write, check_format
@@ -26,12 +27,17 @@ FORMAT = 1
 class SafeCheckpointIO(TorchCheckpointIO):
     """Lightning's own writer stages the file on another disk, and swallows some errors."""
 
+    def __init__(self, run: Identity | None) -> None:
+        self.run = run
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
         with atomic_write(Path(path)) as partial, partial.open("wb") as file:
             try:
-                torch.save({**checkpoint, "format": FORMAT}, file)
+                torch.save(
+                    {**checkpoint, "format": FORMAT, "run": self.run and self.run.place}, file
+                )
             except RuntimeError as error:
                 # After a failed write torch fails again, closing the archive, and hides the cause.
                 if isinstance(error.__context__, OSError):
@@ -63,6 +69,8 @@ class SafeCheckpointIO(TorchCheckpointIO):
                     f"({type(error).__name__}). Restore it, or delete it to start this run again."
                 ) from error
         check_format(Path(path), found, FORMAT)
+        if self.run:
+            self.run.require_own(Path(path), checkpoint.get("run"))
         return dict(checkpoint)
 
 
@@ -85,8 +93,8 @@ class Checkpoints(lightning.Callback):
     def on_train_batch_end(self, trainer: lightning.Trainer, module: Any, *_: Any) -> None:
         if self.record.diverged:
             return
-        settings = self.record.config.train
-        if trainer.global_step == self.record.config.steps:
+        settings = self.record.job.train
+        if trainer.global_step == self.record.job.steps:
             if settings.keep_optimizer:
                 trainer.save_checkpoint(self.path, weights_only=False)
             return

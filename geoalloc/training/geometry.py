@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -11,13 +12,14 @@ from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from transformers import PreTrainedModel
 
-from geoalloc.allocation.profile import Profile, write_profile
+from geoalloc.allocation.profile import FORMAT, Profile
 from geoalloc.config.fields import at_least
 from geoalloc.config.measure import Measure
 from geoalloc.probes.sequences import Sample, draw_samples
 from geoalloc.probes.sites import ffn_sites
 from geoalloc.probes.survey import survey
 from geoalloc.system.errors import UserError, require
+from geoalloc.system.store import write_json
 
 log = logging.getLogger(__name__)
 
@@ -113,9 +115,9 @@ class GeometryCallback(Callback):
         curves = self._history[step] = _curves(profile)
         first = min(self._history)
         drift = {name: _drift(self._history[first][name], curve) for name, curve in curves.items()}
-        profile["model"] += f" at step {step}"
-        extras = {"step": step, "drift": drift, "drift_since": first}
-        write_profile(self._destination / f"step-{step}.json", cast(Profile, {**profile, **extras}))
+        named = replace(profile, model=f"{profile.model} at step {step}")
+        content = {**vars(named), "step": step, "drift": drift, "drift_since": first}
+        write_json(self._destination / f"step-{step}.json", content, format=FORMAT)
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger):
                 logger.log_metrics(_wandb_metrics(self._history, drift), step=step)
@@ -137,10 +139,10 @@ def _find_model(module: LightningModule) -> Any:
 def _curves(profile: Profile) -> Curves:
     work = {
         f"{statistic}_{space}": curve
-        for statistic, spaces in profile["work"].items()
+        for statistic, spaces in profile.work.items()
         for space, curve in spaces.items()
     }
-    return work | {"dimension": profile["dimension"], "residual_norm": profile["residual_norm"]}
+    return work | {"dimension": profile.dimension, "residual_norm": profile.residual_norm}
 
 
 def _drift(first: list[float], now: list[float]) -> float:

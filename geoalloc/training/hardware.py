@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from geoalloc.config.root import Config
 from geoalloc.config.trainer import asked_precision
 from geoalloc.system.errors import require
 from geoalloc.system.machine import cores
+from geoalloc.training.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ class Hardware:
     precision: str
     threads: int  # for each process
     compile: bool
+    ddp: bool
 
     @property
     def processes(self) -> int:
@@ -54,19 +55,19 @@ class Hardware:
             torch.set_float32_matmul_precision("high" if self.dtype.itemsize == 2 else "highest")
 
 
-def choose_hardware(config: Config) -> Hardware:
-    asked = config.trainer["accelerator"]
+def choose_hardware(job: Job) -> Hardware:
+    asked = job.trainer["accelerator"]
     gpus = 0 if asked == "cpu" else torch.cuda.device_count() * torch.cuda.is_available()
     require(
         gpus or asked in ("auto", "cpu"),
         f"trainer.accelerator={asked}, but torch {torch.__version__} finds no CUDA GPU.",
     )
     require(
-        gpus or asked == "cpu" or not config.size.needs_gpu,
-        f"size={config.size.name} needs a GPU, and torch {torch.__version__} finds none. Try "
+        gpus or asked == "cpu" or not job.size.needs_gpu,
+        f"size={job.size.name} needs a GPU, and torch {torch.__version__} finds none. Try "
         "launch/quickstart.sh (size=tiny data=sample), or insist with trainer.accelerator=cpu.",
     )
-    devices = config.trainer["devices"]
+    devices = job.trainer["devices"]
     if devices in ("auto", -1):
         devices = gpus or 1
     indices = range(devices) if isinstance(devices, int) else devices
@@ -75,12 +76,12 @@ def choose_hardware(config: Config) -> Hardware:
         f"trainer.devices={devices} does not fit this machine, which has {gpus} usable GPUs.",
     )
     require(
-        len(indices) <= config.train.batch_size,
-        f"train.batch_size={config.train.batch_size} cannot be split over {len(indices)} devices.",
+        len(indices) <= job.train.batch_size,
+        f"train.batch_size={job.train.batch_size} cannot be split over {len(indices)} devices.",
     )
     # Older cards only emulate bfloat16, slowly; float32 is right on all of them.
     has_bf16 = gpus and all(torch.cuda.get_device_capability(index)[0] >= 8 for index in indices)
-    precision = asked_precision(config.trainer)
+    precision = asked_precision(job.trainer)
     require(
         precision != "bf16-mixed" or has_bf16 or not gpus,
         "This GPU has no bfloat16. Use trainer.precision=auto or 32-true.",
@@ -92,15 +93,16 @@ def choose_hardware(config: Config) -> Hardware:
         devices=devices,
         precision=precision,
         threads=max(1, min(torch.get_num_threads(), cores()) // len(indices)),
-        compile=_should_compile(config, indices[0] if gpus else None),
+        compile=_should_compile(job, indices[0] if gpus else None),
+        ddp=len(indices) > 1 or job.trainer["strategy"] == "ddp",
     )
 
 
-def _should_compile(config: Config, gpu: int | None) -> bool:
-    if config.train.compile is not None:
-        return config.train.compile
+def _should_compile(job: Job, gpu: int | None) -> bool:
+    if job.train.compile is not None:
+        return job.train.compile
     if gpu is None:
-        if config.size.flops_per_token * config.budget < _CPU_FLOPS_WORTH_COMPILING:
+        if job.size.flops_per_token * job.budget < _CPU_FLOPS_WORTH_COMPILING:
             return False
     elif torch.cuda.get_device_capability(gpu)[0] < 7:  # Triton needs Volta or newer
         return False

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import lightning
 import numpy as np
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -143,7 +144,10 @@ class PairedTraining(lightning.LightningModule):
             except RuntimeError as error:
                 if not _is_out_of_memory(error):
                     raise
-                if self.trainer.world_size > 1 and self.microbatch > 1:
+                under_ddp = self.trainer.world_size > 1 or isinstance(
+                    self.trainer.strategy, DDPStrategy
+                )
+                if under_ddp and self.microbatch > 1:
                     raise UserError(
                         "Out of memory, which DDP cannot recover from. Run the command again "
                         f"with train.microbatch={self.microbatch // 2}; it resumes."

@@ -6,16 +6,16 @@ import math
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import lightning
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from geoalloc.config.root import Config
 from geoalloc.system.store import write_text
 from geoalloc.training.hardware import Hardware
+from geoalloc.training.job import Job
 from geoalloc.training.throughput import matmul_peak, speed_figures
 
 COLUMNS = (
@@ -34,6 +34,14 @@ COLUMNS = (
 _MUST_BE_FINITE = ("train_loss", "grad_norm", "val_loss", "final_val_loss")
 
 Row = dict[str, float]
+
+
+class Origin(NamedTuple):
+    """Where a stretch of training ran, between resumes."""
+
+    hardware: str
+    precision: str
+    git_commit: str | None
 
 
 def check_rows(validation: np.ndarray) -> np.ndarray:
@@ -59,20 +67,20 @@ class Record(lightning.Callback):
 
     def __init__(
         self,
-        config: Config,
+        job: Job,
         hardware: Hardware,
         validation: np.ndarray,
         path: Path,
-        origin: dict[str, Any],
+        origin: Origin,
     ) -> None:
-        self.config = config
+        self.job = job
         self.hardware = hardware
         self.validation = validation
         self.path = path
         self.origin = origin
-        self.origins: list[dict[str, Any]] = []  # one for each stretch between resumes
+        self.origins: list[Origin] = []
         self.rows: list[Row] = []
-        self.every = config.train.val_every or math.ceil(config.steps / 10)
+        self.every = job.train.val_every or math.ceil(job.steps / 10)
         self.bar: Any = None
 
     @property
@@ -81,10 +89,11 @@ class Record(lightning.Callback):
         return not all(math.isfinite(last.get(column, 0)) for column in _MUST_BE_FINITE)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self.rows, "origins": self.origins}
+        return {"rows": self.rows, "origins": [each._asdict() for each in self.origins]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.rows, self.origins = state_dict["rows"], state_dict["origins"]
+        self.rows = state_dict["rows"]
+        self.origins = [Origin(**each) for each in state_dict["origins"]]
 
     def on_fit_start(self, trainer: lightning.Trainer, module: Any) -> None:
         if trainer.is_global_zero:
@@ -95,12 +104,12 @@ class Record(lightning.Callback):
         self.peak = matmul_peak(module.device, self.hardware.dtype) * trainer.world_size
         if module.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(module.device)
-        shown = trainer.is_global_zero and self.config.trainer.get("enable_progress_bar", True)
+        shown = trainer.is_global_zero and self.job.trainer.get("enable_progress_bar", True)
         self.bar = tqdm(
             desc="Training",
             unit="step",
             initial=trainer.global_step,
-            total=self.config.steps,
+            total=self.job.steps,
             disable=not shown,
             mininterval=0.5 if sys.stderr.isatty() else 30,
             dynamic_ncols=True,
@@ -115,16 +124,14 @@ class Record(lightning.Callback):
         step = trainer.global_step
         row: Row = {
             "step": step,
-            "tokens": step * self.config.tokens_per_step,
+            "tokens": step * self.job.tokens_per_step,
             "train_loss": float(outputs["loss"]),  # the one wait for the GPU, between steps
             "lr": outputs["lr"],
             "grad_norm": float(outputs["grad_norm"]),
         }
-        row |= speed_figures(
-            self.config, time.perf_counter() - self.started, self.peak, module.device
-        )
+        row |= speed_figures(self.job, time.perf_counter() - self.started, self.peak, module.device)
         self.rows.append(row)
-        is_last = step == self.config.steps
+        is_last = step == self.job.steps
         if (is_last or step % self.every == 0) and not self.diverged:
             checked = check_rows(self.validation)
             row["val_loss"] = module.evaluate(checked)
@@ -143,7 +150,7 @@ class Record(lightning.Callback):
                 file.write(_csv([row], header=False))
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from error
-        if "val_loss" in row or row["step"] % self.config.trainer.get("log_every_n_steps", 1) == 0:
+        if "val_loss" in row or row["step"] % self.job.trainer.get("log_every_n_steps", 1) == 0:
             for logger in trainer.loggers:
                 logger.log_metrics(row, step=int(row["step"]))
         self.bar.set_postfix_str(

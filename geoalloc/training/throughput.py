@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from geoalloc.config.root import Config
+from geoalloc.training.job import Job
 
 
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
@@ -38,13 +38,13 @@ def peak_memory_gib(device: torch.device) -> float:
 
 
 def speed_figures(
-    config: Config, step_seconds: float, peak_flops: float, device: torch.device
+    job: Job, step_seconds: float, peak_flops: float, device: torch.device
 ) -> dict[str, float]:
     """`peak_flops` is that of all the run's devices together."""
-    tokens_per_second = config.tokens_per_step / step_seconds
+    tokens_per_second = job.tokens_per_step / step_seconds
     return {
         "tokens_per_second": tokens_per_second,
-        "share_of_peak": tokens_per_second * config.size.flops_per_token / peak_flops,
+        "share_of_peak": tokens_per_second * job.size.flops_per_token / peak_flops,
         "peak_memory_gib": peak_memory_gib(device),
-        "run_hours": config.steps * step_seconds / 3600,
+        "run_hours": job.steps * step_seconds / 3600,
     }

@@ -5,7 +5,6 @@ import math
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,10 @@ import lightning
 from lightning.pytorch.loggers import WandbLogger
 
 from geoalloc import runs
-from geoalloc.config.root import Config
 from geoalloc.system.errors import UserError
 from geoalloc.system.store import read_json, write_json
 from geoalloc.system.wandb_session import survived, wandb_run
+from geoalloc.training.job import Job
 from geoalloc.training.record import Record
 
 log = logging.getLogger(__name__)
@@ -29,27 +28,27 @@ class _Surviving(WandbLogger):
 
 
 @contextmanager
-def wandb_logger(config: Config, identity: runs.Identity, folder: Path) -> Iterator[WandbLogger]:
-    group = f"{identity['size']}-{identity['protocol']}"
-    rule, seed = identity["allocation"], runs.seed_folder_name(config.seed, config.replicate)
+def wandb_logger(job: Job, identity: runs.Identity, folder: Path) -> Iterator[WandbLogger]:
+    group = f"{identity.size}-{identity.protocol}"
+    rule, seed = identity.allocation, runs.seed_folder_name(identity.seed, identity.replicate)
     # A panel groups by one key, and must never average over protocols or variants.
-    series = f"{group}/{rule}-{identity['variant']}"
+    series = f"{group}/{rule}-{identity.variant}"
     with wandb_run(
-        config.root_path,
+        job.root,
         id=_run_id(folder),
-        project=config.logger.project,
-        entity=config.logger.entity,
-        name=f"{identity['size']}-{rule}-{seed}",
+        project=job.logger.project,
+        entity=job.logger.entity,
+        name=f"{identity.size}-{rule}-{seed}",
         group=group,
         job_type=rule[:64],
-        tags=[tag[:64] for tag in (identity["size"], identity["protocol"], rule, seed)],
-        config={**identity, "series": series, "settings": asdict(config)},
+        tags=[tag[:64] for tag in (identity.size, identity.protocol, rule, seed)],
+        config={**vars(identity), "series": series, "settings": job.command},
     ) as run:
         with survived():
             run.define_metric("*", step_metric="trainer/global_step")
             run.define_metric("ffn_width", step_metric="layer")
             if not (folder / runs.CHECKPOINT).exists():
-                for layer, width in enumerate(identity["widths"], start=1):
+                for layer, width in enumerate(identity.widths, start=1):
                     run.log({"layer": layer, "ffn_width": width})
         yield _Surviving(experiment=run)
 
@@ -85,7 +84,7 @@ class PairedDelta(lightning.Callback):
             log.warning("No paired delta at step %d: %s", latest["step"], error)
 
     def _log_waiting(self, trainer: lightning.Trainer) -> None:
-        checks = runs.read_checks(self.partner)
+        checks = runs.read_metrics(self.partner).checks
         for row in [row for row in self.waiting if row["tokens"] in checks]:
             delta = row["val_loss"] - checks[int(row["tokens"])]
             values = {"tokens": row["tokens"], "paired_delta": delta}

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from geoalloc.allocation.profile import FORMAT, summarise, write_profile
+from geoalloc.allocation.profile import FORMAT, Profile, Quantities, summarise
 from geoalloc.config.measure import SPACES, STATISTICS
+from geoalloc.system.store import write_json
 
 WORK = [1.82, 1.15, 1.00, 1.00, 1.01, 0.86, 0.82, 0.85, 0.84, 0.95, 0.84, 0.87]
 DIMENSION = [4.3, 3.4, 4.2, 5.5, 7.0, 7.7, 8.1, 8.0, 7.6, 7.7, 7.3, 8.2]
@@ -11,9 +12,8 @@ DIMENSION = [4.3, 3.4, 4.2, 5.5, 7.0, 7.7, 8.1, 8.0, 7.6, 7.7, 7.3, 8.2]
 
 def profile_of(work, dimension, **fields):
     """From per-cloud values: `work[statistic][space]` and `dimension`, each (clouds, layers)."""
-    clouds = {"work": work, "dimension": dimension, "residual_norm": dimension}
-    about = {"model": "made-up", "revision": "abc", "text": "prose", "settings": {}}
-    return {"format": FORMAT, **about, **summarise(clouds), **fields}
+    about = {"model": "made-up", "revision": "abc", "text": "prose"}
+    return Profile(**about | summarise(Quantities(work, dimension, dimension)) | fields)
 
 
 def noisy_profile(seed=0, clouds=8, noise=0.1, **fields):
@@ -35,5 +35,5 @@ def noisy_profile(seed=0, clouds=8, noise=0.1, **fields):
 
 def stored(path, profile):
     """Write `profile`, and return the override that makes it the reference."""
-    write_profile(path, profile)
+    write_json(path, vars(profile), format=FORMAT)
     return f"reference.source={path}"

@@ -1,9 +1,13 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from geoalloc import schedule
 from geoalloc.allocation import bootstrap
 from geoalloc.allocation.bootstrap import width_intervals
+from geoalloc.allocation.profile import Quantities
+from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.widths import Budget
 from geoalloc.config.allocation import Allocation
 from tests.allocation.profiles import DIMENSION, WORK, noisy_profile, profile_of
@@ -13,7 +17,7 @@ BUDGET = Budget(12, 2176, 1)
 
 
 def intervals(profile, **settings):
-    return width_intervals(Allocation(**RULE | settings), BUDGET, profile)
+    return width_intervals(resolve_rule(Allocation(**RULE | settings)), BUDGET, profile)
 
 
 def test_intervals_cover_the_true_widths(monkeypatch):
@@ -28,7 +32,7 @@ def test_a_clouds_work_and_dimension_are_resampled_together():
     # dimension, so one's work with the other's dimension would lie far outside.
     work, dimension = [[1, 1], [2, 1]], [[3, 3], [6, 3]]
     profile = profile_of({"topo": {"hyper": work}}, dimension)
-    rule = Allocation(**RULE, smoothing=0)
+    rule = resolve_rule(Allocation(**RULE, smoothing=0))
     found = width_intervals(rule, Budget(2, 1000, 1), profile)
     assert found.tolist() == [[1000, 1000], [1000, 1000]]
     assert schedule(work[1], dimension[0], 2, 1000, 1, smoothing=0)[0] > 1150
@@ -42,13 +46,13 @@ def test_intervals_repeat_and_follow_the_rules_order():
 def test_one_cloud_or_none_gives_no_interval():
     profile = noisy_profile(clouds=1)
     assert intervals(profile) is None
-    del profile["clouds"]
-    assert intervals(profile) is None
+    assert intervals(replace(profile, clouds=None)) is None
 
 
 @pytest.mark.parametrize(
-    "clouds", [{"dimension": [[1]]}, noisy_profile(clouds=2)["clouds"] | {"dimension": [[1] * 12]}]
+    "clouds",
+    [Quantities(dimension=[[1]]), replace(noisy_profile(clouds=2).clouds, dimension=[[1] * 12])],
 )
 def test_damaged_clouds(clouds):
     with pytest.raises(ValueError, match="made-up is damaged"):
-        intervals(noisy_profile() | {"clouds": clouds})
+        intervals(replace(noisy_profile(), clouds=clouds))

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from geoalloc.allocation.rules import calibrated_widths, capped_widths
+from geoalloc.allocation.calibration import Calibration
+from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.widths import Budget
 from geoalloc.config.allocation import Allocation
 from geoalloc.system.errors import UserError
@@ -9,8 +10,9 @@ from geoalloc.system.errors import UserError
 
 def widths(cost, a, width=30, **settings):
     rule = Allocation(kind="calibrated", smoothing=0, **settings)
-    calibration = {"model": "toy", "fit": {"lambda_C": cost, "a": a}}
-    return calibrated_widths(rule, Budget(len(a), width, 1), calibration)
+    fit = {"lambda": cost, "lambda_C": cost, "a": a}
+    calibration = Calibration(None, [], [], "toy", "abc", "prose", fit)
+    return resolve_rule(rule).widths(Budget(len(a), width, 1), calibration)
 
 
 def test_calibrated_widths_minimise_the_fitted_rise_in_loss():
@@ -37,12 +39,12 @@ def test_a_law_that_does_not_fall_is_refused(cost, a, message):
 
 def test_a_cap_passes_its_excess_on_and_keeps_the_total():
     budget = Budget(4, 25, 1)
-    assert capped_widths([60, 25, 10, 5], [60] * 4, budget) == ([60, 25, 10, 5], [])
-    assert capped_widths([60, 25, 10, 5], [35] * 4, budget) == ([35, 35, 20, 10], [0, 1])
+    assert budget.cap([60, 25, 10, 5], [60] * 4) == ([60, 25, 10, 5], [])
+    assert budget.cap([60, 25, 10, 5], [35] * 4) == ([35, 35, 20, 10], [0, 1])
     generator = np.random.default_rng(0)
     for _ in range(200):
         asked = 1 + generator.multinomial(96, generator.dirichlet([0.5] * 4))
         limits = 1 + generator.multinomial(generator.integers(97, 160), [0.1, 0.2, 0.3, 0.4])
-        given, capped = capped_widths(asked, limits, budget)
+        given, capped = budget.cap(asked, limits)
         assert sum(given) == 100 and (given <= limits).all() and min(given) > 0
         assert all(given[layer] == limits[layer] for layer in capped)

@@ -68,6 +68,7 @@ def test_the_floor_is_rounded_up_to_a_multiple():
     assert Budget(2, 100, 1).floor(0.07) == 7
 
 
+@pytest.mark.filterwarnings("ignore:.*lost in the transfer")
 def test_random_schedules_keep_the_budget_the_multiple_and_the_floor():
     rng = np.random.default_rng(0)
     for _ in range(300):
@@ -112,3 +113,13 @@ def test_bad_input(changes, message):
     good = {"work": WORK, "dimension": DIMENSION, "layers": 12, "width": 2176, "multiple": 64}
     with pytest.raises(ValueError, match=message):
         schedule(**good | changes)
+
+
+@pytest.mark.filterwarnings("error")
+def test_work_that_the_transfer_skips_is_named():
+    with pytest.warns(UserWarning, match=r"89% of the work is lost in the transfer.*layer 1\."):
+        assert schedule([100] + [1] * 11, [6] * 12, 6, 192, 16, smoothing=0) == [192] * 6
+    assert schedule([1] * 11 + [100], [6] * 12, 6, 192, 16, smoothing=0)[-1] > 192
+    assert schedule([100] + [1] * 11, [6] * 12, 24, 192, 16, smoothing=0)[0] > 192
+    for layers in (4, 6, 8):
+        assert schedule(WORK, DIMENSION, layers, 192, 16)[0] > 192

@@ -11,14 +11,14 @@ import lightning
 import torch
 from torch.nn.functional import cross_entropy
 
-from geoalloc.stages.plan import plan_run
-from geoalloc.stages.tokens import ensure_tokens
-from geoalloc.stages.widths import ensure_widths
+from geoalloc.artefacts.inputs import Inputs, job_of
+from geoalloc.artefacts.run import TrainedRun
 from geoalloc.training.fit import fit
 from geoalloc.training.hardware import choose_hardware
 from geoalloc.training.record import Record
 from geoalloc.training.throughput import matmul_peak, peak_memory_gib
-from tests.commands import make_config
+from tests.resolved import ensure_tokens, ensure_widths
+from tests.running import make_config
 
 
 class Turns:
@@ -49,7 +49,8 @@ class Turns:
 
 def ours(config, hardware):
     """All that `geoalloc train` does for a step: real batches, CSV, W&B and the progress bar."""
-    plan, corpus = plan_run(config, ensure_widths(config)), ensure_tokens(config)
+    job, corpus = job_of(config), ensure_tokens(config)
+    run = TrainedRun(job, Inputs().tokens(config), ensure_widths(config))
 
     class Gate(lightning.Callback):
         def on_train_start(self, trainer, module):
@@ -61,16 +62,16 @@ def ours(config, hardware):
             mode = "compiled" if hardware.compile else "eager"
             self.turns.step_done(
                 lambda: {
-                    "inside": sum(config.tokens_per_step / r["tokens_per_second"] for r in rows),
+                    "inside": sum(job.tokens_per_step / r["tokens_per_second"] for r in rows),
                     "peak_flops": matmul_peak(module.device, hardware.dtype),
-                    "tokens_per_step": config.tokens_per_step,
+                    "tokens_per_step": job.tokens_per_step,
                     "flops_per_token": config.size.flops_per_token,
                     "setup": f"{hardware.name}, {hardware.precision}, geoalloc {mode}",
                 }
             )
 
     with TemporaryDirectory() as folder:
-        fit(config, plan.identity, Path(folder), corpus, hardware, [Gate()])
+        fit(job, run.identity, Path(folder), corpus, hardware, [Gate()])
 
 
 def stock_llama(size):
@@ -156,7 +157,7 @@ if __name__ == "__main__":
         "train.val_every=1000000", "train.checkpoint_minutes=1e6", *sys.argv[2:], *rule
     )
     if who == "geoalloc":
-        ours(config, choose_hardware(config))
+        ours(config, choose_hardware(job_of(config)))
     else:
         build = {"stock": stock_llama, "litgpt": litgpt}[who]
-        plain_loop(build, how == "compiled", config, choose_hardware(config))
+        plain_loop(build, how == "compiled", config, choose_hardware(job_of(config)))

@@ -1,6 +1,6 @@
 """How fast preparation is beside the tokenizer alone, and how it scales with the corpus.
 
-    python tests/benchmarks/preparation.py FOLDER [--megabytes 8] [--tokenizer ID]
+    python -m tests.benchmarks.preparation FOLDER [--megabytes 8] [--tokenizer ID]
 
 FOLDER holds text files. They are repeated, each copy marked, to make the two corpora.
 """
@@ -23,8 +23,8 @@ from geoalloc.config.root import Config
 from geoalloc.config.size import Size
 from geoalloc.config.train import Train
 from geoalloc.data.documents import PROBE, START, documents
-from geoalloc.stages import text, tokens
 from geoalloc.system.machine import cores
+from tests.resolved import ensure_tokens, text_of
 
 
 def config_for(path, root, tokenizer):
@@ -34,7 +34,7 @@ def config_for(path, root, tokenizer):
 
 
 def all_documents(config):
-    return documents(text.open_source(config), config.data, START)
+    return documents(text_of(config).source, config.data, START)
 
 
 def write_corpus(source, path, size):
@@ -49,8 +49,11 @@ def write_corpus(source, path, size):
 
 def with_tokenizer(config):
     """Stop after the fixed cost of importing transformers and copying the tokenizer."""
-    with patch.object(tokens, "_extend", side_effect=InterruptedError), suppress(InterruptedError):
-        tokens.ensure_tokens(config)
+    with (
+        patch("geoalloc.data.tokenizer.Encoder", side_effect=InterruptedError),
+        suppress(InterruptedError),
+    ):
+        ensure_tokens(config)
 
 
 def prepare(config):
@@ -58,7 +61,7 @@ def prepare(config):
     for memo in (config.root_path / "cache" / "digests").iterdir():
         memo.unlink()
     wall, cpu = time.perf_counter(), time.process_time()
-    tokens.ensure_tokens(config)
+    ensure_tokens(config)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return time.perf_counter() - wall, time.process_time() - cpu, peak
 

@@ -5,7 +5,7 @@ import subprocess
 import tempfile
 import time
 
-from tests.commands import command, geoalloc
+from tests.running import command, geoalloc
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root:

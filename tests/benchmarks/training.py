@@ -17,7 +17,7 @@ import tempfile
 import numpy as np
 from scipy.stats import quantile_test
 
-from tests.commands import geoalloc
+from tests.running import geoalloc
 
 PEERS = ("stock eager", "stock compiled", "litgpt eager", "litgpt compiled")
 OURS = "geoalloc uniform"

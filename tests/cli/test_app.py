@@ -7,7 +7,7 @@ import pytest
 import geoalloc as package
 from geoalloc.__main__ import VERBS
 from geoalloc.cli.app import CONF
-from tests.commands import geoalloc, imported_by, make_config
+from tests.running import geoalloc, imported_by, make_config
 
 HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "matplotlib"}
 

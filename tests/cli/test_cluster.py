@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 
 from geoalloc import runs
-from tests.commands import geoalloc, imported_by
 from tests.references import SMALL_OVERRIDES
+from tests.running import geoalloc, imported_by
 from tests.toy_runs import repeatable, steps_logged, wait_until
 
 SBATCH = Path(__file__).parents[2] / "launch" / "sweep.sbatch"
@@ -41,7 +41,7 @@ def test_submitit_saves_at_the_warning_and_the_requeued_job_finishes(toy):
         wait_until(lambda: steps_logged(folder) >= 2, process)
         family = psutil.Process(process.pid).children(recursive=True)
         commands = {one: one.as_dict(["cmdline"], ad_value=[])["cmdline"] for one in family}
-        (worker,) = [one for one in family if "geoalloc.stages.isolation" in commands[one]]
+        (worker,) = [one for one in family if "geoalloc.cli.isolation" in commands[one]]
         worker.parent().send_signal(signal.SIGUSR2)
         assert process.wait() == 0, process.log.read_text()
     assert "Sweep of 2 jobs: 2 finished." in process.log.read_text()
@@ -90,4 +90,4 @@ def test_after_prepare_an_experiment_needs_no_network_and_few_libraries(toy, tmp
     assert "lightning" in imported
     assert not imported & {"datasets", "wandb", "ot", "ripser"}
     (run,) = runs.find_runs(toy.root)
-    assert (run.status, run.identity["allocation"]) == ("finished", "topo_hyper")
+    assert (run.status, run.identity.allocation) == ("finished", "topo_hyper")

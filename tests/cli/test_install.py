@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import geoalloc
+from tests.running import geoalloc
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -30,5 +30,5 @@ def test_an_installed_copy_trains_outside_the_checkout(toy, tmp_path, source):
 
     geoalloc("train", *toy.arguments("allocation=cosine"), env=env, cwd=tmp_path)
     result = toy.run("allocation=cosine").result
-    assert result["status"] == "finished"
-    assert (result["git_commit"] is None) == (source == "wheel")
+    assert result.status == "finished"
+    assert (result.git_commit is None) == (source == "wheel")

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.allocation.profiles import noisy_profile, stored
-from tests.analysis.sweeps import read_sheet
-from tests.commands import geoalloc
+from tests.reporting.sweeps import read_sheet
+from tests.running import geoalloc
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -67,7 +67,7 @@ def test_a_script_ends_in_its_reports_even_if_a_job_fails(toy, launch, tmp_path)
     jobs = ("seed=0", "allocation=uniform,topo_hyper,manual")  # manual has no widths
     process = launch("controls.sh", *toy.arguments(reference, *jobs))
     assert process.returncode == 1
-    delta = measured.result["val_loss"] - uniform.result["val_loss"]
+    delta = measured.result.val_loss - uniform.result.val_loss
     assert delta
     for folder, expected in (("report", delta), ("report-topo_hyper", -delta)):
         assert float(read_sheet(toy.root / folder / "deltas.csv")[1]["delta"]) == expected

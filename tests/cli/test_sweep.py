@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from geoalloc import runs
-from tests.commands import geoalloc
+from tests.running import geoalloc
 from tests.toy_runs import all_gone, repeatable, steps_logged, wait_until
 
 LONG = ("train.steps=150",)
@@ -39,8 +39,8 @@ def test_sigkill_at_any_moment_changes_no_bit(toy):
     assert "Resuming" in geoalloc("train", *toy.arguments(*overrides)).output
     broken, unbroken = toy.run(*overrides), toy.train(*LONG, "replicate=1")
     assert repeatable(broken) == repeatable(unbroken)
-    assert broken.result["val_loss"] == unbroken.result["val_loss"]
-    assert broken.result["weights_sha256"] == unbroken.result["weights_sha256"]
+    assert broken.result.val_loss == unbroken.result.val_loss
+    assert broken.result.weights_sha256 == unbroken.result.weights_sha256
     assert not list(folder.glob(".*"))
 
 

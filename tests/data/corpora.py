@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
+from geoalloc.artefacts import text, tokens
 from geoalloc.data import shards
 from geoalloc.data.documents import PROBE, START, VALIDATION, documents
-from geoalloc.stages import text, tokens
 from geoalloc.system.logs import log_to_terminal
-from tests.commands import make_config
+from tests.resolved import ensure_tokens, probe_documents, text_of
+from tests.running import make_config
 
 REPOSITORY = Path(__file__).parents[2]
 WORDS = ["the", "of", "width", "layer", "naïve", "cloud", "token", "数据", "work", "a", "is", "2"]
@@ -68,7 +69,7 @@ def _composed(more, kind):
 
 
 def read_all(config):
-    return [d.text for d in documents(text.open_source(config), config.data, START)]
+    return [d.text for d in documents(text_of(config).source, config.data, START)]
 
 
 def token_files(root):
@@ -119,6 +120,6 @@ def main():
     shrink()
     log_to_terminal()
     config = make_config(*sys.argv[1:])
-    tokens.ensure_tokens(config)
-    text.probe_documents(config)
+    ensure_tokens(config)
+    probe_documents(config)
     print("Imported:", *{"datasets", "transformers", "pyarrow", "torch"} & set(sys.modules))

@@ -4,10 +4,10 @@ import re
 import pytest
 
 from geoalloc.data.documents import START, documents
-from geoalloc.stages.text import open_source, text_fingerprint
 from geoalloc.system.errors import UserError
-from tests.commands import make_config
 from tests.data.corpora import config_for, read_all, write_jsonl
+from tests.resolved import text_of
+from tests.running import make_config
 
 
 @pytest.fixture
@@ -56,12 +56,12 @@ def test_thousands_of_small_files(tmp_path):
 def test_root_is_never_read_as_text(folder, pattern):
     (folder / "outputs").mkdir()
     config = config_for(folder / "outputs", folder / pattern)
-    before = text_fingerprint(config)
+    before = text_of(config).fingerprint
     (folder / "outputs" / "log.txt").write_text("a result")
-    assert text_fingerprint(config) == before
-    assert text_fingerprint(config_for(folder / "second root", folder / pattern)) == before
+    assert text_of(config).fingerprint == before
+    assert text_of(config_for(folder / "second root", folder / pattern)).fingerprint == before
     with pytest.raises(UserError, match="also root"):
-        text_fingerprint(config_for(folder, folder / pattern))
+        text_of(config_for(folder, folder / pattern))
 
 
 def test_links_are_followed_without_looping_and_a_broken_one_is_named(tmp_path, folder):
@@ -76,18 +76,18 @@ def test_links_are_followed_without_looping_and_a_broken_one_is_named(tmp_path, 
 
 
 def test_files_count_by_content_and_not_by_place(tmp_path, folder):
-    before = text_fingerprint(config_for(tmp_path, folder))
+    before = text_of(config_for(tmp_path, folder)).fingerprint
     moved = folder.rename(tmp_path / "moved")
-    assert text_fingerprint(config_for(tmp_path, moved)) == before
+    assert text_of(config_for(tmp_path, moved)).fingerprint == before
     stat = (moved / "b.txt").stat()
     (moved / "b.txt").write_text("B.txt")
     os.utime(moved / "b.txt", ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert text_fingerprint(config_for(tmp_path, moved)) != before
+    assert text_of(config_for(tmp_path, moved)).fingerprint != before
 
 
 def test_a_file_that_changes_after_it_was_hashed_is_refused(tmp_path, folder):
     config = config_for(tmp_path, folder)
-    source = open_source(config)
+    source = text_of(config).source
     (folder / "b.txt").write_text("newer text")
     with pytest.raises(UserError, match=r"b\.txt changed while it was read"):
         list(documents(source, config.data, START))
@@ -99,7 +99,7 @@ def test_a_file_that_changes_after_it_was_hashed_is_refused(tmp_path, folder):
 def test_a_path_without_text_is_refused(tmp_path, name, message):
     (tmp_path / "empty").mkdir()
     with pytest.raises(UserError, match=message):
-        text_fingerprint(config_for(tmp_path / "out", tmp_path / name))
+        text_of(config_for(tmp_path / "out", tmp_path / name))
     assert not (tmp_path / "out").exists()
 
 

@@ -8,12 +8,12 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from geoalloc.stages.text import probe_documents, text_fingerprint
-from geoalloc.stages.tokens import ensure_tokens, token_settings
+from geoalloc.artefacts.inputs import job_of
 from geoalloc.system.errors import UserError
 from tests.data import corpora
 from tests.data.corpora import config_for, decoded, finish, prose, read_all, start, token_files
 from tests.data.loopback_hub import COMMIT, loopback_hub
+from tests.resolved import ensure_tokens, probe_documents, text_of, token_settings
 
 TEXTS = prose(6000)
 # The libraries' own retries would sleep for minutes before they gave up.
@@ -53,13 +53,16 @@ def test_probes_need_only_the_start_of_a_stream_and_no_validation(tmp_path, data
 
 def test_the_pool_is_what_the_budget_needs_whatever_is_on_disk(tmp_path, dataset):
     short, long = (streamed(tmp_path / "a", dataset, f"train.steps={n}") for n in (10, 400))
-    assert token_settings(short)["data.max_tokens"] == short.budget + 1
+    assert token_settings(short)["data.max_tokens"] == job_of(short).budget + 1
     first = ensure_tokens(short)
-    assert first.train_windows * 16 == short.budget
-    assert sum(file.stat().st_size // 2 for file in first.folder.glob("train-*")) < 2 * short.budget
+    assert first.train_windows * 16 == job_of(short).budget
+    assert (
+        sum(file.stat().st_size // 2 for file in first.folder.glob("train-*"))
+        < 2 * job_of(short).budget
+    )
 
     grown = ensure_tokens(long)
-    assert grown.folder == first.folder and grown.train_windows * 16 == long.budget
+    assert grown.folder == first.folder and grown.train_windows * 16 == job_of(long).budget
     again = ensure_tokens(short)
     assert (again.training_rows(0, 9, 16) == first.training_rows(0, 9, 16)).all()
     assert (grown.validation_rows() == first.validation_rows()).all()
@@ -197,9 +200,9 @@ def test_a_shard_of_numbers_is_not_cast_to_text(tmp_path):
     parquet.write_table(pyarrow.table({"text": [7]}), last)
     with pytest.raises(UserError, match=rf"{last.name}, row 1: 'text' is of type int"):
         read_all(streamed(tmp_path / "out", folder))
-    before = text_fingerprint(streamed(tmp_path / "out", folder))
+    before = text_of(streamed(tmp_path / "out", folder)).fingerprint
     last.write_bytes(last.read_bytes()[:-20])
-    assert text_fingerprint(streamed(tmp_path / "out", folder)) != before
+    assert text_of(streamed(tmp_path / "out", folder)).fingerprint != before
     with pytest.raises(UserError, match=f"{last.name} cannot be read"):
         read_all(streamed(tmp_path / "out", folder))
 
@@ -220,5 +223,5 @@ def test_a_wrong_choice_lists_the_right_ones(tmp_path, dataset, override, messag
 
 def test_a_dataset_folder_may_not_hold_root(dataset):
     with pytest.raises(UserError, match="root lies inside the dataset"):
-        text_fingerprint(streamed(dataset / "outputs", dataset))
+        text_of(streamed(dataset / "outputs", dataset))
     assert not (dataset / "outputs").exists()

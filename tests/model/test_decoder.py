@@ -6,8 +6,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from geoalloc.model.decoder import build_decoder, hidden_states
 from geoalloc.model.loss import SummedLoss
-from tests.commands import make_config
 from tests.decoders import SIZE, UNEVEN, UNIFORM, decoder, random_rows
+from tests.running import make_config
 
 
 @pytest.mark.parametrize(

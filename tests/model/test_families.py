@@ -9,7 +9,6 @@ from geoalloc.config.families import FAMILIES
 from geoalloc.config.fields import hashed_settings
 from geoalloc.model.loss import SummedLoss
 from geoalloc.system.errors import UserError
-from tests.commands import geoalloc, make_config
 from tests.decoders import (
     SIZE,
     UNEVEN,
@@ -19,6 +18,7 @@ from tests.decoders import (
     random_rows,
     relative_error,
 )
+from tests.running import geoalloc, make_config
 
 # Six layers, since Gemma's sixth is its first global one.
 DEEP = replace(SIZE, layers=6)

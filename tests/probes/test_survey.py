@@ -1,4 +1,5 @@
 import inspect
+import json
 import random
 import weakref
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from geoalloc import layer_work, measure_profile, twonn
-from geoalloc.allocation.profile import read_profile, write_profile
+from geoalloc.allocation.profile import read_profile
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.measure import SPACES, STATISTICS, Measure
 from geoalloc.probes import survey
@@ -47,8 +48,8 @@ def test_every_number_is_its_own_clouds(tmp_path):
     assert error == pytest.approx(abs(first - second) / 2)
     assert profile["gromov"]["converged"]["sphere"] == [1, 1, 1]
     assert all(0 < share < 1 for share in profile["gromov"]["floor_share"]["sphere"])
-    write_profile(tmp_path / "profile.json", profile)
-    assert read_profile(tmp_path / "profile.json") == profile
+    (tmp_path / "profile.json").write_text(json.dumps(profile))
+    assert read_profile(tmp_path / "profile.json").as_dict() == profile
 
 
 def test_it_records_what_ran():

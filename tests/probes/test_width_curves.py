@@ -1,10 +1,11 @@
 import copy
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from geoalloc.allocation.calibration import Curves
 from geoalloc.config.calibrate import Calibrate
 from geoalloc.probes.narrowing import Narrowing, split_documents
 from geoalloc.probes.sites import ffn_sites
@@ -21,7 +22,7 @@ SHORT = [text[:60] for text in TEXTS] + [text[100:160] for text in TEXTS]  # so 
 def fitted(model, settings):
     curves = WidthCurves(model, TOKENIZER, TEXTS, settings)
     rows = [curves.measure(layer) for layer in range(len(curves.widths))]
-    return rows, fit_layers({"settings": asdict(settings), "layers": rows})
+    return rows, fit_layers(Curves(curves.ran, [], rows))
 
 
 def by_surgery(model, ids, projections, layer):
@@ -58,12 +59,12 @@ def test_errors_are_those_of_the_residual_stream_and_weights_stay(family):
     intact, entering, h, mean = by_surgery(model, narrowing.scored, {}, 1)
     narrowed = {1: narrowing.refit(1, 24).narrowed(6)}
     loss, _, narrow_h, _ = by_surgery(model, narrowing.scored, narrowed, 1)
-    assert row["kept"] == [2, 3, 6, 12, 24]
+    assert row.kept == [2, 3, 6, 12, 24]
     error = ((narrow_h - h).square().sum(dim=-1) * mean).sum(dim=1)
-    np.testing.assert_allclose(row["errors"][2], error, rtol=1e-4)
-    np.testing.assert_allclose(row["rises"][0], loss - intact, atol=1e-5)
+    np.testing.assert_allclose(row.errors[2], error, rtol=1e-4)
+    np.testing.assert_allclose(row.rises[0], loss - intact, atol=1e-5)
     cosine = (torch.cosine_similarity(entering, h, dim=-1) * mean).sum(dim=1)
-    np.testing.assert_allclose(row["cosine"], cosine, atol=1e-5)
+    np.testing.assert_allclose(row.cosine, cosine, atol=1e-5)
 
 
 class Scrambled(torch.nn.Module):
@@ -94,9 +95,9 @@ def test_a_planted_count_of_useful_neurons_is_where_the_error_ends():
     for site, useful in zip(ffn_sites(model), (6, 12, 2), strict=True):
         site.weight.detach()[:, :-useful] = 0
     rows, fit = fitted(model, SETTINGS)
-    errs = [np.mean(row["errors"], axis=1) > 1e-10 * np.mean(row["error_at_zero"]) for row in rows]
+    errs = [np.mean(row.errors, axis=1) > 1e-10 * np.mean(row.error_at_zero) for row in rows]
     assert np.array(errs).tolist() == [[1, 1, 0, 0, 0], [1, 1, 1, 0, 0], [0] * 5]
-    assert np.abs(rows[0]["rises"]).max() < 1e-5
+    assert np.abs(rows[0].rises).max() < 1e-5
     assert [a is None for a in fit["a"]] == [a is None for a in fit["lambda"]] == [1, 0, 1]
 
 
@@ -105,11 +106,11 @@ def test_a_schedule_narrows_all_layers_at_once_and_leaves_full_ones_alone():
     check = schedule_losses(model, TOKENIZER, TEXTS, SETTINGS, schedules)
     narrowing = Narrowing(model, TOKENIZER, TEXTS, SETTINGS, widest=20, for_check=True)
     refits = [narrowing.refit(layer, 20) for layer in range(3)]
-    for schedule, losses in zip(schedules, check["losses"], strict=True):
+    for schedule, losses in zip(schedules, check.losses, strict=True):
         narrowed = {i: refits[i].narrowed(w) for i, w in enumerate(schedule) if w < 48}
         expected = by_surgery(model, narrowing.scored, narrowed, 0)[0]
         np.testing.assert_allclose(losses, expected, atol=1e-4)
-    assert check["losses"][2] == check["baseline"] != check["losses"][3]
+    assert check.losses[2] == check.baseline != check.losses[3]
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "olmo2", "gpt2"])
@@ -119,8 +120,8 @@ def test_bfloat16_weights_are_read_in_float32(family):
         low.data = low.data.bfloat16()
         high.data = low.data.float()
     rows = [WidthCurves(model, TOKENIZER, TEXTS, SETTINGS).measure(1) for model in (narrow, wide)]
-    np.testing.assert_allclose(rows[0]["errors"], rows[1]["errors"], rtol=2e-3)
-    np.testing.assert_allclose(rows[0]["rises"], rows[1]["rises"], atol=1e-3)
+    np.testing.assert_allclose(rows[0].errors, rows[1].errors, rtol=2e-3)
+    np.testing.assert_allclose(rows[0].rises, rows[1].rises, atol=1e-3)
 
 
 def test_no_scored_text_reaches_the_fit():
@@ -139,7 +140,7 @@ def test_no_scored_text_reaches_the_fit():
 
 def test_only_ordinary_tokens_count_and_too_few_are_refused():
     model = tiny_model()
-    assert 480 <= WidthCurves(model, TOKENIZER, SHORT, SETTINGS).ran["fit_tokens"] < 480 + 30
+    assert 480 <= WidthCurves(model, TOKENIZER, SHORT, SETTINGS).ran.fit_tokens < 480 + 30
     with pytest.raises(UserError, match="Too few tokens: refitting 24 neurons takes 4,800"):
         WidthCurves(model, TOKENIZER, SHORT, replace(SETTINGS, tokens_per_neuron=200))
     with pytest.raises(UserError, match="only one is held out"):
@@ -150,5 +151,5 @@ def test_only_ordinary_tokens_count_and_too_few_are_refused():
 def test_a_gpu_gives_the_same_curves():
     rows = [fitted(tiny_model("gemma2").to(device), SETTINGS)[0] for device in ("cpu", "cuda")]
     for cpu, gpu in zip(*rows, strict=True):
-        np.testing.assert_allclose(cpu["errors"], gpu["errors"], rtol=1e-3)
-        np.testing.assert_allclose(cpu["rises"], gpu["rises"], atol=1e-4)
+        np.testing.assert_allclose(cpu.errors, gpu.errors, rtol=1e-3)
+        np.testing.assert_allclose(cpu.rises, gpu.rises, atol=1e-4)

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from geoalloc.artefacts.inputs import job_of
 from geoalloc.training.benchmark import time_training
-from tests.commands import geoalloc
 from tests.decoders import SIZE, decoder, random_rows
+from tests.running import geoalloc
 
 
 def test_bench_times_an_experiment_once_a_size_by_its_most_uneven_rule(toy):
@@ -30,7 +31,7 @@ def test_bench_catches_a_wrong_fast_path(toy, monkeypatch):
 
     monkeypatch.setattr("geoalloc.model.loss.run_block", not_causal)
     with pytest.raises(ValueError, match=r"fast path is wrong.*train\.compile=false"):
-        time_training(toy.config("bench.seconds=0"), [64, 64, 64])
+        time_training(job_of(toy.config()), [64, 64, 64], 0)
 
 
 def test_the_flop_count_is_torchs_own_with_attention_halved():

@@ -39,7 +39,7 @@ def test_resuming_before_at_and_after_a_validation_changes_no_bit(toy):
         assert torch.load(checkpoint, weights_only=True)["global_step"] == step
     resumed = toy.train("train.val_every=3")
     assert repeatable(resumed) == repeatable(unbroken)
-    assert resumed.result["weights_sha256"] == unbroken.result["weights_sha256"]
+    assert resumed.result.weights_sha256 == unbroken.result.weights_sha256
 
 
 def flip_a_bit(data):
@@ -99,4 +99,4 @@ def test_a_run_resumed_on_other_code_names_both(toy, monkeypatch):
     monkeypatch.setattr("geoalloc.training.provenance.git_commit", lambda: "old")
     stop_at(toy, 4)
     monkeypatch.setattr("geoalloc.training.provenance.git_commit", lambda: "new")
-    assert toy.train().result["git_commit"] == "old + new"
+    assert toy.train().result.git_commit == "old + new"

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from geoalloc.stages.isolation import run_isolated
+from geoalloc.artefacts.inputs import job_of
+from geoalloc.cli.isolation import run_isolated
 from geoalloc.training.benchmark import time_training
 from geoalloc.training.module import PairedTraining
-from tests.commands import make_config
+from tests.running import make_config
 from tests.training.test_checkpoints import stop_at
 
 pytestmark = pytest.mark.cuda
@@ -17,8 +18,8 @@ def test_a_resumed_gpu_run_matches_the_cpu(toy, precision, tolerance):
     overrides = (*GPU, f"trainer.precision={precision}")
     stop_at(toy, 4, *overrides)
     on_gpu, on_cpu = toy.train(*overrides).result, toy.train("allocation=cosine").result
-    assert on_gpu["compiled"]
-    assert on_gpu["val_loss"] == pytest.approx(on_cpu["val_loss"], abs=tolerance)
+    assert on_gpu.compiled
+    assert on_gpu.val_loss == pytest.approx(on_cpu.val_loss, abs=tolerance)
 
 
 def test_a_step_never_waits_for_the_gpu_and_batches_are_pinned(toy, monkeypatch):
@@ -43,7 +44,7 @@ def test_a_step_never_waits_for_the_gpu_and_batches_are_pinned(toy, monkeypatch)
 
 def test_440m_fits_26_gib_at_the_most_uneven_widths():
     widths = [768] * 23 + [24 * 3072 - 23 * 768]  # every layer but one at the floor
-    config = make_config("size=440m", "train.batch_size=16", "bench.seconds=0")
-    figures = run_isolated(time_training, config, widths)
-    assert figures["microbatch"] == config.train.microbatch
-    assert figures["peak_memory_gib"] < 26
+    config = make_config("size=440m", "train.batch_size=16")
+    figures = run_isolated(time_training, job_of(config), widths, 0)
+    assert figures.microbatch == config.train.microbatch
+    assert figures.peak_memory_gib < 26

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from geoalloc import runs
-from tests.commands import geoalloc
+from tests.running import geoalloc
 from tests.toy_runs import all_gone, repeatable, steps_logged, wait_until
 from tests.training.test_checkpoints import stop_at
 
@@ -13,7 +13,7 @@ UNEVEN = ("allocation=cosine", "train.batch_size=7", "train.microbatch=3")
 
 
 def assert_same_losses(run, expected):
-    assert run.result["val_tokens"] == 33 * 32
+    assert run.result.val_tokens == 33 * 32
     for row, other in zip(repeatable(run), repeatable(expected), strict=True):
         assert row == pytest.approx(other, abs=1e-5)
 
@@ -23,8 +23,8 @@ def test_two_processes_train_as_one_does_from_the_start_or_from_its_checkpoint(t
     stop_at(toy, 4, *UNEVEN, "replicate=1")
     geoalloc("train", "-m", *toy.arguments(*UNEVEN, "replicate=0,1", "trainer.devices=2"))
     fresh, resumed = toy.run(*UNEVEN), toy.run(*UNEVEN, "replicate=1")
-    assert fresh.result["hardware"].startswith("2 x ")
-    assert " + 2 x " in resumed.result["hardware"]
+    assert fresh.result.hardware.startswith("2 x ")
+    assert " + 2 x " in resumed.result.hardware
     assert_same_losses(fresh, alone)
     assert_same_losses(resumed, alone)
 

@@ -11,23 +11,23 @@ from transformers import AutoTokenizer
 import geoalloc
 from geoalloc import runs
 from geoalloc.config.train import Train
-from geoalloc.stages.tokens import ensure_tokens
 from geoalloc.training.module import PairedTraining, learning_rate
 from geoalloc.training.record import check_rows
 from tests.decoders import decoder
-from tests.toy_runs import repeatable
+from tests.resolved import ensure_tokens
+from tests.toy_runs import metric_rows, repeatable
 
 
 def test_the_loop_is_the_textbook_one(toy):
     run, config = toy.train("allocation=cosine", "seed=3"), toy.config()
     corpus = ensure_tokens(config)
-    model = decoder(run.identity["widths"], seed=3, size=config.size, std=0.02)
+    model = decoder(run.identity.widths, seed=3, size=config.size, std=0.02)
     norms = [weight for name, weight in model.named_parameters() if "norm" in name]
     others = [weight for name, weight in model.named_parameters() if "norm" not in name]
     groups = [{"params": others, "weight_decay": 0.1}, {"params": norms, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
-    assert max(row["grad_norm"] for row in run.metrics()) > 1  # so clipping is tested
-    for step, row in enumerate(run.metrics()):
+    assert max(row["grad_norm"] for row in metric_rows(run)) > 1  # so clipping is tested
+    for step, row in enumerate(metric_rows(run)):
         rows = torch.from_numpy(corpus.training_rows(3, step, 8))
         loss = model(rows, labels=rows).loss
         loss.backward()
@@ -40,10 +40,10 @@ def test_the_loop_is_the_textbook_one(toy):
         assert row["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
     held_out = torch.from_numpy(corpus.validation_rows())
     expected = model(held_out, labels=held_out).loss.item()
-    assert run.result["val_loss"] == pytest.approx(expected, abs=1e-5)
-    assert (run.result["steps"], run.result["tokens"]) == (10, 10 * 8 * 32)
-    assert run.result["val_tokens"] == 1056
-    assert run.result["parameters"] == sum(weight.numel() for weight in model.parameters())
+    assert run.result.val_loss == pytest.approx(expected, abs=1e-5)
+    assert (run.result.steps, run.result.tokens) == (10, 10 * 8 * 32)
+    assert run.result.val_tokens == 1056
+    assert run.result.parameters == sum(weight.numel() for weight in model.parameters())
 
 
 def test_the_rate_warms_up_then_falls_to_a_tenth():
@@ -54,12 +54,12 @@ def test_the_rate_warms_up_then_falls_to_a_tenth():
 
 def test_the_loss_falls_on_real_text(toy):
     run = toy.train("train.steps=300", "train.batch_size=32", "train.microbatch=32")
-    checks = [row["val_loss"] for row in run.metrics() if row["val_loss"] is not None]
+    checks = [row["val_loss"] for row in metric_rows(run) if row["val_loss"] is not None]
     assert len(checks) == 10
     # A model that ignored the context could not beat the entropy of the held-out tokens.
     counts = np.unique(ensure_tokens(toy.config()).validation_rows()[:, 1:], return_counts=True)[1]
     entropy = -sum(share * math.log(share) for share in counts / counts.sum())
-    assert run.result["val_loss"] < entropy < checks[0] < math.log(400)
+    assert run.result.val_loss < entropy < checks[0] < math.log(400)
 
 
 def test_rules_see_the_same_batches_within_a_seed(toy, monkeypatch):
@@ -78,7 +78,7 @@ def test_a_replicate_has_its_own_folder_and_the_same_bits(toy):
     first, again = toy.train(), toy.train("replicate=1")
     assert (first.folder.name, again.folder.name) == ("seed0", "seed0-replicate1")
     assert repeatable(first) == repeatable(again)
-    assert first.result["weights_sha256"] == again.result["weights_sha256"]
+    assert first.result.weights_sha256 == again.result.weights_sha256
 
 
 def test_the_microbatch_changes_neither_training_nor_validation(toy):
@@ -92,33 +92,33 @@ def test_validation_does_not_depend_on_the_batch_size(toy):
         toy.train("train.lr=1e-30", f"train.batch_size={n}", f"train.microbatch={n}").result
         for n in (1, 5, 64)
     ]
-    assert [result["val_loss"] for result in losses] == pytest.approx(
-        [losses[0]["val_loss"]] * 3, abs=1e-7
+    assert [result.val_loss for result in losses] == pytest.approx(
+        [losses[0].val_loss] * 3, abs=1e-7
     )
 
 
 def test_checks_read_a_fixed_part_and_the_endpoint_reads_all(toy):
     overrides = ("size.context=8", "train.val_tokens=2000")
     run, rows = toy.train(*overrides), ensure_tokens(toy.config(*overrides)).validation_rows()
-    model, last = geoalloc.load_run(run.folder), run.metrics()[-1]
+    model, last = geoalloc.load_run(run.folder), metric_rows(run)[-1]
     assert len(check_rows(rows)) < len(rows)
-    for found, windows in ((last["val_loss"], check_rows(rows)), (run.result["val_loss"], rows)):
+    for found, windows in ((last["val_loss"], check_rows(rows)), (run.result.val_loss, rows)):
         windows = torch.from_numpy(windows)
         assert found == pytest.approx(model(windows, labels=windows).loss.item(), abs=1e-5)
-    assert last["final_val_loss"] == run.result["val_loss"]
+    assert last["final_val_loss"] == run.result.val_loss
 
 
 def test_bfloat16_keeps_float32_weights_and_is_recorded(toy):
     full, mixed = toy.train(), toy.train("trainer.precision=bf16-mixed")
-    assert (full.result["precision"], mixed.result["precision"]) == ("32-true", "bf16-mixed")
-    assert 0 < abs(full.result["val_loss"] - mixed.result["val_loss"]) < 0.01
+    assert (full.result.precision, mixed.result.precision) == ("32-true", "bf16-mixed")
+    assert 0 < abs(full.result.val_loss - mixed.result.val_loss) < 0.01
     assert {w.dtype for w in load_file(mixed.folder / runs.WEIGHTS).values()} == {torch.float32}
 
 
 def test_a_non_finite_loss_ends_the_run_as_diverged(toy):
     run = toy.train("train.lr=1e30", "train.checkpoint_minutes=0")
-    assert (run.status, run.result["val_loss"]) == ("diverged", None)
-    assert run.result["steps"] == len(run.metrics()) < 10
+    assert (run.status, run.result.val_loss) == ("diverged", None)
+    assert run.result.steps == len(metric_rows(run)) < 10
     with pytest.raises(ValueError, match="diverged"):
         geoalloc.load_run(run.folder)
 
@@ -133,7 +133,7 @@ def test_a_finished_run_keeps_its_optimizer_only_if_asked(toy):
 
     (kept.folder / runs.RESULT).unlink()  # as if killed just before it was written
     again = toy.train("replicate=1", "train.keep_optimizer=true")
-    assert again.result["weights_sha256"] == dropped.result["weights_sha256"]
+    assert again.result.weights_sha256 == dropped.result.weights_sha256
     assert repeatable(again) == repeatable(dropped)
 
 

@@ -59,7 +59,9 @@ def fit(*callbacks, steps=5, module=None, resume=None, **options):
 
 
 def written(folder):
-    profiles = (read_profile(path) for path in (folder / "geometry").iterdir())
+    paths = list((folder / "geometry").iterdir())
+    assert all(map(read_profile, paths))  # each can serve as a reference
+    profiles = (json.loads(path.read_text()) for path in paths)
     return {profile["step"]: profile for profile in sorted(profiles, key=lambda p: p["step"])}
 
 

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from geoalloc.stages.run import train_here
+from geoalloc.artefacts.inputs import job_of
 from geoalloc.training.hardware import choose_hardware
-from tests.commands import make_config
+from tests.resolved import train_now
+from tests.running import make_config
 
 
 @pytest.fixture
@@ -22,9 +23,9 @@ def test_a_paper_size_without_a_gpu_stops_before_any_download(gpus, tmp_path):
     gpus()
     config = make_config("allocation=topo_hyper", "size=440m", f"root={tmp_path}")
     with pytest.raises(ValueError, match=r"needs a GPU.*quickstart.*trainer\.accelerator=cpu"):
-        train_here(config)
+        train_now(config)
     assert not list(tmp_path.iterdir())
-    assert choose_hardware(make_config("trainer.accelerator=cpu")).precision == "32-true"
+    assert choose_hardware(job_of(make_config("trainer.accelerator=cpu"))).precision == "32-true"
 
 
 @pytest.mark.parametrize(
@@ -33,25 +34,25 @@ def test_a_paper_size_without_a_gpu_stops_before_any_download(gpus, tmp_path):
 )
 def test_each_card_gets_the_fastest_path_that_it_can_run(gpus, capability, precision, compiled):
     gpus(capability)
-    hardware = choose_hardware(make_config())
+    hardware = choose_hardware(job_of(make_config()))
     assert (hardware.accelerator, hardware.precision) == ("cuda", precision)
     assert hardware.compile == compiled
-    assert not choose_hardware(make_config("train.compile=false")).compile
+    assert not choose_hardware(job_of(make_config("train.compile=false"))).compile
 
 
 def test_a_cpu_compiles_only_long_runs(gpus):
     gpus()
-    assert not choose_hardware(make_config("size=tiny")).compile
-    assert choose_hardware(make_config("size=small")).compile
+    assert not choose_hardware(job_of(make_config("size=tiny"))).compile
+    assert choose_hardware(job_of(make_config("size=small"))).compile
 
 
 def test_without_a_compiler_or_headers_a_gpu_trains_eagerly_and_says_so(gpus, monkeypatch, caplog):
     gpus(8)
     monkeypatch.setattr("sysconfig.get_path", lambda name: "/nowhere")
-    assert not choose_hardware(make_config()).compile
+    assert not choose_hardware(job_of(make_config())).compile
     assert "python3-dev" in caplog.text
     monkeypatch.setenv("CC", "no-such-cc")
-    assert not choose_hardware(make_config()).compile
+    assert not choose_hardware(job_of(make_config())).compile
     assert "Install no-such-cc" in caplog.text
 
 
@@ -67,4 +68,4 @@ def test_without_a_compiler_or_headers_a_gpu_trains_eagerly_and_says_so(gpus, mo
 def test_impossible_hardware_is_refused(gpus, cards, overrides, message):
     gpus(*cards)
     with pytest.raises(ValueError, match=message):
-        choose_hardware(make_config(*overrides))
+        choose_hardware(job_of(make_config(*overrides)))

@@ -48,7 +48,7 @@ def test_out_of_memory_halves_the_microbatch_and_keeps_the_gradient(toy, monkeyp
     roomy = toy.train()
     limit_rows(monkeypatch, 3, when=when)
     cramped = toy.train("replicate=1")
-    assert (roomy.result["microbatch"], cramped.result["microbatch"]) == (8, 2)
+    assert (roomy.result.microbatch, cramped.result.microbatch) == (8, 2)
     assert_same_training(roomy, cramped)
     assert (gradients[0] - gradients[10]).norm() / gradients[0].norm() < 1e-5
 
@@ -68,7 +68,7 @@ def test_a_real_failure_to_allocate_is_survived(toy, monkeypatch):
 
     monkeypatch.setattr(PairedTraining, "training_step", cramped_step)
     cramped = toy.train(*large, "train.microbatch=2048", "replicate=1")
-    assert cramped.result["microbatch"] < 2048
+    assert cramped.result.microbatch < 2048
     assert_same_training(roomy, cramped)
 
 

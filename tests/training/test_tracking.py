@@ -8,14 +8,14 @@ import psutil
 import pytest
 import wandb
 
+from geoalloc.commands.report import report as write_report
 from geoalloc.config.report import ReportConfig, ReportLogger
 from geoalloc.reporting.dashboard import save_dashboard, sections
-from geoalloc.stages.report import write_report
 from geoalloc.system.errors import UserError
 from geoalloc.training.record import Record
 from tests.allocation.profiles import noisy_profile, stored
-from tests.analysis.sweeps import read_sheet, write_seeds
-from tests.toy_runs import wait_until
+from tests.reporting.sweeps import read_sheet, write_seeds
+from tests.toy_runs import metric_rows, wait_until
 from tests.training.test_checkpoints import stop_at
 from tests.wandb_runs import read_back, service
 
@@ -47,7 +47,7 @@ def online(monkeypatch):
 
 
 def checks(run):
-    return {row["tokens"]: row["val_loss"] for row in run.metrics() if row["val_loss"]}
+    return {row["tokens"]: row["val_loss"] for row in metric_rows(run) if row["val_loss"]}
 
 
 def test_each_job_is_one_run_that_holds_the_csvs_numbers(toy, monkeypatch, caplog):
@@ -57,15 +57,15 @@ def test_each_job_is_one_run_that_holds_the_csvs_numbers(toy, monkeypatch, caplo
     logged = read_back(toy.root)
     assert sorted(logged) == ["tiny-cosine-seed0", "tiny-uniform-seed0"]
     for expected in trained:
-        rule, widths = expected.identity["allocation"], expected.identity["widths"]
+        rule, widths = expected.identity.allocation, expected.identity.widths
         own = logged[f"tiny-{rule}-seed0"]
         assert own.run["run_group"] == expected.folder.parts[-3]
-        assert own.run["tags"] == ["tiny", expected.identity["protocol"], rule, "seed0"]
+        assert own.run["tags"] == ["tiny", expected.identity.protocol, rule, "seed0"]
         assert own.config["series"] == "/".join(expected.folder.parts[-3:-1])
         assert own.config["widths"] == widths
         assert own.points("layer", "ffn_width") == list(enumerate(widths, start=1))
         steps = [row for row in own.history if "step" in row]
-        for row, written in zip(steps, expected.metrics(), strict=True):
+        for row, written in zip(steps, metric_rows(expected), strict=True):
             assert {key: row.get(key) for key in written} == written
 
     uniform, cosine = map(checks, trained)
@@ -73,7 +73,7 @@ def test_each_job_is_one_run_that_holds_the_csvs_numbers(toy, monkeypatch, caplo
     assert live.points("tokens", "paired_delta") == [
         (at, cosine[at] - uniform[at]) for at in cosine
     ]
-    final = trained[1].result["val_loss"] - trained[0].result["val_loss"]
+    final = trained[1].result.val_loss - trained[0].result.val_loss
     assert live.points("trainer/global_step", "final_paired_delta") == [(10, final)]
     assert not logged["tiny-uniform-seed0"].points("tokens", "paired_delta")
 
@@ -158,7 +158,7 @@ def test_the_report_logs_a_summary_and_every_panels_key_is_logged(toy, monkeypat
     media = summary.history[-1]
     table = json.loads((files / media["deltas.path"]).read_text())
     row = dict(zip(table["columns"], table["data"][1], strict=True))
-    assert row["delta"] == cosine.result["val_loss"] - uniform.result["val_loss"]
+    assert row["delta"] == cosine.result.val_loss - uniform.result.val_loss
     assert (files / media["forest.path"]).read_bytes() == (
         toy.root / "report/forest.png"
     ).read_bytes()

@@ -3,26 +3,27 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 from geoalloc.reporting.comparisons.comparison import Comparison, Row, unequal
 from geoalloc.stats.paired import EXACT_SEEDS
 
-DIVERGED, MISMATCHED = "†", "*"
+DIVERGED, MISMATCHED, DAMAGED = "†", "*", "!"
 
 
 def marks(comparison: Comparison, row: Row) -> str:
-    diverged = DIVERGED if row.variant.diverged else ""
-    return diverged + (MISMATCHED if comparison.mismatches(row) else "")
+    causes = (row.variant.diverged, comparison.mismatches(row), row.variant.damaged)
+    return "".join(compress((DIVERGED, MISMATCHED, DAMAGED), causes))
 
 
 def marked(comparison: Comparison, row: Row) -> str:
     return f"{row.name} {marks(comparison, row)}".strip()
 
 
-def caveats(comparison: Comparison, baseline: str) -> list[str]:
+def caveats(comparison: Comparison) -> list[str]:
     return [
         *_variants(comparison.rows),
-        *_baseline(comparison, baseline),
+        *_baseline(comparison),
         *_no_interval(comparison),
         *(note for row in comparison.rows for note in _gaps(comparison, row)),
         *(note for row in comparison.rows for note in _replicates(row)),
@@ -36,7 +37,7 @@ def _variants(rows: list[Row]) -> Iterator[str]:
         if name != variant.allocation:
             yield f"{name} is {variant.id}" + (f": {variant.label}" if variant.label else "")
         by_widths[variant.fingerprint].append(name)
-        if reference := variant.identity["rule"].get("reference"):
+        if reference := variant.identity.rule.get("reference"):
             by_reference[str(reference)].append(name)
     for reference, names in by_reference.items():
         rules = f" for {', '.join(names)}" if len(by_reference) > 1 else ""
@@ -46,9 +47,10 @@ def _variants(rows: list[Row]) -> Iterator[str]:
             yield f"{' and '.join(names)} have the same widths."
 
 
-def _baseline(comparison: Comparison, baseline: str) -> Iterator[str]:
+def _baseline(comparison: Comparison) -> Iterator[str]:
     if comparison.baseline:
         return
+    baseline = comparison.baseline_name
     if comparison.candidates:
         choices = ", ".join(variant.id for variant in comparison.candidates)
         yield f"No deltas: {baseline} has several variants. Set baseline= to one of {choices}."
@@ -75,8 +77,10 @@ def _no_interval(comparison: Comparison) -> Iterator[str]:
 
 def _gaps(comparison: Comparison, row: Row) -> Iterator[str]:
     name = row.name
-    if seeds := sorted({run.identity["seed"] for run in row.variant.diverged}):
+    if seeds := sorted({run.identity.seed for run in row.variant.diverged}):
         yield f"{DIVERGED} {name} diverged in {_seeds(seeds)}, which its figures leave out."
+    for run in row.variant.damaged:
+        yield f"{DAMAGED} The files of {run.folder} disagree: {run.disagreement}."
     for key, seeds in comparison.mismatches(row).items():
         yield f"{MISMATCHED} {name} and the baseline differ in {key} in {_seeds(seeds)}."
     for gap, seeds in {
@@ -97,7 +101,7 @@ def _replicates(row: Row) -> Iterator[str]:
     name = row.name
     finished = defaultdict(list)
     for run in row.variant.runs:
-        seed, replicate = run.identity["seed"], run.identity["replicate"]
+        seed, replicate = run.identity.seed, run.identity.replicate
         if run.status == "finished":
             finished[seed].append(run)
         elif replicate:
@@ -111,7 +115,7 @@ def _replicates(row: Row) -> Iterator[str]:
                 f"{cause}: {len(losses)} replicates of {name}, seed {seed}, have sd "
                 f"{statistics.stdev(losses):.2g} and range {max(losses) - min(losses):.2g}."
             )
-        elif runs[0].identity["replicate"]:
+        elif runs[0].identity.replicate:
             yield f"{name}, seed {seed}, finished only as a replicate, which is never paired."
 
 

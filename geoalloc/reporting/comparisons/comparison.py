@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,8 @@ class Comparison:
     size: str
     protocol: str
     label: str  # the settings in which it differs from the size's other protocols
-    candidates: list[Variant]  # those that answer to the baseline's name
+    baseline_name: str  # as it was asked for
+    candidates: list[Variant]  # those that answer to that name
     rows: list[Row]
     effect: float  # in nats, that the rows' seeds_needed would find
     filters: str  # those that chose its runs, as on the command line
@@ -84,7 +85,7 @@ class Comparison:
 
     @cached_property
     def seeds(self) -> set[int]:
-        return {run.identity["seed"] for row in self.rows for run in row.variant.runs}
+        return {run.identity.seed for row in self.rows for run in row.variant.runs}
 
     def missing(self, row: Row) -> list[int]:
         """The seeds that another rule has, and this one has not started."""
@@ -107,7 +108,7 @@ class Comparison:
 
 def unequal(runs: list[Run]) -> list[str]:
     """The circumstances in which these finished runs differ."""
-    results: list[Any] = [run.result for run in runs]
+    results = [vars(run.result) for run in runs]
     return [key for key in CIRCUMSTANCES if any(each[key] != results[0][key] for each in results)]
 
 
@@ -115,19 +116,19 @@ def compare(
     runs: Iterable[Run], unreported: Iterable[Run], config: ReportConfig
 ) -> list[Comparison]:
     """One comparison for each protocol, smallest model first."""
-    order = itemgetter("parameters", "size", "protocol")
+    order = attrgetter("parameters", "size", "protocol")
     by_protocol = variants_by_protocol(runs, unreported)
     groups = sorted(by_protocol.values(), key=lambda group: order(group[0].identity))
     firsts = [group[0].identity for group in groups]
     labels = differences(
-        [first["size"] for first in firsts], [first["protocol_settings"] for first in firsts]
+        [first.size for first in firsts], [first.protocol_settings for first in firsts]
     )
     return [_comparison(group, label, config) for group, label in zip(groups, labels, strict=True)]
 
 
 def answers_to(identity: Identity, name: str) -> bool:
     """Whether `name` is the run's rule, or its variant as RULE-FP, with hyphens or underscores."""
-    rule, variant = identity["allocation"], identity["variant"]
+    rule, variant = identity.allocation, identity.variant
     names = (rule, f"{rule}-{variant}", f"{slug(rule)}-{variant}")
     return name.replace("-", "_") in (each.replace("-", "_") for each in names)
 
@@ -136,7 +137,7 @@ def _comparison(variants: list[Variant], label: str, config: ReportConfig) -> Co
     first, effect = variants[0].identity, config.effect
     candidates = [each for each in variants if answers_to(each.identity, config.baseline)]
     comparison = Comparison(
-        first["size"], first["protocol"], label, candidates, [], effect, str(config.only)
+        first.size, first.protocol, label, config.baseline, candidates, [], effect, str(config.only)
     )
     for variant in sorted(variants, key=lambda variant: variant is not comparison.baseline):
         comparison.rows.append(_row(variant, comparison.baseline))

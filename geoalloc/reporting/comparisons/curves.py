@@ -1,14 +1,10 @@
 """The paired difference over training, from the checks in each run's metrics.csv."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
 import numpy as np
 
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
-from geoalloc.runs import read_checks
 from geoalloc.stats.diagnostics import standard_error
 from geoalloc.system.errors import UserError
 
@@ -30,23 +26,21 @@ class Curve:
 
 def delta_curves(comparison: Comparison) -> tuple[list[Curve], list[str]]:
     """A curve for each paired row, and a note for each row that cannot have one."""
-    curves, notes, checks_of = [], [], cache(read_checks)
+    curves, notes = [], []
     for row in comparison.contenders:
         if row.paired:
             try:
-                curves.append(_curve(comparison, row, checks_of))
+                curves.append(_curve(comparison, row))
             except UserError as error:  # the verdict does not rest on the curves
                 notes.append(f"{row.name} has no curve. {error}")
     return curves, notes
 
 
-def _curve(
-    comparison: Comparison, row: Row, checks_of: Callable[[Path], dict[int, float]]
-) -> Curve:
+def _curve(comparison: Comparison, row: Row) -> Curve:
     """Only at the checks that every run made, so that each point is over the same seeds."""
     assert comparison.baseline
     own, other = (
-        [checks_of(variant.by_seed[seed].folder) for seed in row.seeds]
+        [variant.by_seed[seed].metrics.checks for seed in row.seeds]
         for variant in (row.variant, comparison.baseline)
     )
     tokens = sorted(set.intersection(*map(set, own + other)))

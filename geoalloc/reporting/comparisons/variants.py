@@ -36,7 +36,7 @@ class Variant:
     @cached_property
     def by_seed(self) -> dict[int, Run]:
         """A replicate repeats a seed, so it is left out."""
-        return {run.identity["seed"]: run for run in self.runs if not run.identity["replicate"]}
+        return {run.identity.seed: run for run in self.runs if not run.identity.replicate}
 
     @cached_property
     def losses(self) -> dict[int, float]:
@@ -47,6 +47,11 @@ class Variant:
     def diverged(self) -> list[Run]:
         """A replicate or an unreported seed shows just as well that the rule can diverge."""
         return [run for run in self.runs + self.unreported if run.status == "diverged"]
+
+    @property
+    def damaged(self) -> list[Run]:
+        """The runs whose files contradict one another, so that their losses are in doubt."""
+        return [run for run in self.runs if run.disagreement]
 
     def seeds_that(self, status: str) -> list[int]:
         return [seed for seed, run in self.by_seed.items() if run.status == status]
@@ -67,13 +72,13 @@ def variants_by_protocol(
 
 
 def _key(run: Run) -> _Key:
-    return run.identity["protocol"], run.identity["allocation"], run.identity["variant"]
+    return run.identity.protocol, run.identity.allocation, run.identity.variant
 
 
 def _grouped(runs: Iterable[Run]) -> dict[_Key, list[Run]]:
     groups: dict[_Key, dict[tuple[int, int], Run]] = defaultdict(dict)
     for run in runs:
-        first = groups[_key(run)].setdefault((run.identity["seed"], run.identity["replicate"]), run)
+        first = groups[_key(run)].setdefault((run.identity.seed, run.identity.replicate), run)
         require(
             first is run,
             f"{first.folder} and {run.folder} hold the same run. Move one out of the root.",
@@ -83,7 +88,7 @@ def _grouped(runs: Iterable[Run]) -> dict[_Key, list[Run]]:
 
 def _names(groups: dict[_Key, list[Run]]) -> dict[_Key, tuple[str, str]]:
     """Each group's name and label, in order of name. Equal settings get one number at all sizes."""
-    rules = {key: runs[0].identity["rule"] for key, runs in groups.items()}
+    rules = {key: runs[0].identity.rule for key, runs in groups.items()}
     kinds, seen = {}, Counter[tuple[str, str, str]]()
     for key, rule in rules.items():
         # The multiple comes with the size.

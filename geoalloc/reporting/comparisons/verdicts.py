@@ -60,6 +60,8 @@ def _reservations(comparison: Comparison, row: Row) -> Iterator[str]:
         if variant.diverged:
             runs = len(variant.runs + variant.unreported)
             yield f"{variant.name} diverged in {len(variant.diverged)} of its {runs} runs."
+        if variant.damaged:
+            yield f"The files of {len(variant.damaged)} of {variant.name}'s runs disagree."
     tested = sum(each.p_holm is not None for each in comparison.contenders)
     if verdict(comparison, row) != NOT_RESOLVED and tested < len(comparison.contenders):
         yield (

@@ -1,6 +1,5 @@
 """A calibration's error-width curves on log axes, and its fitted values by layer."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,16 +9,17 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from geoalloc.allocation.calibration import Curves
 from geoalloc.allocation.profile import Profile
-from geoalloc.stats.power_laws import ROUNDING, fit_layers, predicted_exponents, width_unit
+from geoalloc.stats.power_laws import ROUNDING, Fit, fit_layers, predicted_exponents, width_unit
 
 
-def calibration_panels(calibration: Mapping[str, Any], profile: Profile) -> Figure:
+def calibration_panels(calibration: Curves, profile: Profile) -> Figure:
     figure = Figure(figsize=(11, 7.5), layout="constrained")
-    title = f"Error against width in {profile['model']}, on {profile['text']}. Bars: 95% intervals."
+    title = f"Error against width in {profile.model}, on {profile.text}. Bars: 95% intervals."
     figure.suptitle(title, parse_math=False)
     (absolute, relative), (exponent, cost) = figure.subplots(2, 2)
-    colours = ScalarMappable(Normalize(1, len(calibration["layers"])), "viridis")
+    colours = ScalarMappable(Normalize(1, len(calibration.layers)), "viridis")
     fit = fit_layers(calibration)
     _draw_curves(absolute, relative, calibration, fit, colours)
     figure.colorbar(colours, ax=relative, label="layer", ticks=MaxNLocator(integer=True), aspect=35)
@@ -50,18 +50,18 @@ def calibration_panels(calibration: Mapping[str, Any], profile: Profile) -> Figu
 def _draw_curves(
     absolute: Axes,
     relative: Axes,
-    calibration: Mapping[str, Any],
-    fit: Mapping[str, Any],
+    calibration: Curves,
+    fit: Fit,
     colours: ScalarMappable,
 ) -> None:
     unit = width_unit(calibration)
     for axes, label in ((absolute, "mean squared error"), (relative, "share of the error")):
         axes.set_xscale("log", base=2)
         axes.set(yscale="log", xlabel="neurons kept / the reference's width", ylabel=label)
-    for layer, row in enumerate(calibration["layers"]):
-        errors, at_zero = np.mean(row["errors"], axis=1), np.mean(row["error_at_zero"])
+    for layer, row in enumerate(calibration.layers):
+        errors, at_zero = np.mean(row.errors, axis=1), np.mean(row.error_at_zero)
         real = errors > ROUNDING * at_zero
-        widths, errors = np.divide(row["kept"], unit)[real], errors[real]
+        widths, errors = np.divide(row.kept, unit)[real], errors[real]
         style: dict[str, Any] = {"color": colours.to_rgba(np.array(layer + 1)), "ms": 3, "lw": 0.9}
         absolute.plot(widths, errors, "o", **style)
         if fit["a"][layer] is not None:
@@ -69,7 +69,7 @@ def _draw_curves(
         relative.plot(widths, errors / at_zero, "o-", **style)
 
 
-def _draw_estimates(axes: Axes, fit: Mapping[str, Any], key: str, label: str) -> None:
+def _draw_estimates(axes: Axes, fit: Fit, key: str, label: str) -> None:
     known = [layer for layer, value in enumerate(fit[key]) if value is not None]
     margins = [np.ptp(fit[f"{key}_interval"][layer]) / 2 for layer in known]
     values = [fit[key][layer] for layer in known]

@@ -55,7 +55,7 @@ def diagnostics_panels(diagnoses: Sequence[Diagnosis]) -> Figure:
 
 
 def _draw_sets(axes: Axes, diagnosis: Diagnosis, style: dict[str, Any]) -> None:
-    errors = [standard_error(np.array(row["rises"])) for row in diagnosis.measured["sets"]]
+    errors = [standard_error(np.array(row.rises)) for row in diagnosis.measured.sets]
     summed, joint = diagnosis.additivity["summed"], diagnosis.additivity["joint"]
     axes.errorbar(summed, joint, errors, fmt="none", color=style["color"], linewidth=0.6, alpha=0.5)
     axes.plot(summed, joint, "o", color=style["color"], markersize=3.5)
@@ -106,16 +106,16 @@ def _frame_removal(axes: Axes, diagnoses: Sequence[Diagnosis]) -> None:
         axes.set_ylim(lowest - 0.03 * top, top)
         note = f"{beyond} of {len(peaks)} layers leave the axis, up to {peaks.max():.2g}"
         axes.text(0.02, 0.98, note, va="top", size="small", transform=axes.transAxes, bbox=_PAPER)
-    fitted = min(each.settings["linear_up_to"] for each in diagnoses)
+    fitted = min(each.settings.linear_up_to for each in diagnoses)
     axes.axvspan(0, fitted, color="0.94", zorder=0)
     axes.set_title("(b) Rank removal; λ is fitted in the grey", fontsize="medium")
     axes.set(xlim=(0, None), xlabel="share of the rank removed", ylabel="rise in loss (nats)")
 
 
 def _draw_dimension(axes: Axes, diagnosis: Diagnosis, style: dict[str, Any]) -> None:
-    dimension = np.asarray(diagnosis.profile["dimension"])
+    dimension = np.asarray(diagnosis.profile.dimension)
     depth = relative_depth(dimension.size)
     axes.plot(depth, dimension, linewidth=1.4, **style)
-    if errors := diagnosis.profile.get("standard_error"):
-        low, high = dimension - errors["dimension"], dimension + errors["dimension"]
+    if errors := diagnosis.profile.standard_error:
+        low, high = dimension - errors.dimension, dimension + errors.dimension
         axes.fill_between(depth, low, high, color=style["color"], alpha=0.2, linewidth=0)

@@ -10,7 +10,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from geoalloc.reporting.comparisons.caveats import DIVERGED, MISMATCHED, marks
+from geoalloc.reporting.comparisons.caveats import DAMAGED, DIVERGED, MISMATCHED, marks
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.verdicts import verdict
 from geoalloc.reporting.figures.drawing import plain_text, short_name, short_titles
@@ -29,6 +29,7 @@ _KEY: dict[str, dict[str, Any]] = {
 _MARKS = {
     DIVERGED: "diverged runs are left out",
     MISMATCHED: "some pairs differ in code, hardware or precision",
+    DAMAGED: "the files of some runs disagree",
 }
 
 _Line = tuple[float, int, Row]  # its height, the number of its comparison, and its row

@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,24 +10,19 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.profile import Profile, Quantities
 from geoalloc.allocation.widths import relative_depth
 from geoalloc.config.measure import SPACES
-from geoalloc.reporting.figures.drawing import save_figure
 from geoalloc.reporting.labels import differences, numbered
+from geoalloc.system.store import Settings
 
 _STATISTICS = {"shift": "Shift", "gromov": "Gromov-Wasserstein", "topo": "Topological"}
 _SPACES = {"raw": "raw", "sphere": "spherical", "hyper": "hyperbolic"}
 
 
-def draw_profiles(profiles: Sequence[Profile], stem: Path) -> Path:
-    """Write `stem.png` and `stem.pdf`, and return the first."""
-    return save_figure(profile_grid(profiles), stem)
-
-
 def profile_grid(profiles: Sequence[Profile]) -> Figure:
     """Statistics by spaces, with a user's own statistics in further rows."""
-    own = sorted({name for profile in profiles for name in profile["work"]} - _STATISTICS.keys())
+    own = sorted({name for profile in profiles for name in profile.work} - _STATISTICS.keys())
     panels = [(statistic, space) for statistic in _STATISTICS for space in SPACES]
     panels += [(name, "raw") for name in own]
     rows = -(-len(panels) // len(SPACES))
@@ -60,7 +54,7 @@ def profile_grid(profiles: Sequence[Profile]) -> Figure:
 
 def profile_labels(profiles: Sequence[Profile]) -> list[str]:
     """Each model's name, and whatever tells its profiles apart."""
-    models = [profile["model"] for profile in profiles]
+    models = [profile.model for profile in profiles]
     details = differences(models, [_settings(profile) for profile in profiles])
     return numbered(
         [
@@ -70,12 +64,12 @@ def profile_labels(profiles: Sequence[Profile]) -> list[str]:
     )
 
 
-def _settings(profile: Profile) -> dict[str, Any]:
+def _settings(profile: Profile) -> Settings:
     # Lists, such as each cloud's size, follow from the rest and would swamp a legend.
-    scalars = {key: value for key, value in profile["settings"].items() if np.isscalar(value)}
+    scalars = {key: value for key, value in profile.settings.items() if np.isscalar(value)}
     return {
-        "revision": (profile["revision"] or "")[:10] or None,
-        "text": profile["text"],
+        "revision": (profile.revision or "")[:10] or None,
+        "text": profile.text,
         **scalars,
     }
 
@@ -104,12 +98,12 @@ def curve_style(number: int) -> dict[str, Any]:
 def _draw_curve(
     axes: Axes, profile: Profile, statistic: str, space: str, style: dict[str, Any]
 ) -> None:
-    if space not in profile["work"].get(statistic, ()):
+    if space not in profile.work.get(statistic, ()):
         return
-    work = np.asarray(profile["work"][statistic][space])
+    work = np.asarray(profile.work[statistic][space])
     depth, scale = relative_depth(work.size), work.mean() or 1
     axes.plot(depth, work / scale, linewidth=1.4, **style)
-    errors = (profile.get("standard_error") or {}).get("work", {}).get(statistic, {})
+    errors = (profile.standard_error or Quantities()).work.get(statistic, {})
     if space in errors:
         low, high = (work - errors[space]) / scale, (work + errors[space]) / scale
         axes.fill_between(depth, low, high, color=style["color"], alpha=0.2, linewidth=0)

@@ -29,7 +29,7 @@ def widths_by_depth(comparisons: Sequence[Comparison]) -> Figure:
     figure, panels = _stack([len(group[0].rows) for group in groups.values()])
     for axes, (first, *others) in zip(panels, groups.values(), strict=False):
         for row in first.rows:
-            widths = row.variant.identity["widths"]
+            widths = row.variant.identity.widths
             style = _BASELINE if row.variant is first.baseline else styles[row.name]
             axes.plot(np.arange(len(widths)) + 1, widths, **style)
         axes.set(xlabel="layer", ylabel="FFN width", ylim=(0, None))

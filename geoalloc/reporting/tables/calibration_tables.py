@@ -6,20 +6,26 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
+from geoalloc.allocation.calibration import (
+    CheckedRule,
+    Curves,
+    Refitting,
+    ScheduleLosses,
+)
 from geoalloc.allocation.profile import Profile
 from geoalloc.reporting.tables.terminal import print_notes, print_table
 from geoalloc.stats.diagnostics import sharing_caution, standard_error
-from geoalloc.stats.power_laws import STRAIGHT, answers, fit_layers, predicted_exponents
+from geoalloc.stats.power_laws import STRAIGHT, Fit, answers, fit_layers, predicted_exponents
 
 
 def _shown(value: float | None, format: str = ".2f") -> str:
     return "n/a" if value is None else f"{value:{format}}"
 
 
-def print_calibration(out: Console, calibration: Mapping[str, Any], profile: Profile) -> None:
-    settings = calibration["settings"]
-    out.print(f"{profile['model']} on {profile['text']}")
-    print_notes(out, _sample(settings, calibration["baseline"]))
+def print_calibration(out: Console, calibration: Curves, profile: Profile) -> None:
+    settings = calibration.settings
+    out.print(f"{profile.model} on {profile.text}")
+    print_notes(out, _sample(settings, calibration.baseline))
     out.print()
     _print_layers(out, fit_layers(calibration), profile)
     found = answers(calibration, profile)
@@ -38,16 +44,16 @@ def print_calibration(out: Console, calibration: Mapping[str, Any], profile: Pro
     print_notes(out, [note])
 
 
-def _sample(settings: Mapping[str, Any], baseline: list[float]) -> list[str]:
+def _sample(settings: Refitting, baseline: list[float]) -> list[str]:
     sample = (
-        f"Refitted on {settings['fit_tokens']:,} tokens, with {settings['dtype']} weights. The "
+        f"Refitted on {settings.fit_tokens:,} tokens, with {settings.dtype} weights. The "
         f"intact loss is {np.mean(baseline):.4f} on {len(baseline)} other sequences of "
-        f"{settings['length']} tokens."
+        f"{settings.length} tokens."
     )
-    return [sample, *sharing_caution(len(baseline), settings["scored_documents"])]
+    return [sample, *sharing_caution(len(baseline), settings.scored_documents)]
 
 
-def _print_layers(out: Console, fit: Mapping[str, Any], profile: Profile) -> None:
+def _print_layers(out: Console, fit: Fit, profile: Profile) -> None:
     def cells(key: str, format: str) -> list[str]:
         return [_shown(value, format) for value in fit[key]]
 
@@ -99,31 +105,29 @@ def _print_questions(out: Console, found: Mapping[str, Any]) -> None:
     print_notes(out, ["Where the two ends differ, a and its match depend on calibrate.widths."])
 
 
-def print_check(
-    out: Console, check: Mapping[str, Any], rules: Mapping[str, Mapping[str, list[int]]]
-) -> None:
-    """`rules` maps a name to its `widths` and its `capped` layers. The first is the baseline."""
+def print_check(out: Console, check: ScheduleLosses, rules: Mapping[str, CheckedRule]) -> None:
+    """The first of `rules` is the baseline."""
     losses = {
-        name: np.array(check["losses"][check["schedules"].index(rule["widths"])])
+        name: np.array(check.losses[check.schedules.index(rule.widths)])
         for name, rule in rules.items()
     }
     baseline = next(iter(rules))
-    total = sum(rules[baseline]["widths"])
+    total = sum(rules[baseline].widths)
     out.print(f"\nEvery FFN narrowed at once, to {total:,} neurons in all")
-    print_notes(out, _sample(check["settings"], check["baseline"]))
+    print_notes(out, _sample(check.settings, check.baseline))
     out.print()
     rows = []
     for name, rule in rules.items():
         differences = losses[name] - losses[baseline]
         paired = [f"{differences.mean():+.4f}", f"{standard_error(differences):.4f}"]
-        span = f"{min(rule['widths'])} to {max(rule['widths'])}"
+        span = f"{min(rule.widths)} to {max(rule.widths)}"
         cells = ["", ""] if name == baseline else paired
-        rows.append([name, f"{losses[name].mean():.4f}", *cells, span, str(len(rule["capped"]))])
+        rows.append([name, f"{losses[name].mean():.4f}", *cells, span, str(len(rule.capped))])
     print_table(out, ["rule", "loss", "Δ", "±", "widths", "capped"], rows, text="rule")
     capped = [
-        f"{name} is capped at the original width in these layers: {str(rule['capped'])[1:-1]}."
+        f"{name} is capped at the original width in these layers: {str(rule.capped)[1:-1]}."
         for name, rule in rules.items()
-        if rule["capped"]
+        if rule.capped
     ]
     legend = (
         f"Δ is against {baseline}, and ± is its standard error, paired over sequences. This "

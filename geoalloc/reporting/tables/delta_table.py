@@ -38,14 +38,14 @@ def table_cells(comparison: Comparison, headings: tuple[str, ...]) -> list[list[
     return [[cells[heading] for heading in headings] for cells in rows]
 
 
-def print_comparison(out: Console, comparison: Comparison, baseline: str) -> None:
+def print_comparison(out: Console, comparison: Comparison) -> None:
     out.print(comparison.title, style="bold")
     print_notes(out, filter(None, [comparison.label]))
     for headings in _PRINTED:
         print_table(out, headings, table_cells(comparison, headings), text="rule")
         out.print()
     sentences = [sentence(comparison, row) for row in comparison.contenders]
-    for notes in filter(None, (sentences, caveats(comparison, baseline))):
+    for notes in filter(None, (sentences, caveats(comparison))):
         print_notes(out, notes)
         out.print()
 

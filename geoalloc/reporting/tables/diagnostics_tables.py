@@ -38,7 +38,7 @@ def diagnosis_labels(diagnoses: Sequence[Diagnosis]) -> list[str]:
     distinct = [each for index, each in enumerate(profiles) if each not in profiles[:index]]
     labels = profile_labels(distinct)
     names = [labels[distinct.index(profile)] for profile in profiles]
-    details = differences(names, [each.settings for each in diagnoses])
+    details = differences(names, [vars(each.settings) for each in diagnoses])
     return [
         f"{name} [{detail}]" if detail else name
         for name, detail in zip(names, details, strict=True)
@@ -47,10 +47,10 @@ def diagnosis_labels(diagnoses: Sequence[Diagnosis]) -> list[str]:
 
 def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
     settings, profile = diagnosis.settings, diagnosis.profile
-    out.print(f"{profile['model']} on {profile['text']}")
+    out.print(f"{profile.model} on {profile.text}")
     out.print(
-        f"Loss {np.mean(diagnosis.measured['baseline']):.4f} on {settings['sequences']} × "
-        f"{settings['length']} tokens; {settings['dtype']} weights, float32 arithmetic\n"
+        f"Loss {np.mean(diagnosis.measured.baseline):.4f} on {settings.sequences} × "
+        f"{settings.length} tokens; {settings.dtype} weights, float32 arithmetic\n"
     )
     _print_sensitivity(out, diagnosis)
     out.print(f"\n{_additivity(diagnosis)}\n")
@@ -115,8 +115,8 @@ def _print_correlations(out: Console, diagnoses: Sequence[Diagnosis]) -> None:
 
 
 def _print_sensitivity(out: Console, diagnosis: Diagnosis) -> None:
-    fit, fractions = diagnosis.sensitivity, diagnosis.settings["fractions"]
-    shown = sorted({0, diagnosis.fitted - 1, len(fractions) - 1})
+    fit, fractions = diagnosis.sensitivity, diagnosis.settings.fractions
+    shown = sorted({0, diagnosis.settings.fitted - 1, len(fractions) - 1})
     rows = (
         [
             str(layer + 1),
@@ -129,7 +129,7 @@ def _print_sensitivity(out: Console, diagnosis: Diagnosis) -> None:
     )
     headings = ["layer", "λ", "±", "fit R²", *(f"rise at {fractions[i]:g}" for i in shown)]
     print_table(out, headings, rows, text="")
-    limit = fractions[diagnosis.fitted - 1]
+    limit = fractions[diagnosis.settings.fitted - 1]
     note = f"λ is nats per share of rank removed, up to {limit:g}; ± is its standard error."
     print_notes(out, [note])
 
@@ -165,4 +165,4 @@ def _noise_notes(diagnosis: Diagnosis) -> Iterator[str]:
         "additivity is flattered too."
     )
     yield count + meaning if fit["negative"] else count
-    yield from sharing_caution(settings["sequences"], settings["documents"])
+    yield from sharing_caution(settings.sequences, settings.documents)

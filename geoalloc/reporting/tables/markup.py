@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from geoalloc.reporting.comparisons.caveats import caveats
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.verdicts import sentence
+from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.tables.delta_table import HEADINGS, PAPER, TESTS, table_cells
 
 # An underscore inside a word is plain text already, as is a dash that starts no list.
@@ -23,19 +24,19 @@ _LATEX = str.maketrans(
 )
 
 
-def markdown(comparisons: Sequence[Comparison], baseline: str, footer: Sequence[str]) -> str:
-    blocks = [block for each in comparisons for block in _markdown_blocks(each, baseline)]
-    return "\n\n".join([*blocks, *map(_markdown_text, footer)]) + "\n"
+def markdown(findings: Findings) -> str:
+    blocks = [block for each in findings.comparisons for block in _markdown_blocks(each)]
+    return "\n\n".join([*blocks, *map(_markdown_text, findings.footer)]) + "\n"
 
 
-def latex(comparisons: Sequence[Comparison], baseline: str, footer: Sequence[str]) -> str:
+def latex(findings: Findings) -> str:
     lines = [r"% Needs \usepackage{booktabs}."]
-    for comparison in comparisons:
-        lines += _latex_lines(comparison, [*footer, *caveats(comparison, baseline)])
+    for comparison in findings.comparisons:
+        lines += _latex_lines(comparison, [*findings.footer, *caveats(comparison)])
     return "\n".join(lines) + "\n"
 
 
-def _markdown_blocks(comparison: Comparison, baseline: str) -> Iterator[str]:
+def _markdown_blocks(comparison: Comparison) -> Iterator[str]:
     yield f"## {_markdown_text(comparison.title)}"
     if comparison.label:
         yield _markdown_text(comparison.label)
@@ -43,7 +44,7 @@ def _markdown_blocks(comparison: Comparison, baseline: str) -> Iterator[str]:
     alignment = ["---"] + ["---:"] * (len(HEADINGS) - 1)
     yield "\n".join(f"| {' | '.join(row)} |" for row in (HEADINGS, alignment, *cells))
     sentences = [sentence(comparison, row) for row in comparison.contenders]
-    if notes := sentences + caveats(comparison, baseline):
+    if notes := sentences + caveats(comparison):
         yield "\n".join(f"- {_markdown_text(note)}" for note in notes)
 
 

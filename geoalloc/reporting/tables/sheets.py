@@ -20,6 +20,7 @@ DELTAS = (
     *("baseline_variant", "seeds", "diverged", "unfinished", "missing", "mismatched"),
     *("protocol_label", "variant_label", "format"),
     *("p_sign_flip", "effect", "seeds_needed", "seeds_needed_holm", "verdict", "filters"),
+    "damaged",
 )
 RUNS = (
     *_KEYS,
@@ -63,6 +64,7 @@ def _delta(comparison: Comparison, row: Row) -> dict[str, Any]:
         "unfinished": row.variant.seeds_that("unfinished"),
         "missing": comparison.missing(row),
         "mismatched": list(comparison.mismatches(row)),
+        "damaged": [run.identity.seed for run in row.variant.damaged],
         "protocol_label": comparison.label,
         "variant_label": row.variant.label,
         "format": FORMAT,
@@ -76,7 +78,7 @@ def _delta(comparison: Comparison, row: Row) -> dict[str, Any]:
 
 def _runs(comparison: Comparison, row: Row) -> Iterator[dict[str, Any]]:
     for run in row.variant.runs:
-        yield {**(run.result or run.identity), "status": run.status, "folder": str(run.folder)}
+        yield {**vars(run.identity), "status": run.status, "folder": str(run.folder)}
     for seed in comparison.missing(row):
         yield {**_keys(comparison, row), "seed": seed, "replicate": 0, "status": "missing"}
 

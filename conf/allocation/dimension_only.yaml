@@ -1,1 +1,0 @@
-kind: dimension_only

@@ -1,2 +1,0 @@
-# Give 'allocation.widths=[...]', one for each layer.
-kind: manual

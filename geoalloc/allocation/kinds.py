@@ -1,0 +1,152 @@
+"""The rule table. A new kind of rule is a function and a row here, and nothing else."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from geoalloc.allocation.calibration import Calibration
+from geoalloc.allocation.profile import Profile, Quantities
+from geoalloc.allocation.solver import layer_values
+from geoalloc.allocation.widths import Budget, solve_schedule
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.logs import warn_once
+
+if TYPE_CHECKING:
+    from geoalloc.allocation.rules import Rule
+
+Curves = tuple[np.ndarray, np.ndarray]  # work and dimension, each (..., reference layers)
+
+
+@dataclass(frozen=True)
+class Kind:
+    # Takes the rule, the budget and what `needs` names. Gives whole widths that spend the budget.
+    widths: Callable[["Rule", Budget, Any], np.ndarray]
+    reads: tuple[str, ...] = ()  # the `allocation.*` settings that bear on the widths
+    needs: Literal["profile", "calibration"] | None = None
+    requires: tuple[str, str] | None = None  # a setting without a default, and what it takes
+    rounded: bool = True  # to `size.multiple`
+    # What it solves from, in a profile or its clouds. A kind that gives this gets intervals.
+    curves: Callable[["Rule", Profile | Quantities], Curves] | None = None
+
+
+def _uniform(rule: "Rule", budget: Budget, _: None) -> np.ndarray:
+    return np.full(budget.layers, budget.width)
+
+
+def _manual(rule: "Rule", budget: Budget, _: None) -> np.ndarray:
+    widths = rule.options.widths or []
+    require(
+        len(widths) == budget.layers,
+        f"allocation.widths has {len(widths)} values. Give one for each of the size's "
+        f"{budget.layers} layers.",
+    )
+    excess = sum(widths) - budget.total
+    require(
+        not excess,
+        f"allocation.widths sums to {sum(widths)}, and the budget is {budget.layers} × "
+        f"{budget.width} = {budget.total}. {'Remove' if excess > 0 else 'Add'} {abs(excess)}.",
+    )
+    return np.array(widths)
+
+
+def _taper(shape: Callable[[np.ndarray], np.ndarray]) -> Kind:
+    """`shape` runs from 1 at the first layer (t = 0) to -1 at the last (t = 1)."""
+
+    def tapered(rule: "Rule", budget: Budget, _: None) -> np.ndarray:
+        taper = rule.options.taper * (budget.layers > 1)
+        widths = budget.round(budget.width * (1 + taper * shape(np.linspace(0, 1, budget.layers))))
+        require(
+            widths.min() > 0,
+            f"allocation.taper={taper:g} leaves a layer with no neurons. Bring it nearer 0.",
+        )
+        return widths
+
+    return Kind(tapered, ("taper", *_ORDER))
+
+
+def _flat_work(rule: "Rule", source: Profile | Quantities) -> Curves:
+    dimension = np.asarray(source.dimension, dtype=np.float64)
+    return np.ones_like(dimension), dimension
+
+
+def _measured_work(rule: "Rule", source: Profile | Quantities) -> Curves:
+    statistic, space = str(rule.options.statistic), rule.options.space
+    held = [f"{name}/{each}" for name, spaces in source.work.items() for each in spaces]
+    require(
+        f"{statistic}/{space}" in held,
+        f"The profile holds no work for {statistic}/{space}. Set allocation.statistic and "
+        f"allocation.space to one that it holds: {', '.join(held)}.",
+    )
+    work = np.asarray(source.work[statistic][space], dtype=np.float64)
+    return work[..., ::-1] if rule.options.reverse_work else work, _flat_work(rule, source)[1]
+
+
+def _solved(rule: "Rule", budget: Budget, profile: Profile) -> np.ndarray:
+    assert rule.kind.curves
+    work, dimension = rule.kind.curves(rule, profile)
+    layer_values(f"The {rule.options.statistic} work of {profile.model}", work)
+    layer_values(f"The dimension of {profile.model}", dimension, above_zero=True)
+    return solve_schedule(work, dimension, budget, rule.options)
+
+
+def _calibrated(rule: "Rule", budget: Budget, calibration: Calibration) -> np.ndarray:
+    fit, model = calibration.fit, calibration.model
+    for layer, (a, cost) in enumerate(zip(fit["a"], fit["lambda_C"], strict=True), start=1):
+        require(
+            cost is not None,
+            f"Layer {layer} of {model} has no fitted λC, since too few of its widths give an "
+            "error. Add narrower calibrate.widths and calibrate.spliced, or use another rule.",
+        )
+        require(
+            (a or 0) > 0,
+            f"The error of {model}'s layer {layer} does not fall with width (a = {a:.3g}), so no "
+            "width is optimal. Raise calibrate.tokens_per_neuron, or use another rule.",
+        )
+    if negative := [str(n) for n, value in enumerate(fit["lambda"], start=1) if (value or 0) < 0]:
+        warn_once(
+            f"Warning: calibrated takes {model}'s negative λ as 0, in these layers: "
+            f"{', '.join(negative)}. More calibrate.sequences make λ less noisy."
+        )
+    # The fit stands in for the work, and for the dimension that would give its exponent.
+    work, dimension = np.array(fit["lambda_C"]).clip(0), 1 / np.array(fit["a"])
+    return solve_schedule(work, dimension, budget, replace(rule.options, regularity=1))
+
+
+def _users_own(rule: "Rule", budget: Budget, profile: Profile | None) -> np.ndarray:
+    assert rule.function
+    function = rule.function.load("layers", *["profile"] * bool(profile))
+    what = f"What {rule.function.target} returns"
+
+    def weights() -> np.ndarray:
+        try:
+            values = function(budget.layers, *([profile.as_dict()] if profile else []))
+        except Exception as error:
+            raise UserError(f"{rule.name} raised {type(error).__name__}: {error}") from error
+        return layer_values(what, values)
+
+    first = weights()
+    require(first.size == budget.layers, f"{what} has {first.size} weights, not {budget.layers}.")
+    require(first.any(), f"{what} is 0 in every layer. Give some layer a weight.")
+    # A run is found by its widths, so it could be neither resumed nor paired.
+    require(np.array_equal(first, weights()), f"{what} varies from call to call. Seed it.")
+    return budget.share(first, rule.options.floor)
+
+
+_ORDER = ("order", "seed")
+_SOLVER = ("regularity", "exponent", "width_unit", "floor", *_ORDER)
+_WORK = ("statistic", "space", "reverse_work", "smoothing", "sensitivity")
+_WIDTHS = ("widths", "one for each layer: 'allocation.widths=[256,192,...]'")
+_STATISTIC = ("statistic", "one of topo, gromov, shift or a name in measure.statistics")
+
+KINDS = {
+    "uniform": Kind(_uniform, rounded=False),
+    "cosine": _taper(lambda t: np.cos(np.pi * t)),
+    "linear": _taper(lambda t: 1 - 2 * t),
+    "manual": Kind(_manual, ("widths", *_ORDER), requires=_WIDTHS, rounded=False),
+    "dimension_only": Kind(_solved, _SOLVER, "profile", curves=_flat_work),
+    "calibrated": Kind(_calibrated, ("smoothing", "exponent", "floor", *_ORDER), "calibration"),
+    "measured": Kind(_solved, (*_WORK, *_SOLVER), "profile", _STATISTIC, curves=_measured_work),
+    "function": Kind(_users_own, ("function", "floor", *_ORDER)),
+}

@@ -1,0 +1,130 @@
+"""The edge: settings become typed inputs here, and nothing further in sees the config.
+
+Files are listed and hashed, and revisions pinned, once for a whole command. So all the jobs of a
+sweep mean the same corpus, tokenizer, reference and code, whatever happens to them meanwhile.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from geoalloc.allocation.profile import read_profile
+from geoalloc.allocation.rules import Rule, resolve_rule
+from geoalloc.allocation.widths import Budget
+from geoalloc.artefacts.calibration import Calibrating
+from geoalloc.artefacts.profile import GivenProfile, MeasuredProfile
+from geoalloc.artefacts.reference import ReferenceModel, is_profile_file, pin_reference
+from geoalloc.artefacts.run import TrainedRun
+from geoalloc.artefacts.text import Text
+from geoalloc.artefacts.tokens import Tokens, pin_tokenizer
+from geoalloc.artefacts.widths import Allocating
+from geoalloc.config.measure import STATISTICS
+from geoalloc.config.root import Config
+from geoalloc.data.files import files_source
+from geoalloc.data.sample import sample_source
+from geoalloc.data.streaming import hub_source
+from geoalloc.system import hub
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.store import T, artefact_folder, file_digest, fingerprint
+from geoalloc.system.user_code import pin_function
+from geoalloc.training.job import Job
+
+_SOURCES = {"sample": sample_source, "files": files_source, "hub": hub_source}
+
+
+def job_of(config: Config) -> Job:
+    parts = (config.size, config.train, config.trainer, config.seed, config.replicate)
+    return Job(config.root_path, *parts, config.logger, config.measure, asdict(config))
+
+
+class Inputs:
+    """Its methods build nothing and import no torch. At most they ask the hub for a revision."""
+
+    def __init__(self) -> None:
+        self._resolved: dict[str, Any] = {}
+
+    def _once(self, resolve: Callable[..., T], *arguments: object) -> T:
+        key = f"{resolve.__name__}{arguments!r}"
+        if key not in self._resolved:
+            self._resolved[key] = resolve(*arguments)
+        return self._resolved[key]
+
+    def text(self, config: Config) -> Text:
+        root, data = config.root_path, config.data
+        return Text(root, data, self._once(_SOURCES[data.kind], data, root))
+
+    def tokens(self, config: Config) -> Tokens:
+        root, size, text = config.root_path, config.size, self.text(config)
+        # The last window needs one token beyond those that the budget predicts from.
+        limit = job_of(config).budget + 1 if text.source.streamed else None
+        if config.data.max_tokens is not None:
+            limit = int(config.data.max_tokens)
+        tokenizer = self._once(pin_tokenizer, root, size.tokenizer, size.vocab)
+        return Tokens(text, tokenizer, size.vocab, limit)
+
+    def reference(self, config: Config) -> ReferenceModel:
+        devices, on_cpu = config.trainer["devices"], config.trainer["accelerator"] == "cpu"
+        card = None if on_cpu else devices[0] if isinstance(devices, list) else 0
+        return self._once(pin_reference, config.root_path, config.reference, card)
+
+    def measured_profile(self, config: Config) -> MeasuredProfile:
+        """For work that needs the reference's weights."""
+        reference = self.reference(config)
+        statistics = {
+            name: self._once(pin_function, f"measure.statistics.{name}", entry)
+            for name, entry in config.measure.statistics.items()
+        }
+        return MeasuredProfile(self.text(config), reference, config.measure, statistics)
+
+    def profile(self, config: Config) -> GivenProfile | MeasuredProfile:
+        if not is_profile_file(config.reference):
+            return self.measured_profile(config)
+        source = config.reference.source
+        given = self._once(_given_profile, config.root_path, Path(source).expanduser())
+        for name in config.measure.statistics:
+            require(
+                name in given.profile.work,
+                f"measure.statistics.{name} needs the model itself, and reference.source={source} "
+                "is only its profile.",
+            )
+        return given
+
+    def calibration(self, config: Config) -> Calibrating:
+        return Calibrating(self.measured_profile(config), config.calibrate)
+
+    def rule(self, config: Config) -> Rule:
+        return self._once(resolve_rule, config.allocation)
+
+    def widths(self, config: Config) -> Allocating:
+        rule, size = self.rule(config), config.size
+        budget = Budget(size.layers, size.width, size.multiple)
+        budget.floor(rule.options.floor)  # a fault here must not wait for a download
+        known = [*STATISTICS, *config.measure.statistics]
+        require(
+            rule.options.statistic in (None, *known) or is_profile_file(config.reference),
+            f"allocation.statistic must be one of {', '.join(known)}, not "
+            f"{rule.options.statistic!r}. Your own statistics go under measure.statistics.",
+        )
+        resolve = self.calibration if rule.needs == "calibration" else self.profile
+        return Allocating(rule, budget, resolve(config) if rule.needs else None)
+
+    def known_run(self, config: Config) -> TrainedRun | None:
+        """None if naming the run takes a measurement or the network: then it has not begun."""
+        with suppress(hub.NotRecorded), hub.recorded_only():
+            if widths := self.widths(config).find():
+                return TrainedRun(job_of(config), self.tokens(config), widths)
+        return None
+
+    def pin(self, config: Config) -> None:
+        """Resolve now what a job on another machine would resolve later. Faults wait for it."""
+        for resolve in (self.tokens, self.widths):
+            with suppress(UserError, hub.NotRecorded), hub.recorded_only():
+                resolve(config)
+
+
+def _given_profile(root: Path, file: Path) -> GivenProfile:
+    profile = read_profile(file)
+    folder = artefact_folder(root / "profiles", profile.model, fingerprint({"": file_digest(file)}))
+    return GivenProfile(folder, {"Profile": file}, profile)

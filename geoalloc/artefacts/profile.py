@@ -1,0 +1,143 @@
+"""`profiles/NAME-FP/`: the reference's profile, and beside it each of the user's statistics."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from geoalloc.allocation.profile import Curve, Profile, read_profile
+from geoalloc.artefacts.base import Artefact
+from geoalloc.artefacts.reference import ReferenceModel
+from geoalloc.artefacts.text import Text
+from geoalloc.config.fields import hashed_settings
+from geoalloc.config.measure import Measure
+from geoalloc.system.store import (
+    Settings,
+    artefact_folder,
+    fingerprint,
+    read_own,
+    require_own,
+    write_own,
+)
+from geoalloc.system.user_code import UserFunction
+
+log = logging.getLogger(__name__)
+
+RECIPE = 1
+STATISTIC_RECIPE = 1
+PROFILE = "profile.json"
+
+
+@dataclass(frozen=True)
+class GivenProfile:
+    """A file that the user names as the reference. It answers as a `MeasuredProfile` does."""
+
+    folder: Path  # for its figure
+    files: dict[str, Path]
+    profile: Profile
+
+    def file(self, name: str) -> Path:
+        return self.folder / name
+
+    def find(self) -> Profile:
+        return self.profile
+
+    ensure = find
+
+
+@dataclass(frozen=True)
+class StoredStatistic:
+    name: str
+    entry: dict[str, str]
+    settings: Settings
+    clouds: list[Curve]
+
+
+class MeasuredProfile(Artefact[Profile]):
+    def __init__(
+        self, text: Text, model: ReferenceModel, settings: Measure, own: dict[str, UserFunction]
+    ) -> None:
+        self.text, self.reference, self.settings, self.statistics = text, model, settings, own
+        self.about = {"model": model.label, "revision": model.revision, "text": text.source.label}
+        inputs = {"recipe": RECIPE, "text": text.fingerprint, "model": model.revision}
+        how = {"reference": hashed_settings(model.settings), "measure": hashed_settings(settings)}
+        self.fingerprint = key = fingerprint(inputs | how)
+        code = [file for function in own.values() for file in function.sources.values()]
+        sources = replace(model.files, files=[*model.files.files, *code])
+        # Its files start with p or s. Other artefacts may be writing theirs in the same folder.
+        super().__init__(text.root, f"profile-{key}", f"profiles/*-{key}/[ps]*", sources)
+
+    @property
+    def files(self) -> dict[str, Path]:
+        own = {f"Statistic {name}": path for name, path in self._statistic_files().items()}
+        return {"Profile": self.file(PROFILE), **own}
+
+    def file(self, name: str) -> Path:
+        parent, label = self.root / "profiles", self.reference.label
+        return artefact_folder(parent, label, self.fingerprint, name, PROFILE) / name
+
+    def find(self) -> Profile | None:
+        if not all(path.exists() for path in self.files.values()):
+            return None
+        # The same content may have been measured under another name.
+        return _joined(replace(self.plain(), model=self.reference.label), self._statistic_files())
+
+    def plain(self) -> Profile:
+        """Without the user's own statistics."""
+        path = self.file(PROFILE)
+        text = read_own(path, Profile, revision=self.reference.revision).settings
+        require_own(path, text.get("text_fingerprint"), self.text.fingerprint)
+        return read_profile(path)
+
+    def build(self) -> None:
+        """Measure what the folder lacks, with one load of the model."""
+        from geoalloc.probes.sequences import draw_samples
+        from geoalloc.probes.survey import survey, survey_statistics, what_ran
+
+        reference, text = self.reference, self.text
+        missing = {
+            name: path for name, path in self._statistic_files().items() if not path.exists()
+        }
+        functions = {name: self.statistics[name].load("z", "h") for name in missing}
+        reference.check()
+        texts = text.ensure()
+        with reference.loaded() as (model, tokenizer):
+            samples = draw_samples(model, tokenizer, texts, self.settings)
+            if not self.file(PROFILE).exists():
+                log.info("Measuring %s on %s.", reference.label, text.source.label)
+                profile = survey(model, samples, self.settings)
+                profile.settings["text_fingerprint"] = text.fingerprint
+                write_own(self.file(PROFILE), vars(profile) | self.about)
+            if missing:
+                log.info("Measuring %s in %s.", ", ".join(missing), reference.label)
+                for name, clouds in survey_statistics(model, samples, functions).items():
+                    entry, ran = self.statistics[name].identity["entry"], what_ran(model, samples)
+                    write_own(missing[name], vars(StoredStatistic(name, entry, ran, clouds)))
+
+    def _statistic_files(self) -> dict[str, Path]:
+        return {name: self.file(statistic_file(each)) for name, each in self.statistics.items()}
+
+
+def statistic_file(function: UserFunction) -> str:
+    return f"statistic-{fingerprint({'recipe': STATISTIC_RECIPE, **function.identity})}.json"
+
+
+def stored_profiles(root: Path) -> dict[Path, Profile]:
+    """Every profile by its folder, each with all the statistics ever measured beside it."""
+    profiles = {}
+    for path in sorted(root.glob(f"profiles/*/{PROFILE}")):
+        files = sorted(path.parent.glob("statistic-*.json"))
+        names = [read_own(file, StoredStatistic).name for file in files]
+        versions = Counter(names)  # those of one name get their fingerprints added
+        own = {
+            name if versions[name] == 1 else file.stem.replace("statistic", name): file
+            for name, file in zip(names, files, strict=True)
+        }
+        profiles[path.parent] = _joined(read_profile(path), own)
+    return profiles
+
+
+def _joined(profile: Profile, files: Mapping[str, Path]) -> Profile:
+    own = {name: read_own(path, StoredStatistic).clouds for name, path in files.items()}
+    return profile.with_statistics(own)

@@ -1,0 +1,132 @@
+"""`runs/SIZE-PROTOCOL/RULE-FP/seedN/`: one trained model, and where its training stands."""
+
+import logging
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import Timeout
+from omegaconf import OmegaConf
+
+from geoalloc import runs
+from geoalloc.artefacts.base import Artefact
+from geoalloc.artefacts.tokens import Tokens
+from geoalloc.artefacts.widths import Widths
+from geoalloc.config.fields import hashed_settings
+from geoalloc.config.trainer import asked_precision
+from geoalloc.data.corpus import Corpus
+from geoalloc.system.store import Settings, fingerprint, lock_file, slug, write_json, write_text
+from geoalloc.training.job import Job
+
+if TYPE_CHECKING:
+    from geoalloc.training.hardware import Hardware
+
+log = logging.getLogger(__name__)
+
+RECIPE = 1  # raise it when a correction changes what a run computes
+
+
+def protocol_settings(job: Job, tokens: Tokens) -> Settings:
+    """All that a fair comparison holds fixed."""
+    return {
+        "recipe": RECIPE,
+        **tokens.settings,
+        "data.max_tokens": tokens.limit,
+        **{f"size.{key}": value for key, value in hashed_settings(job.size).items()},
+        **{f"train.{key}": value for key, value in hashed_settings(job.train).items()},
+        "train.steps": job.steps,
+        "trainer.precision": asked_precision(job.trainer),
+    }
+
+
+class TrainedRun(Artefact[runs.Run]):
+    def __init__(self, job: Job, tokens: Tokens, widths: Widths) -> None:
+        self.job, self.tokens, self.widths = job, tokens, widths
+        settings = protocol_settings(job, tokens)
+        self.identity = runs.Identity(
+            allocation=widths.name,
+            variant=runs.variant_of(widths.values),
+            rule=widths.rule,
+            size=job.size.name,
+            seed=job.seed,
+            replicate=job.replicate,
+            widths=widths.values,
+            parameters=job.size.parameters(widths.values),
+            protocol=fingerprint(settings),
+            protocol_settings=settings,
+        )
+        place = f"{self.identity.protocol}/{self.identity.subfolder}"
+        super().__init__(job.root, f"run-{place.replace('/', '-')}", f"runs/*-{place}/**/*")
+
+    @property
+    def path(self) -> Path:
+        return runs.folder_of(self.root, self.identity)
+
+    def find(self) -> runs.Run | None:
+        if not (self.path / runs.RESULT).exists():
+            return None
+        run = runs.read_run(self.path)
+        self.identity.require_own(run.folder / runs.RESULT, run.identity.place)
+        return run
+
+    def status(self) -> str:
+        """finished, diverged, running, resumable or new."""
+        if run := self.find():
+            return run.status
+        if not self.path.exists():
+            return "new"
+        try:
+            with lock_file(self.root, self.key).acquire(timeout=0):
+                return "resumable" if (self.path / runs.CHECKPOINT).exists() else "new"
+        except Timeout:
+            return "running"
+
+    def build(self, corpus: Corpus, hardware: "Hardware") -> None:
+        note_new_protocol(self.root, self.identity.size, self.identity.protocol_settings)
+        folder = self.path
+        write_json(folder / runs.RUN, vars(self.identity), format=runs.FORMAT)
+        settings = {"format": runs.FORMAT, **self.job.command}
+        write_text(folder / runs.SETTINGS, OmegaConf.to_yaml(settings))
+        verb = "Resuming" if (folder / runs.CHECKPOINT).exists() else "Training"
+        compiled = ", compiled (the first step is slow)" if hardware.compile else ""
+        log.info(
+            f"{verb} {folder}: {self.job.steps:,} steps of {self.job.tokens_per_step:,} tokens on "
+            f"{hardware.name}, {hardware.precision}{compiled}."
+        )
+        self.fit(corpus, hardware)
+
+    def fit(self, corpus: Corpus, hardware: "Hardware") -> None:
+        from geoalloc.training.fit import fit
+
+        callbacks = [self._geometry(corpus)] if self.job.train.geometry else []
+        fit(self.job, self.identity, self.path, corpus, hardware, callbacks)
+
+    def _geometry(self, corpus: Corpus) -> Any:
+        from transformers import AutoTokenizer
+
+        from geoalloc.training.geometry import GeometryCallback
+
+        return GeometryCallback(
+            AutoTokenizer.from_pretrained(corpus.tokenizer_folder),
+            self.tokens.text.ensure(),
+            every_n_steps=self.job.train.geometry_every or math.ceil(self.job.steps / 4),
+            folder=self.path,
+            **hashed_settings(self.job.measure),
+        )
+
+
+def note_new_protocol(root: Path, size: str, settings: Settings) -> None:
+    """If these settings open a protocol beside others of their size, say how they differ."""
+    protocol = fingerprint(settings)
+    if any(root.glob(f"runs/*-{protocol}")):
+        return
+    for folder in sorted(root.glob(f"runs/{slug(size)}-{'?' * len(protocol)}")):
+        example = next(filter(runs.is_run, sorted(folder.glob("*/seed*"))), None)
+        if example:
+            old = runs.read_run(example).identity.protocol_settings
+            changes = ", ".join(
+                f"{key}={settings.get(key, 'default')} (there {old.get(key, 'default')})"
+                for key in sorted(old.keys() | settings.keys())
+                if old.get(key) != settings.get(key)
+            )
+            log.info("New protocol %s, not paired with %s: %s.", protocol, folder.name, changes)

@@ -1,0 +1,193 @@
+"""`tokens/NAME-FP/`: a tokenizer and token shards, which grow with the largest budget so far."""
+
+import logging
+from collections.abc import Sized
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from geoalloc.artefacts.base import Artefact
+from geoalloc.artefacts.text import Text
+from geoalloc.config.size import OWN_BPE
+from geoalloc.data.corpus import Corpus
+from geoalloc.data.documents import PROBE, TRAIN, VALIDATION
+from geoalloc.data.manifest import MANIFEST, TOKENIZER, Manifest, read_manifest
+from geoalloc.data.selection import MIN_DOCUMENTS, Selection, feeding, fill
+from geoalloc.system import hub
+from geoalloc.system.errors import require
+from geoalloc.system.pinned import NO_FILES, PinnedFiles, pin_matching
+from geoalloc.system.store import (
+    artefact_folder,
+    atomic_write,
+    file_digest,
+    fingerprint,
+    require_own,
+)
+from geoalloc.training.job import Job
+
+log = logging.getLogger(__name__)
+
+RECIPE = 1
+
+MIN_BPE_CHARS = 2_000_000
+
+_TOKENIZER_FILES = "config.json *token* vocab* merges* *.model tekken.json"
+
+
+@dataclass(frozen=True)
+class TokenizerSource:
+    name: str  # a hub id, a folder, or OWN_BPE
+    identity: str
+    files: PinnedFiles = NO_FILES
+    commit: str | None = None
+
+
+def pin_tokenizer(root: Path, name: str, vocab: int) -> TokenizerSource:
+    if name == OWN_BPE:
+        return TokenizerSource(name, f"{OWN_BPE}-{vocab}")
+    if (folder := Path(name).expanduser()).is_dir():
+        pinned = pin_matching(root, folder, _TOKENIZER_FILES)
+        identity = pinned.identity([file.path.name for file in pinned.files])
+        return TokenizerSource(str(folder), identity, pinned)
+    require(not folder.exists(), f"size.tokenizer={name} is a file. Name its folder.")
+    commit = hub.revision(root, name, "model")
+    return TokenizerSource(name, f"{name}@{commit}", commit=commit)
+
+
+class Tokens(Artefact[Manifest]):
+    def __init__(
+        self, text: Text, tokenizer: TokenizerSource, vocab: int, limit: int | None
+    ) -> None:
+        """The training pool is the first `limit` tokens, or all of them."""
+        self.text, self.tokenizer, self.vocab, self.limit = text, tokenizer, vocab, limit
+        own = {"size.tokenizer": tokenizer.identity, "data.tokens_recipe": RECIPE}
+        self.settings = text.settings | own
+        key = fingerprint(self.settings)
+        super().__init__(text.root, f"tokens-{key}", f"tokens/*-{key}/**/*", tokenizer.files)
+
+    @property
+    def path(self) -> Path:
+        name = f"{self.text.source.label}-{Path(self.tokenizer.name).name}"
+        return artefact_folder(self.root / "tokens", name, fingerprint(self.settings), MANIFEST)
+
+    def find(self) -> Manifest | None:
+        if manifest := read_manifest(self.path):
+            require_own(self.path / MANIFEST, f"tokens-{fingerprint(manifest.settings)}", self.key)
+            self._check_vocab(manifest.vocab_size)
+        whole = manifest and manifest.validation and manifest.covers(self.limit)
+        return manifest if whole else None
+
+    def build(self) -> None:
+        """Write what the manifest lacks, in one pass that also gathers the held-out documents."""
+        from geoalloc.data.shards import extend_training, write_validation
+        from geoalloc.data.tokenizer import Encoder
+
+        folder, text, limit = self.path, self.text, self.limit
+        manifest = read_manifest(folder) or self._start(folder)
+        manifest.verify_tokenizer(folder)
+        encoder = Encoder(folder / TOKENIZER, manifest.end_of_text, manifest.dtype)
+        so_far = f", after the {manifest.train_tokens:,} that it holds" if manifest.train else ""
+        goal = f" Reading stops at about {limit:,} training tokens." if limit else ""
+        log.info("Writing tokens to %s%s.%s", folder, so_far, goal)
+        sides = [] if manifest.validation else [VALIDATION, PROBE]
+        with text.building() if sides else nullcontext():
+            selections = [text.held_out(side) for side in sides]
+            start = None if manifest.covers(limit) else manifest.position
+            with closing(feeding(text.source, text.data, selections, start)) as stream:
+                extend_training(folder, manifest, encoder, stream, limit)
+                fill(selections, stream)
+        if selections:
+            write_validation(folder, manifest, encoder, text.texts_of(selections[0]))
+        documents = sum(shard.documents for shard in manifest.train)
+        log.info(
+            f"Prepared {manifest.train_tokens:,} training tokens from {documents:,} documents."
+        )
+
+    def corpus(self, job: Job) -> Corpus:
+        """The windows that `job` reads, from files that are built first if need be."""
+        context, val_tokens = job.size.context, int(job.train.val_tokens)
+        require(
+            val_tokens >= context,
+            f"train.val_tokens must be at least size.context, which is {context}.",
+        )
+        require(
+            self.limit is None or self.limit > context,
+            f"data.max_tokens must be above size.context, which is {context}.",
+        )
+        manifest = self.ensure()
+        self._require_training_text(manifest.train)
+        corpus = Corpus(
+            self.path, manifest, context=context, limit=self.limit, val_tokens=val_tokens
+        )
+        _check_amounts(job, self.text.source.label, corpus)
+        return corpus
+
+    def _start(self, folder: Path) -> Manifest:
+        """Put the tokenizer in `folder`, and open its manifest."""
+        from geoalloc.data.tokenizer import count_ids
+
+        sample = folder / "bpe_sample.jsonl"  # on disk until the BPE is, so that a pass can resume
+        with TemporaryDirectory() as scratch:
+            made = Path(scratch)
+            end_of_text = self._make_tokenizer(sample, made)
+            self._check_vocab(ids := count_ids(made))
+            files = sorted(file for file in made.iterdir() if file.is_file())
+            digests = {file.name: file_digest(file) for file in files}
+            for file in files:
+                with atomic_write(folder / TOKENIZER / file.name) as partial:
+                    partial.write_bytes(file.read_bytes())
+        dtype = "<u2" if ids <= 2**16 else "<u4"
+        manifest = Manifest(self.settings, dtype, ids, end_of_text, digests)
+        manifest.save(folder)
+        sample.unlink(missing_ok=True)
+        return manifest
+
+    def _make_tokenizer(self, sample_path: Path, folder: Path) -> int:
+        from geoalloc.data.tokenizer import copy_pretrained, train_bpe
+
+        if self.tokenizer.identity != f"{OWN_BPE}-{self.vocab}":
+            return copy_pretrained(self.tokenizer.name, self.tokenizer.commit, folder)
+        log.info("Training a byte-level BPE of %d entries.", self.vocab)
+        chars, text = max(MIN_BPE_CHARS, 500 * self.vocab), self.text
+        sample = Selection(text.source, text.data, TRAIN, chars, sample_path)
+        fill([sample], feeding(text.source, text.data, [sample]))
+        texts = [each[: chars // MIN_DOCUMENTS] for each in sample.texts()]
+        self._require_training_text(texts)
+        return train_bpe(texts, self.vocab, folder)
+
+    def _check_vocab(self, ids: int) -> None:
+        require(
+            ids <= self.vocab,
+            f"size.tokenizer={self.tokenizer.name} has {ids:,} ids, more than "
+            f"size.vocab={self.vocab}. Set size.vocab={-(-ids // 64) * 64}.",
+        )
+
+    def _require_training_text(self, found: Sized) -> None:
+        message = "is too small: no document falls on the training side. Add text."
+        require(len(found), f"{self.text.source.label} {message}")
+
+
+def _check_amounts(job: Job, label: str, corpus: Corpus) -> None:
+    context = job.size.context
+    too_small = f"{label} is too small for size.context={context}"
+    require(
+        corpus.train_windows,
+        f"{too_small}: it has {corpus.train_tokens} training tokens. Add text or lower "
+        "size.context.",
+    )
+    require(
+        corpus.validation_windows,
+        f"{too_small}: its validation side does not fill one window. Add text, raise "
+        "data.validation_share or lower size.context.",
+    )
+    if job.budget > (pool := corpus.train_windows * context):
+        log.warning(
+            f"The budget of {job.budget:,} tokens repeats the data: it makes "
+            f"{job.budget / pool:.2f} passes over {pool:,} training tokens."
+        )
+    if corpus.validation_windows < job.train.val_tokens // context:
+        log.warning(
+            f"Validation uses all the {corpus.validation_windows * context:,} tokens that are held "
+            f"out, fewer than train.val_tokens={job.train.val_tokens:,.0f}."
+        )

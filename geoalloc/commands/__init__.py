@@ -1,0 +1,1 @@
+"""One module for each verb: what it does, from top to bottom."""

@@ -1,0 +1,99 @@
+"""`geoalloc allocate`: a rule's widths, with their uncertainty and beside the dimension's own."""
+
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from geoalloc.allocation.bootstrap import width_intervals
+from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.rules import Rule, read_settings, resolve_rule
+from geoalloc.allocation.widths import share_moved
+from geoalloc.artefacts.inputs import Inputs
+from geoalloc.config.allocation import Allocation
+from geoalloc.config.root import Config
+from geoalloc.model.borrowed_shape import borrowed_shape
+from geoalloc.reporting.tables.terminal import console, print_notes
+from geoalloc.reporting.tables.width_table import print_widths
+from geoalloc.system import hub
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.store import read_json, write_json
+
+FORMAT = 1
+
+
+def allocate(config: Config, inputs: Inputs) -> None:
+    like, file = config.size.like, _output_file(config)
+    config = replace(config, size=borrowed_shape(config.size, config.root_path))
+    allocating = inputs.widths(config)
+    rule, budget, widths = allocating.rule, allocating.budget, allocating.ensure()
+    notes = [
+        f"This rule moves {share_moved(widths.values):.1%} of the FFN budget, "
+        f"{budget.layers} × {budget.width} neurons."
+    ]
+    profile = _stored_profile(config, inputs, notes)
+    intervals = control = None
+    if profile and rule.kind.curves:
+        intervals = width_intervals(rule, budget, profile)
+        clouds = len(profile.clouds.dimension) if profile.clouds and intervals is not None else 0
+        notes.append(_interval_note(clouds))
+    if profile and (control_rule := _control(rule)).options != rule.options:
+        control = control_rule.widths(budget, profile)
+        apart = sum(abs(a - b) for a, b in zip(widths.values, control, strict=True))
+        notes.append(
+            f"dimension_only, from {profile.model}, moves {share_moved(control):.1%}. "
+            f"The two rules place {apart / (2 * budget.total):.1%} differently."
+        )
+    if file:
+        content = {"allocation": rule.name, **asdict(budget), "widths": widths.values}
+        write_json(file, {**content, "rule": widths.rule}, format=FORMAT)
+        notes.append(f"Wrote the widths to {config.out}.")
+    out = console()
+    # Only a size of ours has a known parameter count.
+    out.print(f"{widths.title}, for {like}" if like else widths.headline(config.size), end="\n\n")
+    print_widths(out, widths.values, intervals, control)
+    out.print()
+    print_notes(out, notes)
+
+
+def _output_file(config: Config) -> Path | None:
+    """`out`, if it is free or holds earlier widths."""
+    if not config.out:
+        return None
+    path = Path(config.out).expanduser()
+    require(not path.is_dir(), f"out={config.out} is a folder. Name a file, such as widths.json.")
+    replaceable = not path.exists()
+    if path.is_file():
+        with suppress(UserError):
+            keys = read_json(path, format=FORMAT).keys()
+            replaceable = {"allocation", "multiple", "widths"} <= keys
+    require(
+        replaceable, f"out={config.out} exists, and allocate did not write it. Name a new file."
+    )
+    return path
+
+
+def _interval_note(clouds: int) -> str:
+    if not clouds:
+        return "No interval: the profile holds fewer than two clouds."
+    caution = " So few make them too narrow: raise measure.sequences." if clouds < 8 else ""
+    return f"The intervals are a bootstrap over {clouds} clouds.{caution}"
+
+
+def _stored_profile(config: Config, inputs: Inputs, notes: list[str]) -> Profile | None:
+    """The rule may have needed none. So nothing is fetched, and no fault stops the command."""
+    reason = "The reference is not measured yet: run geoalloc.measure."
+    try:
+        with hub.recorded_only(), suppress(hub.NotRecorded):
+            if profile := inputs.profile(config).find():
+                return profile
+    except UserError as error:
+        reason = str(error)
+    notes.append(f"dimension_only is not shown, since it needs a profile. {reason}")
+    return None
+
+
+def _control(rule: Rule) -> Rule:
+    """dimension_only, under the solver settings of `rule` if it has any."""
+    control = Allocation(kind="dimension_only")
+    shared = read_settings(control).keys() - {"kind", "order"}
+    return resolve_rule(replace(control, **{key: getattr(rule.options, key) for key in shared}))

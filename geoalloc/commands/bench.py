@@ -1,0 +1,74 @@
+"""`geoalloc bench`: how fast some jobs train on this machine, and how long they would take."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+
+from geoalloc.allocation.widths import share_moved
+from geoalloc.artefacts.inputs import Inputs, job_of
+from geoalloc.artefacts.widths import Widths
+from geoalloc.commands.train import Apart, check_machine, measured_widths
+from geoalloc.config.root import Config
+from geoalloc.system import hub
+from geoalloc.training.job import Job, Timing
+
+log = logging.getLogger(__name__)
+
+
+def bench(configs: list[Config], inputs: Inputs, apart: Apart) -> None:
+    alike: dict[str, list[Config]] = {}
+    for config in configs:
+        alike.setdefault(_speed_key(config), []).append(config)
+    hours = 0.0
+    for group in alike.values():
+        rules = {repr(config.allocation): config for config in group}.values()
+        candidates = [_widths(config, inputs, apart) for config in rules]
+        job, widths = job_of(group[0]), max(candidates, key=lambda each: share_moved(each.values))
+        log.info("Warming up %s, timing it, then checking the fast path.", widths.name)
+        timing = apart(bench_here, job, widths.values, group[0].bench.seconds)
+        _show(job, widths.name, timing)
+        hours += len(group) * timing.run_hours
+    if len(configs) > 1:
+        print(f"All {len(configs)} runs: {_duration(hours)}, in training steps alone.")
+
+
+def _speed_key(config: Config) -> str:
+    """Jobs of one key are timed once. In an experiment, the most uneven rule stands for all."""
+    rule = None if config.experiment else config.allocation
+    return repr((rule, config.size, replace(config.train, lr=1), config.trainer))
+
+
+def _widths(config: Config, inputs: Inputs, apart: Apart) -> Widths:
+    with suppress(hub.NotRecorded), hub.recorded_only():
+        if widths := inputs.widths(config).find():
+            return widths
+    apart(check_machine, job_of(config))
+    return measured_widths(inputs.widths(config), apart)
+
+
+def bench_here(job: Job, widths: list[int], seconds: float) -> Timing:
+    from geoalloc.training.benchmark import time_training
+
+    return time_training(job, widths, seconds)
+
+
+def _duration(hours: float) -> str:
+    days = f", or {hours / 24:.1f} days" if hours > 48 else ""
+    return f"{hours:,.3g} hours{days}" if hours < 1000 else f"{hours:,.0f} hours{days}"
+
+
+def _show(job: Job, rule: str, timing: Timing) -> None:
+    asked = min(job.train.microbatch, job.train.batch_size)
+    fits = "fits" if timing.microbatch == asked else f"fits, and {asked} does not"
+    lines = {
+        "tokens a second": f"{timing.tokens_per_second:,.0f}",
+        "share of peak": f"{timing.share_of_peak:.1%} of {timing.peak_tflops:.3g} TFLOP/s",
+        "outside the step": f"{timing.outside_step:.1%}",
+        "peak memory": f"{timing.peak_memory_gib:.2f} GiB; microbatch {timing.microbatch} {fits}",
+        "fast path": f"agrees with the plain one (loss to {timing.loss_error:.0e}, "
+        f"gradient to {timing.gradient_error:.0e})",
+        "one run": f"{_duration(timing.run_hours)} for {job.budget:,} tokens",
+    }
+    print(f"size={job.size.name} allocation={rule} on {timing.setup}")
+    for label, value in lines.items():
+        print(f"  {label:<18}{value}")

@@ -1,0 +1,62 @@
+"""`geoalloc calibrate`: fit the reference's error-width curves, and check rules on it."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from geoalloc.allocation.calibration import Calibration, CheckedRule
+from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.rules import Rule, resolve_rule
+from geoalloc.allocation.widths import Budget
+from geoalloc.artefacts.calibration import ScheduleCheck
+from geoalloc.artefacts.inputs import Inputs
+from geoalloc.config.allocation import Allocation
+from geoalloc.config.root import Config
+from geoalloc.reporting.labels import numbered
+from geoalloc.reporting.tables.terminal import console
+from geoalloc.system.errors import UserError, require
+
+log = logging.getLogger(__name__)
+
+
+def calibrate(config: Config, inputs: Inputs, presets: Callable[..., list[Allocation]]) -> None:
+    """`presets` gives what each name means as an option of `allocation=`."""
+    from geoalloc.reporting.figures.calibration_figure import calibration_panels
+    from geoalloc.reporting.figures.drawing import save_figure
+    from geoalloc.reporting.tables.calibration_tables import print_calibration, print_check
+
+    listed = presets("calibrate.rules", config.calibrate.rules)
+    rules = [*map(resolve_rule, (Allocation(), *listed)), inputs.rule(config)]
+    stored, out = inputs.calibration(config), console()
+    profile, calibration = stored.profile.ensure(), stored.ensure()
+    print_calibration(out, calibration, profile)
+    figure = save_figure(calibration_panels(calibration, profile), stored.path.with_suffix(""))
+    out.print(f"\nCalibration: {stored.path}\nFigure: {figure}", soft_wrap=True)
+    checked = rules_to_check(rules, config.calibrate.budget, calibration, profile)
+    if len(checked) > 1:
+        check = ScheduleCheck(stored, checked)
+        print_check(out, check.ensure(), checked)
+        out.print(f"\nCheck: {check.path}", soft_wrap=True)
+
+
+def rules_to_check(
+    rules: Sequence[Rule], share: float, calibration: Calibration, profile: Profile
+) -> dict[str, CheckedRule]:
+    """Each distinct rule's widths, for that `share` of the reference's neurons."""
+    originals = [row.width for row in calibration.layers]
+    width = int(round(share * sum(originals) / len(originals), 9))
+    require(width, f"calibrate.budget={share:g} leaves less than one neuron a layer. Raise it.")
+    budget = Budget(len(originals), width, multiple=1)
+    distinct = [rule for index, rule in enumerate(rules) if rule not in rules[:index]]
+    checked = {}
+    for name, rule in zip(numbered([rule.name for rule in distinct]), distinct, strict=True):
+        if rule.needs == "calibration":
+            try:
+                asked = rule.widths(budget, calibration)
+            except UserError as refusal:  # a finding, which need not cost the other rules
+                log.warning("Warning: %s is left out of the check. %s", name, refusal)
+                continue
+        else:
+            asked = rule.widths(budget, profile if rule.needs else None)
+        widths, capped = budget.cap(asked, originals)
+        checked[name] = CheckedRule(widths, [layer + 1 for layer in capped])
+    return checked

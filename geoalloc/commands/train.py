@@ -1,0 +1,108 @@
+"""`geoalloc train`: from settings to a finished run, doing only what is not yet done."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from filelock import Timeout
+
+from geoalloc import runs
+from geoalloc.artefacts.inputs import Inputs, job_of
+from geoalloc.artefacts.run import TrainedRun, note_new_protocol, protocol_settings
+from geoalloc.artefacts.widths import Allocating, Widths
+from geoalloc.config.root import Config
+from geoalloc.system import hub
+from geoalloc.system.machine import is_leader
+from geoalloc.system.store import fingerprint
+from geoalloc.training.job import Job
+
+log = logging.getLogger(__name__)
+
+# Calls a function with some arguments in a fresh process. Only such a process imports torch, so
+# no memory or compiled code passes from one job of a sweep to the next.
+Apart = Callable[..., Any]
+
+
+def train(config: Config, inputs: Inputs, apart: Apart, wait: bool = True) -> str:
+    """Return the run's status. Without `wait`, leave a run that another process has to it."""
+    # 1. Name the run, by its protocol, its widths and its seed.
+    run = inputs.known_run(config) or _name_new_run(config, inputs, apart)
+
+    # 2. Stop here if it is done, or in other hands.
+    if ended := run.find():
+        log.info("Skipping a run that has ended.")
+        return _conclude(ended)
+    if not wait and run.status() == "running":
+        return _leave(run)
+
+    # 3. Train it, from its checkpoint if it has one.
+    log.info(
+        "%s\nWidths: %s", run.widths.headline(config.size), " ".join(map(str, run.widths.values))
+    )
+    return apart(train_here, run, wait)
+
+
+def _name_new_run(config: Config, inputs: Inputs, apart: Apart) -> TrainedRun:
+    """Naming it takes the hub's revisions, or a measurement of the reference."""
+    job = job_of(config)
+    apart(check_machine, job)  # one that cannot train must fail before any download
+    return TrainedRun(job, inputs.tokens(config), measured_widths(inputs.widths(config), apart))
+
+
+def measured_widths(allocating: Allocating, apart: Apart) -> Widths:
+    if allocating.measurement and not allocating.measurement.find():
+        apart(allocating.measurement.ensure)
+    return allocating.ensure()
+
+
+def check_machine(job: Job) -> None:
+    from geoalloc.training.hardware import choose_hardware
+
+    choose_hardware(job)
+
+
+def train_here(run: TrainedRun, wait: bool = True) -> str:
+    from geoalloc.training.hardware import choose_hardware
+
+    hardware = choose_hardware(run.job)
+    corpus = run.tokens.corpus(run.job)
+    if not is_leader():  # under DDP, the first process holds the lock and writes the files
+        run.fit(corpus, hardware)
+        return "helped"
+    try:
+        return _conclude(run.ensure(corpus, hardware, wait=wait))
+    except Timeout:
+        return _leave(run)
+
+
+def _leave(run: TrainedRun) -> str:
+    log.info("Another process is training %s.", run.path)
+    return "running"
+
+
+def _conclude(run: runs.Run) -> str:
+    assert run.result
+    path = run.folder / runs.RESULT
+    if run.status == "diverged":
+        log.warning("Diverged at step %d: the loss is not finite. See %s", run.result.steps, path)
+    else:
+        log.info("Validation loss %.4f. See %s", run.final_loss, path)
+    return run.status
+
+
+def preview(configs: list[Config], inputs: Inputs) -> None:
+    """List each job as finished, diverged, running, resumable or new, and build nothing."""
+    statuses, protocols = [], set()
+    for config in configs:
+        run = inputs.known_run(config)
+        statuses.append(run.status() if run else "new")
+        name = f"size={config.size.name} allocation={inputs.rule(config).name} seed={config.seed}"
+        print(f"{statuses[-1]:<10}{name}  {run.path if run else '(not prepared yet)'}")
+        with suppress(hub.NotRecorded), hub.recorded_only():
+            settings = protocol_settings(job_of(config), inputs.tokens(config))
+            if fingerprint(settings) not in protocols:
+                protocols.add(fingerprint(settings))
+                note_new_protocol(config.root_path, config.size.name, settings)
+    print(", ".join(f"{count} {status}" for status, count in Counter(statuses).items()))

@@ -1,0 +1,52 @@
+"""What training is given, and what timing it gives back. Importing it needs no torch."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from geoalloc.config.measure import Measure
+from geoalloc.config.size import Size
+from geoalloc.config.train import Logger, Train
+from geoalloc.system.store import Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    root: Path
+    size: Size
+    train: Train
+    trainer: Settings  # Lightning's own arguments
+    seed: int
+    replicate: int
+    logger: Logger
+    measure: Measure  # for `train.geometry`
+    command: Settings  # every setting, to be written down and never read
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.train.batch_size * self.size.context
+
+    @property
+    def steps(self) -> int:
+        return self.train.steps or math.ceil(self.train.tokens / self.tokens_per_step)
+
+    @property
+    def budget(self) -> int:
+        """Tokens that the run predicts: the request, rounded up to whole steps."""
+        return self.steps * self.tokens_per_step
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What `bench` finds. The two errors are those of the fast path, against the plain one."""
+
+    setup: str
+    tokens_per_second: float
+    share_of_peak: float
+    peak_memory_gib: float
+    run_hours: float
+    peak_tflops: float
+    outside_step: float
+    microbatch: int
+    loss_error: float
+    gradient_error: float

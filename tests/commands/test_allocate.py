@@ -1,0 +1,169 @@
+import json
+
+import pytest
+
+from geoalloc import schedule
+from geoalloc.artefacts.inputs import Inputs
+from geoalloc.commands.allocate import allocate
+from geoalloc.system.errors import UserError
+from tests.allocation.profiles import noisy_profile, stored
+from tests.data.loopback_hub import loopback_hub
+from tests.running import geoalloc, imported_by, make_config
+
+PROFILE = noisy_profile()
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    return [f"root={tmp_path}", stored(tmp_path / "profile.json", PROFILE)]
+
+
+def show_widths(config):
+    allocate(config, Inputs())
+
+
+def layer_rows(text):
+    return [line.split() for line in text.splitlines() if "█" in line]
+
+
+def test_the_table_at_80_columns(arguments):
+    rule = ["allocation=topo_hyper", "size=440m"]
+    text = geoalloc("allocate", *arguments, *rule, env={"COLUMNS": "80"}).stdout
+    widths, control = (
+        schedule(work, PROFILE.dimension, 24, 3072, 64)
+        for work in (PROFILE.work["topo"]["hyper"], [1] * 12)
+    )
+    rows = layer_rows(text)
+    assert [(int(row[1]), int(row[-1])) for row in rows] == list(zip(widths, control, strict=True))
+    assert all(int(row[4]) <= int(row[1]) <= int(row[6]) for row in rows)
+    assert len(rows[0][2]) > len(rows[-1][2])
+    moved = sum(width - 3072 for width in widths if width > 3072) / (24 * 3072)
+    assert f"This rule moves {moved:.1%}" in text
+    assert "440,212,608 parameters" in text
+    assert max(map(len, text.splitlines())) <= 80
+
+
+def test_a_stored_profile_needs_no_heavy_library(arguments):
+    imported = imported_by("allocate", *arguments, "allocation=topo_hyper")
+    assert "rich" in imported
+    assert not imported & {"torch", "transformers", "datasets", "matplotlib", "ot", "ripser"}
+
+
+def test_the_control_shares_the_rules_unit_and_not_its_order(arguments, capsys):
+    show_widths(
+        make_config(*arguments, "allocation=topo_hyper_neurons", "allocation.order=reversed")
+    )
+    control = schedule([1] * 12, PROFILE.dimension, 12, 2176, 64, width_unit="neurons")
+    assert [int(row[-1]) for row in layer_rows(capsys.readouterr().out)] == control
+
+
+def test_a_taper_shows_the_control_only_if_the_profile_is_there(arguments, tmp_path, capsys):
+    show_widths(make_config(*arguments, "allocation=cosine"))
+    assert "dimension_only, from made-up" in capsys.readouterr().out
+    root = tmp_path / "fresh"
+    show_widths(make_config(f"root={root}", "allocation=cosine"))
+    assert "dimension_only is not shown" in capsys.readouterr().out
+    show_widths(make_config(f"root={root}", "allocation=cosine", "reference.source=./typo"))
+    assert "./typo does not exist" in capsys.readouterr().out
+    assert not root.exists()
+
+
+@pytest.mark.parametrize(("clouds", "note"), [(1, "No interval"), (3, "too narrow")])
+def test_too_few_clouds_are_pointed_out(clouds, note, tmp_path, capsys):
+    reference = stored(tmp_path / "profile.json", noisy_profile(clouds=clouds, model="[red]x"))
+    show_widths(make_config(f"root={tmp_path}", reference, "allocation=dimension_only"))
+    text = capsys.readouterr().out
+    assert note in text
+    assert "from [red]x" in text
+
+
+def written(arguments, tmp_path, *overrides):
+    show_widths(make_config(*arguments, f"out={tmp_path / 'widths.json'}", *overrides))
+    return json.loads((tmp_path / "widths.json").read_text())
+
+
+def like(tmp_path, settings):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    return f"size.like={tmp_path / 'config.json'}"
+
+
+def test_any_depth_width_and_multiple_is_written_as_json(arguments, tmp_path):
+    for layers, width, multiple in [(80, 28672, 256), (7, 1001, 1), (1, 10, 5)]:
+        shape = [f"size.layers={layers}", f"size.width={width}", f"size.multiple={multiple}"]
+        saved = written(arguments, tmp_path, "allocation=topo_hyper", *shape)
+        work = PROFILE.work["topo"]["hyper"]
+        assert saved.pop("widths") == schedule(work, PROFILE.dimension, layers, width, multiple)
+        assert saved.pop("rule")["reference"] == "made-up"
+        budget = {"layers": layers, "width": width, "multiple": multiple}
+        assert saved == {"format": 1, "allocation": "topo_hyper", **budget}
+
+
+@pytest.mark.parametrize(
+    ("settings", "width"),
+    [
+        ({"num_hidden_layers": 3, "intermediate_size": 11008}, 11008),
+        ({"model_type": "gpt2", "n_layer": 3, "n_embd": 768, "n_inner": None}, 3072),
+        ({"num_hidden_layers": 3, "ffn_dim": 512}, 512),
+        ({"text_config": {"num_hidden_layers": 3, "intermediate_size": 1024}}, 1024),
+        ({"num_hidden_layers": 3, "intermediate_size": 768, "ffn_widths": [768, 512, 256]}, 512),
+    ],
+)
+def test_a_transformers_config_gives_the_budget(settings, width, arguments, tmp_path, capsys):
+    # 256 does not divide the default size's width, which has no bearing here.
+    saved = written(arguments, tmp_path, like(tmp_path, settings), "size.multiple=256")
+    assert saved["widths"] == [width] * 3
+    assert "parameters" not in capsys.readouterr().out
+
+
+def test_a_local_config_needs_no_heavy_library(arguments, tmp_path):
+    like(tmp_path, {"num_hidden_layers": 5, "intermediate_size": 1024})
+    out = tmp_path / "new" / "widths.json"
+    own = ["allocation=topo_hyper", f"size.like={tmp_path}", f"out={out}"]
+    imported = imported_by("allocate", *arguments, *own)
+    assert not imported & {"torch", "transformers", "huggingface_hub"}
+    assert sum(json.loads(out.read_text())["widths"]) == 5 * 1024
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_hidden_layers": 3, "intermediate_size": 1000}, "set size.multiple=8"),
+        ({"num_hidden_layers": 3, "intermediate_size": 64, "num_experts": 8}, "mixture of experts"),
+        ({"num_layers": 3, "ffn_dim": 64, "is_encoder_decoder": True}, "encoder-decoder"),
+        ({"num_hidden_layers": 3}, "intermediate_size"),
+        ({"num_hidden_layers": "3", "intermediate_size": 64}, "num_hidden_layers"),
+        ({"num_hidden_layers": 2, "intermediate_size": [64, 65]}, "no whole mean"),
+        ([], "not a transformers config"),
+    ],
+)
+def test_a_config_without_a_budget_is_refused(settings, message, arguments, tmp_path):
+    with pytest.raises(UserError, match=message):
+        written(arguments, tmp_path, like(tmp_path, settings))
+    assert not (tmp_path / "widths.json").exists()
+
+
+def test_a_hub_id_fetches_the_config_alone_and_only_once(tmp_path):
+    like(tmp_path, {"num_hidden_layers": 2, "intermediate_size": 512})
+    out = tmp_path / "widths.json"
+    arguments = [f"root={tmp_path / 'root'}", "size.like=owner/name", f"out={out}"]
+    with loopback_hub(tmp_path, tmp_path / "home") as hub:
+        geoalloc("allocate", *arguments, env=hub.env)
+        fetched = {path.rpartition("/")[2] for path in hub.requests if "/resolve/" in path}
+        hub.requests.clear()
+        geoalloc("allocate", *arguments, "allocation=linear", env=hub.env)
+    assert fetched == {"config.json"}
+    assert not hub.requests
+    assert json.loads(out.read_text())["widths"] == [768, 256]
+
+
+def test_out_replaces_no_file_of_anothers(arguments, tmp_path):
+    before = (tmp_path / "profile.json").read_bytes()
+    for out, message in ((tmp_path / "profile.json", "did not write it"), (tmp_path, "a folder")):
+        with pytest.raises(UserError, match=message):
+            show_widths(make_config(*arguments, f"out={out}"))
+    assert (tmp_path / "profile.json").read_bytes() == before
+
+
+def test_training_refuses_a_borrowed_shape(toy):
+    with pytest.raises(UserError, match="for allocate only"):
+        toy.train("size.like=config.json")

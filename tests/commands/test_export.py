@@ -1,0 +1,209 @@
+import errno
+import json
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GPT2Tokenizer
+
+from geoalloc import load_run
+from geoalloc.commands.export import export as export_run
+from geoalloc.config.export import ExportConfig
+from geoalloc.config.families import FAMILIES
+from geoalloc.data.tokenizer import train_bpe
+from geoalloc.model import padding
+from geoalloc.model.card import model_card
+from geoalloc.system import machine
+from geoalloc.system.errors import UserError
+from tests.resolved import ensure_profile
+from tests.running import geoalloc
+from tests.toy_runs import Toy
+
+TOKENS, ROWS = 300, 400
+WIDTHS = [112, 64, 16]
+OWN_SETTINGS = {"mistral": ["size.window=8"], "gemma3": ["size.window=8", "size.logit_cap=2"]}
+TEXT = "The  naïve Class's 12345 values,\n\n    if any."
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """A `Toy`, and a tokenizer of GPT-2's class that leaves 100 rows of the vocabulary unowned."""
+    folder = tmp_path_factory.mktemp("export")
+    toy = Toy(folder)
+    train_bpe([file.read_text() for file in sorted(toy.text.iterdir())[:20]], TOKENS, folder)
+    bpe = json.loads((folder / "tokenizer.json").read_text())["model"]
+    merges = [tuple(pair) for pair in bpe["merges"]]
+    GPT2Tokenizer(vocab=bpe["vocab"], merges=merges).save_pretrained(folder / "tokenizer")
+    return toy, folder / "tokenizer"
+
+
+def trained(shop, family="llama", *overrides):
+    toy, tokenizer = shop
+    uneven = ["allocation=manual", f"allocation.widths={WIDTHS}", f"size.tokenizer={tokenizer}"]
+    own = [f"size.family={family}", *OWN_SETTINGS.get(family, []), *overrides]
+    return toy.train(*uneven, "train.steps=3", *own)
+
+
+@pytest.fixture(scope="module")
+def run(shop):
+    return trained(shop)
+
+
+def export(run_folder, out):
+    export_run(ExportConfig(run=str(run_folder), out=str(out)))
+    return out
+
+
+def largest_sampled(model, **settings):
+    torch.manual_seed(0)
+    settings = settings or {"do_sample": True, "top_k": 0, "max_new_tokens": 12}
+    return int(model.generate(torch.full((8, 1), 5), **settings).max())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_trains_exports_and_loads_again(shop, family, run, tmp_path, monkeypatch):
+    run = run if family == "llama" else trained(shop, family)
+    out, compact = export(run.folder, tmp_path / "model"), load_run(run.folder)
+    compact.save_pretrained(tmp_path / "saved")
+    stock, again = AutoModelForCausalLM.from_pretrained(out), load_run(tmp_path / "saved")
+    assert type(stock).__module__.startswith(f"transformers.models.{family}.")
+    assert stock.config.architectures == [type(stock).__name__]
+    assert compact.num_parameters() == run.result.parameters
+    tokens = torch.randint(TOKENS, (3, 32), generator=torch.Generator().manual_seed(1))
+    expected = compact(tokens).logits
+    torch.testing.assert_close(stock(tokens).logits, expected, atol=1e-5, rtol=0)
+    assert torch.equal(again(tokens).logits, expected)
+    for model in (stock, compact, again):
+        assert largest_sampled(model) < TOKENS
+    # AutoTokenizer looks at the model's type too, and must not bring in that family's rules.
+    ids = Tokenizer.from_file(str(run.folder / "tokenizer.json")).encode(TEXT).ids
+    assert AutoTokenizer.from_pretrained(out)(TEXT).input_ids == ids
+
+    monkeypatch.setattr(machine, "cores", lambda: 1)  # no pool to start
+    small = ["measure.sequences=2", "measure.length=24", "measure.points=16"]
+    profile = ensure_profile(shop[0].config(f"reference.source={run.folder}", *small))
+    assert len(profile.dimension) == 3
+    assert min(profile.work["shift"]["raw"]) > 0
+
+
+def test_no_way_of_generating_emits_a_padding_id(run, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(export(run.folder, tmp_path / "model"))
+    favour_padding = torch.zeros(ROWS).index_fill(0, torch.arange(TOKENS, ROWS), 50)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + favour_padding)
+    assert largest_sampled(model, max_new_tokens=4, suppress_tokens=None) >= TOKENS
+    for settings in ({}, {"do_sample": True, "top_p": 0.5}, {"num_beams": 3}):
+        assert largest_sampled(model, max_new_tokens=4, **settings) < TOKENS
+        own = GenerationConfig(max_new_tokens=4, **settings)
+        assert largest_sampled(model, generation_config=own) < TOKENS
+
+
+def test_the_cards_example_runs_where_geoalloc_cannot_be_imported(run, tmp_path):
+    out = export(run.folder, tmp_path / "model")
+    example = re.search(r"```python\n(.*)```", (out / "README.md").read_text(), re.DOTALL)[1]
+    tokens = torch.arange(32)[None]
+    program = (
+        f"import sys; sys.modules['geoalloc'] = None\nimport torch; torch.manual_seed(0)\n{example}"
+        "torch.save(model(torch.arange(32)[None]).logits, '../logits.pt')"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=out, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("The") and len(done.stdout.strip()) > 3
+    expected = load_run(run.folder)(tokens).logits
+    torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), expected, atol=1e-5, rtol=0)
+
+
+def test_the_card_gives_widths_protocol_and_cost_and_no_file_holds_a_path(run, tmp_path, capsys):
+    (tmp_path / "model").mkdir()  # an empty folder will do
+    out = export(run.folder, tmp_path / "model")
+    card, trained_count = (out / "README.md").read_text(), run.result.parameters
+    padded = AutoModelForCausalLM.from_pretrained(out).num_parameters()
+    assert padded == trained_count + 3 * 32 * (3 * 112 - sum(WIDTHS))
+    cost = f"{trained_count:,} parameters to {padded:,} (+{padded / trained_count - 1:.1%})"
+    assert cost in card and cost in capsys.readouterr().out
+    for expected in ("| 0 | 112 |", "| 2 | 16 |", "| train.steps | 3 |", run.result.protocol):
+        assert expected in card
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+    for file in out.iterdir():
+        assert str(tmp_path.parent).encode() not in file.read_bytes(), file.name
+    elsewhere = model_card(replace(run.result, rule={"reference": "/home/ada/models/mine"}), [])
+    assert "| reference | mine |" in elsewhere
+    with pytest.raises(UserError, match="holds no model of geoalloc's"):
+        load_run(out)
+
+
+def test_fine_tuning_leaves_the_padding_dead(run, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(export(run.folder, tmp_path / "model"))
+    tokens = torch.arange(32)[None]
+    model(tokens, labels=tokens).loss.backward()
+    mlp = model.model.layers[2].mlp
+    for gradient in (
+        mlp.gate_proj.weight.grad,
+        mlp.up_proj.weight.grad,
+        mlp.down_proj.weight.grad.T,
+    ):
+        assert gradient[:16].any() and not gradient[16:].any()
+
+
+@pytest.mark.parametrize("fault", ["wrong weights", "full disk", "a file appears"])
+def test_a_failed_export_leaves_nothing_and_overwrites_nothing(run, fault, tmp_path, monkeypatch):
+    out, write = tmp_path / "model", padding.write_weights
+
+    def faulty(folder, weights):
+        if fault == "wrong weights":
+            weights = {**weights, "model.norm.weight": weights["model.norm.weight"] * 1.01}
+        write(folder, weights)
+        if fault == "full disk":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        if fault == "a file appears":
+            out.mkdir()
+            (out / "README.md").write_text("mine")
+
+    monkeypatch.setattr(padding, "write_weights", faulty)
+    with pytest.raises((UserError, OSError), match=r"logits differ|No space|not empty"):
+        export(run.folder, out)
+    left = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")}
+    assert left == ({"model", "model/README.md"} if fault == "a file appears" else set())
+
+
+@pytest.mark.parametrize(
+    ("damaged", "message"),
+    [
+        ("result.json", "is unfinished"),
+        ("model.safetensors", "missing or damaged"),
+        ("tokenizer.json", "missing or damaged"),
+        ("config.json", "is damaged"),
+    ],
+)
+def test_a_damaged_run_is_refused(run, damaged, message, tmp_path):
+    copy = shutil.copytree(run.folder, tmp_path / "run")
+    if damaged == "result.json":
+        (copy / damaged).unlink()
+    else:
+        (copy / damaged).write_text("{")
+    with pytest.raises(UserError, match=message):
+        export(copy, tmp_path / "model")
+    assert list(tmp_path.iterdir()) == [copy]
+
+
+def test_bad_folders_are_refused(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for source, out, message in [
+        ("", "model", "Name the run"),
+        (run.folder, "", "Name the folder"),
+        ("typo", "model", "run=typo is not a folder"),
+        (run.folder.parent, "model", "not a run folder"),
+        (run.folder, run.folder, "overwrites nothing"),
+        (run.folder, run.folder / "config.json", "overwrites nothing"),
+        (run.folder, ".", "current folder"),
+        (run.folder, "outputs", "logs"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            export(source, out)
+    refused = geoalloc("export", f"run={run.folder}", f"out={run.folder}", succeeds=False)
+    assert refused.output.count("\n") == 1 and "overwrites nothing" in refused.output
+    assert not any(tmp_path.iterdir())

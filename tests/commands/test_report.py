@@ -1,0 +1,330 @@
+import json
+import math
+import re
+import shutil
+
+import pytest
+
+from geoalloc.commands.report import report as write_report
+from geoalloc.config.report import Filters, ReportConfig
+from geoalloc.system.errors import UserError
+from tests.allocation.profiles import noisy_profile, stored
+from tests.reporting.sweeps import read_sheet, write_run, write_seeds
+from tests.running import geoalloc
+
+UNIFORM = [3.1, 5.1, 4.2]
+
+
+@pytest.fixture
+def root(tmp_path):
+    write_seeds(tmp_path, "uniform", UNIFORM)
+    return tmp_path
+
+
+@pytest.fixture
+def report(tmp_path, capsys, monkeypatch):
+    """The printed text on one line, and the rows of deltas.csv."""
+    # Rendering would take a second a test. test_report_files.py and the commands below do it.
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
+
+    def run(**settings):
+        write_report(ReportConfig(root=str(tmp_path), **settings))
+        return " ".join(capsys.readouterr().out.split()), read_sheet(tmp_path / "report/deltas.csv")
+
+    return run
+
+
+def cells(row, names):
+    return [row[name] for name in names.split()]
+
+
+def test_every_column(root, report):
+    write_seeds(root, "cosine", [3.0, 4.9, 3.6])
+    write_seeds(root, "linear", [3.2, 5.0, 4.3])
+    text, (uniform, cosine, linear) = report()
+    # By the closed form of the t distribution with two degrees of freedom.
+    expected = {"n": 3, "loss": 3.833333, "loss_sd": 0.971253, "perplexity": math.exp(11.5 / 3)}
+    expected |= {"delta": -0.3, "delta_sd": 0.264575, "p_value": 0.188497, "p_holm": 0.376995}
+    expected |= {"normal_low": -0.599395, "normal_high": -0.000605}
+    expected |= {"t_low": -0.957241, "t_high": 0.357241}
+    assert {key: float(cosine[key]) for key in expected} == pytest.approx(expected, abs=2e-6)
+    assert cells(cosine, "size allocation baseline") == ["tiny", "cosine", "uniform"]
+    assert linear["p_holm"] == linear["p_value"]
+    assert cells(uniform, "allocation n delta p_value") == ["uniform", "3", "", ""]
+    assert "cosine 3 3.8333 0.9713 -0.3000 -0.9572 to +0.3572 0.3770" in text
+    assert "cosine 46.22 0.2646 -0.5994 to -0.0006" in text
+    assert "cosine 0.1885 0.2500 1,524 (1,846)" in text
+    assert cells(cosine, "p_sign_flip effect verdict") == ["0.25", "0.019", "not resolved"]
+    assert cells(report(effect=0.3)[1][1], "seeds_needed seeds_needed_holm") == ["9", "11"]
+
+
+def test_the_verdict_is_holms_and_not_the_intervals(root, report):
+    write_seeds(root, "good", [2.1, 4.11, 3.19])
+    write_seeds(root, "bad", [4.1, 6.11, 5.19])
+    write_seeds(root, "lucky", [2.8, 4.7, 3.7])  # p = 0.02 alone
+    write_seeds(root, "other", [3.2, 5.0, 4.3])
+    write_seeds(root, "same", [3.0, 5.2, 4.2])
+    text, rows = report()
+    found = {row["allocation"]: row for row in rows}
+    assert float(found["lucky"]["t_high"]) < 0
+    assert {name: row["verdict"] for name, row in found.items()} == {
+        **{"uniform": "", "good": "better", "bad": "worse"},
+        **dict.fromkeys(["lucky", "other", "same"], "not resolved"),
+    }
+    assert "good is better than uniform, by 1.0000 nats (95% interval -1.0248 to -0.9752" in text
+    assert "bad is worse than uniform, by 1.0000 nats" in text
+    assert "lucky against uniform is not resolved" in text
+    assert "uniform is worse than good" in report(baseline="good")[0]
+    assert "lucky is better than uniform" in report(only=Filters(allocation="lucky"))[0]
+
+
+@pytest.mark.parametrize(
+    ("who", "where"),
+    [("good", {"seed": 3}), ("good", {"seed": 0, "replicate": 1}), ("uniform", {"seed": 3})],
+)
+def test_a_diverged_run_qualifies_the_verdict(who, where, root, report):
+    write_seeds(root, "good", [2.1, 4.11, 3.19])
+    write_run(root, who, loss="diverged", **where)
+    text, (_, good) = report()
+    assert good["verdict"] == "better where neither diverged"
+    assert "good is better than uniform where neither diverged, by 1.0000" in text
+    assert f"{who} diverged in 1 of its 4 runs." in text
+    text, (_, good) = report(only=Filters(seed="1,2"))
+    assert good["verdict"] == "better where neither diverged"
+    assert f"† {who} diverged in seed {where['seed']}" in text
+
+
+def test_a_verdict_says_when_other_rules_have_no_test_to_correct_for(root, report):
+    write_seeds(root, "good", [2.1, 4.11, 3.19])
+    write_seeds(root, "late", [3.0])
+    assert "The correction covers only 1 of 2 rules" in report()[0]
+    with pytest.raises(UserError, match="has allocation=late"):
+        report(only=Filters(allocation="late", seed="1"))
+
+
+def test_filters_keep_the_baseline_and_are_stated(root, report):
+    write_seeds(root, "cosine", [3.0, 4.9, 3.6])
+    write_seeds(root, "linear", [3.2, 5.0, 4.3])
+    write_seeds(root, "cosine", [2.0], size="small", parameters=2000)
+    text, rows = report(only=Filters(size="tiny", allocation="cosine", seed="[0, 2]"))
+    assert [cells(row, "allocation seeds missing") for row in rows] == [
+        ["uniform", "0 2", ""],
+        ["cosine", "0 2", ""],
+    ]
+    assert float(rows[1]["delta"]) == pytest.approx(-0.35)
+    assert "Only runs with size=tiny seed=0,2 allocation=cosine are reported" in text
+    assert rows[1]["filters"] == "size=tiny seed=0,2 allocation=cosine"
+    assert len(report(only=Filters(protocol=rows[0]["protocol"]))[1]) == 3
+    with pytest.raises(UserError, match=r"has allocation=cosin\. Choose from: cosine, linear"):
+        report(only=Filters(allocation="linear,cosin"))
+    with pytest.raises(UserError, match=r"has seed=1\. Choose from: 0"):
+        report(only=Filters(size="small", seed="1"))
+    with pytest.raises(UserError, match="seed= has an empty value"):
+        Filters(seed="0,")
+
+
+def test_gaps_are_listed_and_only_whole_pairs_count(root, report):
+    write_run(root, "uniform", 3, "diverged")
+    write_seeds(root, "cosine", [3.0, None, 4.0, 9.0, "unfinished", "diverged"])
+    text, (uniform, cosine) = report()
+    assert cells(cosine, "n loss seeds missing unfinished diverged") == [
+        "2",
+        "3.5",
+        "0 2",
+        "1",
+        "4",
+        "5",
+    ]
+    assert float(cosine["delta"]) == pytest.approx(3.5 - 3.65)
+    assert cells(uniform, "n diverged missing") == ["3", "3", "4 5"]
+    for expected in (
+        "uniform † 3",
+        "cosine † 2",
+        "cosine diverged in seed 5",
+        "cosine is unfinished in seed 4",
+        "cosine is missing seed 1",
+        "cosine has no finished baseline for seed 3",
+        "paired in seeds 0, 2, where the baseline's loss is 3.6500",
+    ):
+        assert expected in text
+    runs = [run for run in read_sheet(root / "report/runs.csv") if run["allocation"] == "cosine"]
+    assert [cells(run, "seed status val_loss") for run in runs] == [
+        ["0", "finished", "3.0"],
+        ["2", "finished", "4.0"],
+        ["3", "finished", "9.0"],
+        ["4", "unfinished", ""],
+        ["5", "diverged", ""],
+        ["1", "missing", ""],
+    ]
+
+
+def test_protocols_are_labelled_and_neither_paired_nor_corrected_together(root, report):
+    write_seeds(root, "cosine", [3.0, 4.9, 3.6])
+    other = {"settings": {"train.lr": 0.5}}
+    write_seeds(root, "uniform", [7.0, 8.0], **other)
+    write_seeds(root, "cosine", [8.0, 10.0], **other)
+    write_seeds(root, "cosine", [2.0], size="small", parameters=2000)
+    text, rows = report()
+    found = {row["protocol_label"]: row for row in rows if row["allocation"] == "cosine"}
+    assert float(found["train.lr=0.001"]["delta"]) == pytest.approx(-0.3)
+    assert float(found["train.lr=0.5"]["delta"]) == 1.5
+    assert all(row["p_holm"] == row["p_value"] for row in rows)
+    assert cells(found[""], "size baseline n loss delta") == ["small", "", "1", "2.0", ""]
+    assert "the baseline, uniform, has no run under this protocol" in text
+    assert "train.lr=0.5" in text
+    assert "train.steps" not in text
+
+
+def test_variants_get_their_own_rows_and_either_can_be_the_baseline(root, report):
+    write_seeds(root, "topo", [3.0, 5.0], rule={"reference": "gpt2", "smoothing": 0.08})
+    write_seeds(root, "topo", [4.0, 7.0], rule={"reference": "gpt2", "smoothing": 0})
+    text, rows = report()
+    topo = {row["variant_label"]: row for row in rows[1:]}
+    assert cells(topo["smoothing=0.08"], "loss") + cells(topo["smoothing=0"], "loss") == [
+        "4.0",
+        "5.5",
+    ]
+    name = f"topo-{topo['smoothing=0']['variant']}"
+    assert re.search(rf"topo #\d is {name}: smoothing=0 ", text)
+    assert "The reference is gpt2." in text
+
+    text, rows = report(baseline="topo")
+    assert "topo has several variants" in text
+    assert not any(row["delta"] for row in rows)
+    _, rows = report(baseline=name)
+    assert cells(rows[1], "variant_label baseline delta") == ["smoothing=0.08", "topo", "-1.5"]
+
+
+def test_the_baseline_may_be_spelt_as_in_the_paper(root, report):
+    write_seeds(root, "anti_topo_raw", [4.1, 6.1, 6.2])
+    _, (_, uniform) = report(baseline="anti-topo-raw")
+    assert float(uniform["delta"]) == pytest.approx(-4 / 3)
+
+
+def test_replicates_are_noise_and_never_seeds(root, report):
+    write_run(root, "cosine", 0, 3.0)
+    write_run(root, "cosine", 0, 3.002, replicate=1)
+    write_run(root, "cosine", 0, 3.004, replicate=2)
+    write_run(root, "cosine", 0, "diverged", replicate=3)
+    write_run(root, "cosine", 1, 5.0, replicate=1)
+    write_run(root, "uniform", 0, 3.2, replicate=1, hardware="A100")
+    text, (uniform, cosine) = report()
+    assert cells(cosine, "n loss loss_sd t_low p_value") == ["1", "3.0", "", "", ""]
+    assert uniform["n"] == "3"
+    assert "Hardware noise: 3 replicates of cosine, seed 0, have sd 0.002 and range 0.004" in text
+    assert "Spread across hardware: 2 replicates of uniform" in text
+    assert "cosine, seed 0, replicate 3: diverged" in text
+    assert "seed 1, finished only as a replicate" in text
+    assert "One seed gives no interval: cosine" in text
+
+
+@pytest.mark.parametrize("key", ["git_commit", "versions", "hardware", "precision"])
+def test_unlike_pairs_are_flagged(key, root, report):
+    write_run(root, "cosine", 0, 3.0)
+    write_run(
+        root, "cosine", 1, 5.05, **{key: {"torch": "other"} if key == "versions" else "other"}
+    )
+    text, rows = report()
+    assert [row["mismatched"] for row in rows] == ["", key]
+    assert "cosine * 2" in text
+    assert f"differ in {key} in seed 1." in text
+
+
+def test_no_spread_and_no_pairs(root, report):
+    write_seeds(root, "cosine", UNIFORM)
+    write_seeds(root, "linear", ["diverged"] * 3)
+    text, (_, cosine, linear) = report()
+    assert cells(cosine, "delta delta_sd t_low p_value p_holm") == ["0.0", "0.0", "", "", ""]
+    assert cells(linear, "n loss delta") == ["0", "", ""]
+    assert "same Δ in every seed" in text
+    assert "No seed has finished for both the rule and the baseline: linear" in text
+
+
+def test_rules_with_equal_widths_are_named(root, report):
+    folder = write_run(root, "cosine", 0, 3.0, variant="same")
+    folder.parent.rename(folder.parent.with_name("cosine-same"))
+    write_run(root, "linear", 0, 3.0, variant="same")
+    assert "cosine and linear have the same widths" in report()[0]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        None,
+        {"val_loss": None},
+        {"val_loss": math.nan},
+        {"status": "ok"},
+        {"seed": "0"},
+        {"rule": 1},
+    ],
+)
+def test_a_damaged_result_is_named_and_nothing_is_written(damage, root, report):
+    path = write_run(root, "cosine", 0, 3.0) / "result.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage) if damage else '{"forma')
+    with pytest.raises(UserError, match=f"{re.escape(str(path))} is damaged"):
+        report()
+    assert not (root / "report").exists()
+
+
+def test_a_copied_run_is_not_counted_twice(root, report):
+    folder = write_run(root, "cosine", 0, 3.0)
+    shutil.copytree(folder, folder.with_name("seed0-copy"))
+    with pytest.raises(UserError, match="seed0-copy hold the same run"):
+        report()
+
+
+def test_profiles_without_runs(tmp_path, report):
+    with pytest.raises(UserError, match="no runs and no profiles"):
+        report()
+    for seed in range(2):
+        stored(tmp_path / f"profiles/model-{seed}/profile.json", noisy_profile(seed))
+    assert report() == ("There are no runs yet, only profiles.", [])
+    assert (tmp_path / "report/profiles.png").exists()
+
+
+def test_no_file_outlives_its_sources(root, report):
+    def files():
+        always = ("deltas.", "runs.", "report.", "widths.")
+        names = (path.name for path in (root / "report").iterdir())
+        return {name for name in names if not name.startswith(always)}
+
+    stored(root / "profiles/model/profile.json", noisy_profile(0))
+    (root / "report").mkdir()
+    for name in ("diagnostics.png", "diagnostics.pdf", "diagnostics.csv", "diagnostics.md"):
+        (root / "report" / name).write_text("older")
+    for name in ("forest.png", "forest.pdf", "delta_curves.png"):
+        (root / "report" / name).write_text("older")
+    report()
+    assert files() == {"profiles.png", "profiles.pdf", "diagnostics.md"}
+    shutil.rmtree(root / "profiles")
+    report()
+    assert files() == {"diagnostics.md"}
+
+
+def test_the_command_at_80_columns(root):
+    write_seeds(root, "[bold]a_rule_with_a_long_name_of_its_own", [13.0, 4.0, "diverged"])
+    out = root / "elsewhere"
+    write_seeds(root, "uniform", UNIFORM, size="other")
+    # Hydra alone would read these as a config group and a sweep, and the protocol as a number.
+    filters = (
+        "size=tiny,other",
+        "seed=0,1",
+        "only.allocation='[bold]a_rule_with_a_long_name_of_its_own'",
+    )
+    write_seeds(root, "left_out", UNIFORM)
+    text = geoalloc("report", f"root={root}", f"out={out}", *filters, env={"COLUMNS": "80"}).stdout
+    assert "left_out" not in text
+    assert "12e3456789" in geoalloc("report", "protocol=12e3456789", "--cfg", "job").stdout
+    (row,) = (row for row in read_sheet(out / "deltas.csv") if row["delta"])
+    assert f"{float(row['t_low']):+.4f} to {float(row['t_high']):+.4f}" in text
+    assert "[bold]a_rule" in text
+    assert "…" not in text
+    assert max(map(len, text.splitlines())) <= 80
+
+
+def test_bad_paths_create_nothing(tmp_path):
+    process = geoalloc("report", f"root={tmp_path / 'typo'}", succeeds=False)
+    assert "is not a folder" in process.stderr
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(UserError, match="is a file"):
+        ReportConfig(root=str(tmp_path), out=__file__)

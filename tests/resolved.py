@@ -1,0 +1,67 @@
+"""From a config to each artefact, as a fresh command would resolve it."""
+
+from geoalloc.artefacts.diagnosis import Diagnosing
+from geoalloc.artefacts.inputs import Inputs, job_of
+from geoalloc.artefacts.run import protocol_settings
+from geoalloc.commands.train import train
+
+
+def in_this_process(function, *arguments):
+    return function(*arguments)
+
+
+def train_now(config, wait=True):
+    return train(config, Inputs(), in_this_process, wait)
+
+
+def known_run(config):
+    return Inputs().known_run(config)
+
+
+def text_of(config):
+    return Inputs().text(config)
+
+
+def probe_documents(config):
+    return text_of(config).ensure()
+
+
+def ensure_tokens(config):
+    return Inputs().tokens(config).corpus(job_of(config))
+
+
+def token_settings(config):
+    settings = protocol_settings(job_of(config), Inputs().tokens(config))
+    return {key: settings[key] for key in settings if key.startswith(("data.", "size.tokenizer"))}
+
+
+def reference_of(config):
+    return Inputs().reference(config)
+
+
+def find_profile(config):
+    return Inputs().profile(config).find()
+
+
+def ensure_profile(config):
+    return Inputs().profile(config).ensure()
+
+
+def profile_folder(config):
+    return Inputs().profile(config).file("profile.json").parent
+
+
+def diagnosis_of(config):
+    return Diagnosing(Inputs().measured_profile(config), config.diagnose)
+
+
+def calibration_of(config):
+    return Inputs().calibration(config)
+
+
+def find_widths(config):
+    return Inputs().widths(config).find()
+
+
+def ensure_widths(config):
+    return Inputs().widths(config).ensure()
