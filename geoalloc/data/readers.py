@@ -10,7 +10,7 @@ import lzma
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import PurePath
 from typing import IO, Any
 
@@ -23,6 +23,8 @@ from geoalloc.system.errors import UserError, require
 MAX_DOCUMENT_CHARS = 10_000_000
 _MAX_LINE_CHARS = 6 * MAX_DOCUMENT_CHARS + 100_000  # JSON may spend six characters on one
 _TOO_LONG = f"a document may hold at most {MAX_DOCUMENT_CHARS:,} characters. Split it."
+_NOT_TEXT = "{}, line {}: this is not UTF-8 text; it holds {}. Save it as UTF-8."
+_HALF_A_PAIR = "half of a \\u surrogate pair is missing. Remove it."
 _AS_JSON = "Write one JSON object on each line, or one array of them."
 
 TEXT, JSONL, CSV, TSV, PARQUET = "text", "jsonl", "csv", "tsv", "parquet"
@@ -37,8 +39,6 @@ _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", 
 
 # Where plain text is cut, best first.
 _BREAKS = (re.compile(r"\n[^\S\n]*\n"), re.compile(r"\n"), re.compile(r"\s"))
-# Undecodable bytes arrive as surrogates; UTF-16 and binary files show as NUL.
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def format_of(name: str) -> str | None:
@@ -65,7 +65,7 @@ def read_records(file: IO[bytes], name: str, format: str, data: Data) -> Iterato
             import pyarrow
 
             file = pyarrow.CompressedInputStream(file, compression)
-        with io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape") as text:
+        with io.TextIOWrapper(file, encoding="utf-8-sig") as text:
             yield from _TEXT_READERS[format](text, name, data)
     except lzma.LZMAError as error:
         raise _damaged(name, error) from error
@@ -101,53 +101,49 @@ def _damaged(name: str, error: Exception) -> UserError:
     )
 
 
-def _is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
-
-
-def _check_encoding(text: str, name: str, first_line: int) -> None:
-    # The search alone would do, at several times the cost.
-    if ("\0" in text or not _is_unicode(text)) and (bad := _NOT_TEXT.search(text)):
-        line = first_line + text.count("\n", 0, bad.start())
-        cause = "a NUL, as UTF-16 and binary files do" if bad[0] == "\0" else "other bytes"
-        raise UserError(
-            f"{name}, line {line}: this is not UTF-8 text; it holds {cause}. Save it as UTF-8."
-        )
+def _lines(text: IO[str], name: str, limit: int, together: int = 1) -> Iterator[tuple[int, str]]:
+    """Lines, `together` at a time, with the first one's number. Any over `limit` come in parts."""
+    number, lines = 1, iter(partial(text.readline, limit), "")
+    while True:
+        read: list[str] = []
+        try:
+            read.extend(islice(lines, together))
+        except UnicodeDecodeError as error:
+            # The decoder works a block ahead, and the block that failed starts in the next line.
+            ahead = len(error.object[: error.start + 1].splitlines()) - 1
+            line, byte = number + "".join(read).count("\n") + ahead, error.object[error.start]
+            raise UserError(_NOT_TEXT.format(name, line, f"the byte {byte:#x}")) from error
+        if not (joined := "".join(read)):
+            return
+        if "\0" in joined:
+            line = number + joined.partition("\0")[0].count("\n")
+            raise UserError(_NOT_TEXT.format(name, line, "a NUL, as UTF-16 and binary files do"))
+        yield number, joined
+        number += joined.count("\n")
 
 
 def _pieces(text: IO[str], name: str, data: Data) -> Iterator[str]:
     """Plain text in pieces of 1 to 4 times `document_chars`; the last may be shorter."""
     shortest, longest = data.document_chars, 4 * data.document_chars
-    held, line = "", 1
+    held, lines = "", _lines(text, name, limit=4096, together=256)
     while True:
-        more = text.read(longest - len(held))
-        _check_encoding(more, name, line)
-        line += more.count("\n")
-        held += more
-        if blank := LEADING_BLANK_LINES.match(held):
+        while len(held) < longest and (more := next(lines, None)):
+            held += more[1]
+        if blank := LEADING_BLANK_LINES.match(held, 0, longest):
             held = held[blank.end() :]
             continue
         if not held:
             return
-        breaks = _BREAKS if len(held) == longest else _BREAKS[:1]
-        found = (pattern.search(held, shortest) for pattern in breaks)
-        cut = next((match.start() for match in found if match), len(held))
+        breaks = _BREAKS if len(held) >= longest else _BREAKS[:1]
+        found = (pattern.search(held, shortest, longest) for pattern in breaks)
+        cut = next((match.start() for match in found if match), longest)
         yield held[:cut]
         held = held[cut:]
-
-
-def _lines(text: IO[str]) -> Iterator[tuple[int, str]]:
-    return enumerate(iter(lambda: text.readline(_MAX_LINE_CHARS), ""), 1)
 
 
 def _checked_line(line: str, name: str, number: int) -> str:
     if len(line) == _MAX_LINE_CHARS:
         raise UserError(f"{name}, line {number}: {_TOO_LONG}")
-    _check_encoding(line, name, number)
     return line.removeprefix("\ufeff")  # joining files with `cat` leaves BOMs inside
 
 
@@ -161,10 +157,10 @@ def _parsed(source: str, name: str, first_line: int) -> Any:
 
 def _json_records(text: IO[str], name: str) -> Iterator[tuple[str, Any]]:
     """Each record with its place. A file that is one array is held in memory whole."""
-    begun = False
-    for number, line in _lines(text):
+    begun, lines = False, _lines(text, name, _MAX_LINE_CHARS)
+    for number, line in lines:
         if not begun and line.lstrip().startswith("["):
-            _check_encoding(whole := line + text.read(), name, number)
+            whole = line + "".join(rest for _, rest in lines)
             for item, record in enumerate(_parsed(whole, name, number), 1):
                 yield f"{name}, item {item}", record
         elif (line := _checked_line(line, name, number)).strip():
@@ -178,13 +174,16 @@ def _json_values(text: IO[str], name: str, data: Data) -> Iterator[str]:
         if data.column not in record:
             raise missing_column(place, data.column, record)
         value = checked_text(record[data.column], place, data)
-        require(_is_unicode(value), f"{place}: half of a \\u surrogate pair is missing. Remove it.")
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise UserError(f"{place}: {_HALF_A_PAIR}") from None
         yield value
 
 
 def _csv_cells(text: IO[str], name: str, data: Data, *, marks: str) -> Iterator[str]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARS + 1))
-    lines = (_checked_line(line, name, number) for number, line in _lines(text))
+    lines = (_checked_line(line, name, n) for n, line in _lines(text, name, _MAX_LINE_CHARS))
     top = next(((n, line) for n, line in enumerate(lines, 1) if line.strip(',;" \t\n')), None)
     if top is None:
         return

@@ -152,6 +152,10 @@ def test_what_holds_no_text_is_reported(read, caplog, name, content, count):
 FAULTS = {
     "latin.txt": (b"fine\n" * 9000 + b"caf\xe9", "line 9001: this is not UTF-8"),
     "utf16.txt": ("hello".encode("utf-16-le"), "line 1: this is not UTF-8.*NUL"),
+    "utf16 with a bom.txt": ("hello".encode("utf-16"), "line 1: this is not UTF-8.*0xff"),
+    "utf16.csv": ("text\na".encode("utf-16-be"), "line 1: this is not UTF-8.*NUL"),
+    "nul.json": ('[\n\n{"text": "a\0"}]', "line 3: this is not UTF-8.*NUL"),
+    "cut letter.txt": ("a\nb\n数".encode()[:-1], "line 3: this is not UTF-8.*0xe6"),
     "latin.csv": (b"text\nfine\ncaf\xe9", "line 3: this is not UTF-8"),
     "latin.jsonl": (b'\n{"text": "caf\xe9"}', "line 2: this is not UTF-8"),
     "cut.jsonl": ('{"text": "a"}\n\n{"text": "b', "line 3: this is not JSON"),
@@ -192,6 +196,16 @@ def test_a_fault_names_the_file_the_place_and_the_cause(read, name):
     content, message = FAULTS[name]
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read(name, content)
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
+@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.txt.gz"])
+def test_a_bad_byte_is_placed_on_its_line_wherever_the_blocks_end(read, name, ending):
+    pack = gzip.compress if name.endswith(".gz") else bytes
+    for shift in range(8):  # each byte of a line in turn is the last of a block
+        lines = [b"text", b"x" * (20_000 + shift), *["é数".encode()] * 1000, b"caf\xe9", b"end"]
+        with pytest.raises(UserError, match=r"line 1003: this is not UTF-8.*the byte 0xe9"):
+            read(name, pack(ending.join(lines)))
 
 
 def test_a_document_may_reach_the_limit_and_no_more(read):
