@@ -1,15 +1,13 @@
 """Held-out loss, again and again, without recomputing the layers that did not change."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import nn
+from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from geoalloc.probes.capture import observing
 from geoalloc.probes.sites import ffn_sites
@@ -28,12 +26,12 @@ class _Float32(TorchFunctionMode):
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs or {}))
+        args, kwargs = map_aggregate((args, kwargs or {}), _widened)
         return func(*args, **kwargs)
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float() if tensor.dtype in _NARROW else tensor
+def _widened(value: Any) -> Any:
+    return value.float() if torch.is_tensor(value) and value.dtype in _NARROW else value
 
 
 class _Reached(Exception):
@@ -89,22 +87,22 @@ class Replay:
         # The model's own forward, for its masks, positions, and scaling or capping of logits.
         replayed = _copied(output, ids.device)
         with observing(self._model), ExitStack() as stack:
-            stack.enter_context(_returning(self._blocks[: self._skipped], replayed))
+            for block in self._blocks[: self._skipped]:
+                if "forward" in vars(block):  # as accelerate's hooks leave it
+                    stack.callback(setattr, block, "forward", block.forward)
+                else:
+                    stack.callback(vars(block).pop, "forward", None)
+                block.forward = lambda *args, **kwargs: replayed
             if self._narrow:
                 stack.enter_context(_Float32())
             return self._model(input_ids=ids[:, :-1], use_cache=False).logits
 
 
-@contextmanager
-def _returning(blocks: Sequence[nn.Module], output: Any) -> Iterator[None]:
-    with ExitStack() as stack:
-        for block in blocks:
-            stack.enter_context(patch.object(block, "forward", lambda *args, **kwargs: output))
-        yield
-
-
 def _copied(output: Any, device: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), output)
+    def copy(value: Any) -> Any:
+        return value.to(device, copy=True) if torch.is_tensor(value) else value
+
+    return map_aggregate(output, copy)
 
 
 def _mean_loss(logits: torch.Tensor, ids: torch.Tensor) -> float:

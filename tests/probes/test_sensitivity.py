@@ -68,6 +68,16 @@ def test_replay_is_the_plain_pass_without_the_earlier_blocks(family):
         assert ran == set(range(layer, 3))
 
 
+def test_a_skipped_block_gets_back_the_forward_that_it_had():
+    model = tiny_model()
+    wrapped, plain, _ = (site.block for site in ffn_sites(model))
+    wrapped.forward = own = wrapped.forward
+    replayed = replay.Replay(model, IDS)
+    replayed.skip_to(2)
+    replayed.losses()
+    assert wrapped.forward is own and "forward" not in vars(plain)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_an_ffn_of_known_rank_loses_nothing_until_that_rank(family):
     model = tiny_model(family)
