@@ -51,18 +51,17 @@ def geometry_pool() -> Iterator[Executor]:
 
     from joblib.externals.loky import ProcessPoolExecutor
 
+    earlier = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(
-        workers,
-        initializer=_start_worker,
-        initargs=(os.getpid(),),
-        env=_WORKER_ENVIRONMENT,
+        workers, initializer=_start_worker, initargs=(os.getpid(),), env=_WORKER_ENVIRONMENT
     )
     try:
         yield pool
         pool.shutdown()
     except BaseException:
         # loky's own kill_workers=True dies on a cancelled future, and leaves the workers running.
-        for worker in list((pool._processes or {}).values()):
-            worker.terminate()
+        for child in set(multiprocessing.active_children()) - earlier:
+            if child.name.startswith("LokyProcess"):
+                child.terminate()
         pool.shutdown()
         raise

@@ -1,4 +1,6 @@
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -65,6 +67,21 @@ def test_an_error_drops_pending_work_and_ends_the_workers(cores, error):
         raise error
     assert all(future.done() for future in futures)
     assert not workers()
+
+
+@pytest.mark.parametrize("cores", [2], indirect=True)
+def test_an_error_spares_the_callers_other_processes(cores):
+    own = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(600,), daemon=True)
+    with geometry_pool() as outer:
+        outer.submit(os.getpid).result()
+        with pytest.raises(UserError), geometry_pool() as inner:
+            inner.submit(os.getpid).result()
+            own.start()
+            raise UserError
+        assert outer.submit(os.getpid).result() in workers() and len(workers()) == 2
+    own.kill()
+    own.join()
+    assert own.exitcode == -signal.SIGKILL
 
 
 def test_workers_need_no_main_guard_or_torch_and_die_with_a_killed_parent(tmp_path):
