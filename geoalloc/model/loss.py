@@ -76,9 +76,10 @@ class SummedLoss:
         if compile:
             # Each distinct width and microbatch is one graph. Past its default limit of 8,
             # torch would run the other layers eagerly and say next to nothing.
-            torch._dynamo.config.recompile_limit = 1024
-            torch._dynamo.config.accumulated_recompile_limit = 1024
-            torch._dynamo.config.optimize_ddp = False  # a block is smaller than its splits
+            torch.compiler.config.recompile_limit = 1024
+            torch.compiler.config.accumulated_recompile_limit = 1024
+            # Under DDP torch would cut each block into several graphs. This has no public switch.
+            torch._dynamo.config.optimize_ddp = False
             # The embedding stays eager: compiled, its backward adds in no fixed order.
             self._block, self._softmax = (
                 torch.compile(part, backend=backend, fullgraph=True, dynamic=False)
