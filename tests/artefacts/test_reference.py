@@ -222,3 +222,12 @@ def test_purge_leaves_a_local_folder_alone(folder, configure):
     before = sorted(folder.iterdir())
     load(configure(folder, "reference.purge=true"))
     assert sorted(folder.iterdir()) == before
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "gemma2"])
+def test_a_folder_without_a_tokenizer_says_so_before_any_text_is_read(tmp_path, configure, family):
+    tiny_model(family).save_pretrained(tmp_path / "bare")
+    config = configure(tmp_path / "bare")
+    with pytest.raises(UserError, match="bare has a missing or damaged tokenizer"):
+        ensure_profile(config)
+    assert not (config.root_path / "text").exists()

@@ -328,3 +328,29 @@ def test_bad_paths_create_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
     with pytest.raises(UserError, match="is a file"):
         ReportConfig(root=str(tmp_path), out=__file__)
+
+
+def cut(keep):
+    return lambda text: "".join(text.splitlines(keepends=True)[keep])
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "cause"),
+    [
+        ("result.json", lambda text: text.replace(": 4.11,", ": 4.12,"), "has val_loss 4.12"),
+        ("result.json", lambda text: text.replace("  16,", "  17,"), "differ in widths"),
+        ("metrics.csv", cut(slice(7)), "has 10 steps, and metrics.csv has 6"),
+        ("metrics.csv", lambda text: text[:-5], "has 10 steps, and metrics.csv has 9"),
+        ("metrics.csv", lambda text: "", "cannot be read"),
+    ],
+)
+def test_a_run_whose_files_disagree_is_named(name, edit, cause, root, report):
+    write_seeds(root, "good", [2.1, None, 3.19])
+    folder = write_run(root, "good", 1, 4.11)
+    assert "disagree" not in report()[0]
+    (folder / name).write_text(edit((folder / name).read_text()))
+    text, (_, good) = report()
+    assert f"Thefilesof{folder}disagree" in text.replace(" ", "")
+    assert cause in text and "The files of 1 of good's runs disagree." in text
+    assert good["damaged"] == "1"
+    assert f"{folder} disagree" in (root / "report/report.html").read_text()

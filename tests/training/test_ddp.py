@@ -4,6 +4,9 @@ import psutil
 import pytest
 
 from geoalloc import runs
+from geoalloc.artefacts.inputs import job_of
+from geoalloc.training.fit import build_trainer
+from geoalloc.training.hardware import choose_hardware
 from tests.running import geoalloc
 from tests.toy_runs import all_gone, repeatable, steps_logged, wait_until
 from tests.training.test_checkpoints import stop_at
@@ -40,3 +43,13 @@ def test_a_signal_saves_both_processes_and_one_resumes(toy):
         wait_until(lambda: all_gone(family))
     assert (folder / runs.CHECKPOINT).exists()
     assert_same_losses(toy.train(*long), toy.train(*long, "replicate=1"))
+
+
+def test_the_strategy_is_used_on_one_device_too(toy):
+    def strategy(name):
+        job = job_of(toy.config(f"trainer.strategy={name}"))
+        return type(build_trainer(job, choose_hardware(job), toy.root, []).strategy).__name__
+
+    assert (strategy("auto"), strategy("ddp")) == ("SingleDeviceStrategy", "DDPStrategy")
+    geoalloc("train", *toy.arguments("trainer.strategy=ddp"))
+    assert_same_losses(toy.run(), toy.train("replicate=1"))

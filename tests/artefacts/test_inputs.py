@@ -1,0 +1,42 @@
+import cloudpickle
+import pytest
+
+from geoalloc.artefacts.inputs import Inputs
+from geoalloc.commands.train import preview, train
+from geoalloc.data import files
+from tests.references import save_reference
+from tests.running import make_config
+
+
+class Enough(Exception):
+    pass
+
+
+def test_a_sweep_lists_its_corpus_once(toy, monkeypatch, capsys):
+    listings, real = [], files.files_under
+    monkeypatch.setattr(files, "files_under", lambda *given: listings.append(1) or real(*given))
+    rules = ("allocation=uniform", "allocation=cosine")
+    preview([toy.config(rule, f"seed={seed}") for rule in rules for seed in (0, 1)], Inputs())
+    assert capsys.readouterr().out.endswith("4 new\n")
+    assert len(listings) == 1
+
+
+def test_pinned_inputs_travel_to_another_machine(toy):
+    inputs, config = Inputs(), toy.config()
+    inputs.pin(config)
+    there = cloudpickle.loads(cloudpickle.dumps(inputs))
+    expected = toy.folder()
+    (toy.text / "added.txt").write_text("More text.")
+    assert there.known_run(config).path == expected != toy.folder()
+
+
+@pytest.mark.parametrize(("rule", "measures"), [("topo_hyper", "profile"), ("calibrated", "calib")])
+def test_the_reference_is_measured_in_a_process_apart(toy, tmp_path, rule, measures):
+    def apart(function, *arguments):
+        if function.__name__ == "ensure":
+            raise Enough(function.__self__.key)
+
+    source = f"reference.source={save_reference(tmp_path / 'model')}"
+    with pytest.raises(Enough, match=f"^{measures}"):
+        train(make_config(*toy.arguments(source, f"allocation={rule}")), Inputs(), apart)
+    assert not (toy.root / "profiles").exists()
