@@ -192,7 +192,8 @@ def test_runs_of_merged_roots_are_found_under_any_size_name(toy, tmp_path):
         assert [run.status() for run in found] == ["finished", "finished", "resumable", "new"]
     assert toy.train("size.name=a", "seed=2").folder.parts[-3].startswith("b-c-")
     cosine = known_run(toy.config("size.name=a", "seed=1", "allocation=cosine")).identity
-    assert runs.uniform_partner(toy.root, cosine) == toy.folder("seed=1") != first.folder
+    assert runs.uniform_partner(toy.root, cosine) == toy.folder("seed=1")
+    assert toy.folder("seed=1").parents[1] != first.folder.parents[1]
 
 
 def test_a_build_clears_its_own_partial_files_and_no_others(configure):

@@ -183,7 +183,8 @@ def test_an_unmeasured_reference_gives_none_and_a_mistyped_statistic_an_error(tm
 
 def test_rules_without_a_profile_leave_the_reference_alone(tmp_path):
     for rule in ("uniform", "cosine", "linear"):
-        assert ensure_widths(make_config(f"root={tmp_path}", ABSENT, f"allocation={rule}"))
+        widths = ensure_widths(make_config(f"root={tmp_path}", ABSENT, f"allocation={rule}"))
+        assert sum(widths.values) == 12 * 2176 and "reference" not in widths.rule
     assert not list(tmp_path.iterdir())
 
 

@@ -24,7 +24,7 @@ def root(tmp_path):
 @pytest.fixture
 def report(tmp_path, capsys, monkeypatch):
     """The printed text on one line, and the rows of deltas.csv."""
-    # Rendering would take a second a test. test_report_files.py and the commands below do it.
+    # Rendering would take a second a test. test_formats.py and the commands below do it.
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
 
     def run(**settings):

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from geoalloc.geometry.dimension import twonn
 from geoalloc.geometry.pool import geometry_pool
@@ -50,11 +50,14 @@ def test_results_and_errors_are_the_same_on_any_number_of_cores(cores):
 
 def test_tasks_get_one_blas_thread_and_the_caller_keeps_its_own(cores, monkeypatch):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
-    before = threadpool_info()
-    with geometry_pool() as pool:
-        libraries = pool.submit(lambda: np.ones(1) and threadpool_info()).result()
-    assert {library["num_threads"] for library in libraries if library["user_api"] == "blas"} == {1}
-    assert threadpool_info() == before
+    with threadpool_limits(2, "blas"):  # a test worker starts with one
+        with geometry_pool() as pool:
+            in_task = pool.submit(lambda: np.ones(1) and threadpool_info()).result()
+        afterwards = threadpool_info()
+    for libraries, threads in ((in_task, 1), (afterwards, 2)):
+        assert {each["num_threads"] for each in libraries if each["user_api"] == "blas"} == {
+            threads
+        }
 
 
 @pytest.mark.parametrize("cores", [2], indirect=True)
@@ -88,7 +91,7 @@ def test_workers_need_no_main_guard_or_torch_and_die_with_a_killed_parent(tmp_pa
     script = tmp_path / "unguarded.py"
     script.write_text(
         "import sys, time\n"
-        "from geoalloc import machine\n"
+        "from geoalloc.system import machine\n"
         "from geoalloc.geometry.pool import geometry_pool\n"
         "machine.cores = lambda: 2\n"
         "with geometry_pool() as pool:\n"

@@ -7,6 +7,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from geoalloc.model.decoder import build_decoder, hidden_states
 from geoalloc.model.loss import SummedLoss
 from tests.decoders import SIZE, UNEVEN, UNIFORM, decoder, random_rows
+from tests.resolved import find_widths
 from tests.running import make_config
 
 
@@ -21,8 +22,6 @@ def test_paper_sizes_have_their_parameter_counts(name, expected):
 @pytest.mark.parametrize("name", ["tiny", "small", "128m", "256m", "440m"])
 @pytest.mark.parametrize("rule", ["uniform", "cosine"])
 def test_the_parameter_formula_counts_the_real_model(name, rule):
-    from geoalloc.stages.widths import find_widths
-
     config = make_config(f"size={name}", f"allocation={rule}")
     size, widths = config.size, find_widths(config).values
     with torch.device("meta"):

@@ -60,8 +60,9 @@ def fit(*callbacks, steps=5, module=None, resume=None, **options):
 
 def written(folder):
     paths = list((folder / "geometry").iterdir())
-    assert all(map(read_profile, paths))  # each can serve as a reference
-    profiles = (json.loads(path.read_text()) for path in paths)
+    profiles = [json.loads(path.read_text()) for path in paths]
+    # Each can serve as a reference.
+    assert [read_profile(path).work for path in paths] == [each["work"] for each in profiles]
     return {profile["step"]: profile for profile in sorted(profiles, key=lambda p: p["step"])}
 
 
