@@ -115,8 +115,8 @@ class Run:
             return None
         if (self.folder / RUN).exists():
             begun = _read(self.folder / RUN, Identity)
-            for key in ("protocol", "protocol_settings", "variant", "widths", "seed", "replicate"):
-                if getattr(begun, key) != getattr(self.result, key):
+            for key, value in vars(begun).items():
+                if value != getattr(self.result, key):
                     return f"{RUN} and {RESULT} differ in {key}"
         try:
             steps, logged = self.metrics.steps, self.metrics.final_loss
@@ -124,10 +124,8 @@ class Run:
             return str(error).rstrip(".")
         if steps != self.result.steps:
             return f"{RESULT} has {self.result.steps} steps, and {METRICS} has {steps}"
-        loss = self.final_loss
-        if (
-            loss and logged is not None and not math.isclose(loss, logged, rel_tol=1e-9)
-        ):  # a spreadsheet rounds
+        loss = self.final_loss  # a spreadsheet would round the logged one
+        if loss is not None and logged is not None and not math.isclose(loss, logged, rel_tol=1e-9):
             return f"{RESULT} has val_loss {loss}, and {METRICS} has {logged}"
         return None
 

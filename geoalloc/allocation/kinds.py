@@ -115,13 +115,15 @@ def _calibrated(rule: "Rule", budget: Budget, calibration: Calibration) -> np.nd
 
 
 def _users_own(rule: "Rule", budget: Budget, profile: Profile | None) -> np.ndarray:
-    assert rule.function
-    function = rule.function.load("layers", *["profile"] * bool(profile))
-    what = f"What {rule.function.target} returns"
+    own = rule.function
+    assert own
+    what = f"What {own.target} returns"
 
     def weights() -> np.ndarray:
+        given = {"profile": profile.as_dict()} if profile else {}
+        function = replace(own, options=own.options | given).load("layers")
         try:
-            values = function(budget.layers, *([profile.as_dict()] if profile else []))
+            values = function(budget.layers)
         except Exception as error:
             raise UserError(f"{rule.name} raised {type(error).__name__}: {error}") from error
         return layer_values(what, values)

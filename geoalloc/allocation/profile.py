@@ -34,7 +34,7 @@ class Profile:
     work: dict[str, dict[str, Curve]]  # [statistic][space], the mean over clouds
     dimension: Curve
     residual_norm: Curve
-    standard_error: Quantities[float] | None = None  # one cloud gives none
+    standard_error: Quantities[Any] | None = None  # one cloud gives none
     clouds: Quantities[Curve] | None = None
     gromov: dict[str, dict[str, Curve]] | None = None  # converged, floor_share: [space]
 
@@ -76,7 +76,11 @@ def read_profile(path: Path) -> Profile:
         {"work", "dimension", "residual_norm"} <= payload.keys(),
         f"{path} is not a profile: it needs work[statistic][space], dimension and residual_norm.",
     )
-    profile = as_record({"model": path.stem} | payload, Profile, path, strict=False)
+    # Someone may have written it by hand, and only its curves have to be exact.
+    labels = {key: str(payload[key]) for key in ("model", "revision", "text") if payload.get(key)}
+    if isinstance(errors := payload.get("standard_error"), dict):
+        payload["standard_error"] = {key: value for key, value in errors.items() if value}
+    profile = as_record(payload | {"model": path.stem} | labels, Profile, path, strict=False)
     curves = {"dimension": profile.dimension, "residual_norm": profile.residual_norm}
     for statistic, spaces in profile.work.items():
         curves |= {f"work.{statistic}.{space}": curve for space, curve in spaces.items()}

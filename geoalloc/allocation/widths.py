@@ -143,8 +143,10 @@ def solve_schedule(
         cost = cost * rule.sensitivity
     if cost.ndim == 1 and budget.layers < cost.size:
         # What the target's layers cannot give back lay between them.
-        lost = (cost - transfer(transfer(cost, budget.layers), cost.size)).clip(0)
-        if lost.sum() > _MUCH_WORK * cost.sum():
+        kept = transfer(cost, budget.layers)
+        lost = (cost - transfer(kept, cost.size)).clip(0)
+        flattened = lost.max() > 0.1 * cost.max() and np.ptp(kept) < 0.1 * lost.max()
+        if flattened or lost.sum() > _MUCH_WORK * cost.sum():
             warn(
                 f"Warning: {lost.sum() / cost.sum():.0%} of the work is lost in the transfer from "
                 f"{cost.size} layers to {budget.layers}, most of all that of layer "

@@ -6,7 +6,7 @@ sweep mean the same corpus, tokenizer, reference and code, whatever happens to t
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from geoalloc.artefacts.run import TrainedRun
 from geoalloc.artefacts.text import Text
 from geoalloc.artefacts.tokens import Tokens, pin_tokenizer
 from geoalloc.artefacts.widths import Allocating
-from geoalloc.config.measure import STATISTICS
+from geoalloc.config.measure import STATISTICS, Reference
 from geoalloc.config.root import Config
 from geoalloc.data.files import files_source
 from geoalloc.data.sample import sample_source
@@ -53,7 +53,9 @@ class Inputs:
 
     def text(self, config: Config) -> Text:
         root, data = config.root_path, config.data
-        return Text(root, data, self._once(_SOURCES[data.kind], data, root))
+        # How the documents are split has no bearing on what they are.
+        read = replace(data, seed=0, validation_share=0.1, probe_share=0.1, max_tokens=None)
+        return Text(root, data, self._once(_SOURCES[data.kind], read, root))
 
     def tokens(self, config: Config) -> Tokens:
         root, size, text = config.root_path, config.size, self.text(config)
@@ -67,7 +69,9 @@ class Inputs:
     def reference(self, config: Config) -> ReferenceModel:
         devices, on_cpu = config.trainer["devices"], config.trainer["accelerator"] == "cpu"
         card = None if on_cpu else devices[0] if isinstance(devices, list) else 0
-        return self._once(pin_reference, config.root_path, config.reference, card)
+        named = Reference(config.reference.source, config.reference.revision)
+        model = self._once(pin_reference, config.root_path, named)
+        return replace(model, settings=config.reference, card=card)
 
     def measured_profile(self, config: Config) -> MeasuredProfile:
         """For work that needs the reference's weights."""
@@ -119,7 +123,7 @@ class Inputs:
 
     def pin(self, config: Config) -> None:
         """Resolve now what a job on another machine would resolve later. Faults wait for it."""
-        for resolve in (self.tokens, self.widths):
+        for resolve in (self.tokens, self.widths, self.profile):
             with suppress(UserError, hub.NotRecorded), hub.recorded_only():
                 resolve(config)
 

@@ -16,6 +16,8 @@ from geoalloc.system.store import (
     Settings,
     artefact_folder,
     fingerprint,
+    owner,
+    read_object,
     read_own,
     require_own,
     write_own,
@@ -127,6 +129,7 @@ def stored_profiles(root: Path) -> dict[Path, Profile]:
     """Every profile by its folder, each with all the statistics ever measured beside it."""
     profiles = {}
     for path in sorted(root.glob(f"profiles/*/{PROFILE}")):
+        require_own(path, read_object(path).get("owner"), owner(path))
         files = sorted(path.parent.glob("statistic-*.json"))
         names = [read_own(file, StoredStatistic).name for file in files]
         versions = Counter(names)  # those of one name get their fingerprints added

@@ -38,7 +38,7 @@ def is_profile_file(settings: Reference) -> bool:
     return path.is_file()
 
 
-def pin_reference(root: Path, settings: Reference, card: int | None) -> "ReferenceModel":
+def pin_reference(root: Path, settings: Reference) -> "ReferenceModel":
     """Say what the reference is, without torch, and without a network once `root` knows it."""
     source, path = settings.source, Path(settings.source).expanduser()
     require(
@@ -52,12 +52,12 @@ def pin_reference(root: Path, settings: Reference, card: int | None) -> "Referen
             f"reference.source={source} does not exist. Check the path.",
         )
         commit = hub.revision(root, source, "model", settings.revision)
-        return ReferenceModel("hub", source, source, commit, NO_FILES, settings, card)
+        return ReferenceModel("hub", source, source, commit, NO_FILES, settings)
     kind, label = _folder_kind(path)
     pinned = pin_matching(root, path, _MODEL_FILES)
     # The name of a lone file means nothing.
     digests = {file.path.name * (len(pinned.files) > 1): file.digest for file in pinned.files}
-    return ReferenceModel(kind, str(path), label, fingerprint(digests), pinned, settings, card)
+    return ReferenceModel(kind, str(path), label, fingerprint(digests), pinned, settings)
 
 
 def _folder_kind(path: Path) -> tuple[Literal["folder", "run"], str]:
@@ -93,7 +93,7 @@ class ReferenceModel:
     revision: str  # the hub's commit, or a digest of the local content
     files: PinnedFiles
     settings: Reference
-    card: int | None  # the GPU that `reference.device=auto` means, if there is one
+    card: int | None = None  # the GPU that `reference.device=auto` means, if there is one
 
     def check(self) -> None:
         """Fail now, without its weights, if the reference is gated or cannot be read."""

@@ -60,5 +60,6 @@ def _require_distinct(composed: DictConfig, keys: str, jobs: dict[str, list[str]
                 f"{keys} reaches both {option} and {other}, and turns {option} into {name}. "
                 "Give each rule that needs its own settings a command of its own.",
             )
-        if replaced:
-            warn_once(f"Warning: with {keys}, allocation={option} runs as {name}.")
+    for option, rule in rules.items():
+        if (name := rule_name(rule)) != rule_name(presets[option]):
+            warn_once(f"With {keys}, allocation={option} runs as {name}.")

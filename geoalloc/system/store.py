@@ -103,15 +103,16 @@ def as_record(payload: object, kind: type[T], path: Path, *, strict: bool = True
         raise UserError(f"{path} is damaged ({error}). Restore it, or delete it.") from error
 
 
-def owner(path: Path) -> str:
-    """What a file says that it is: its own name, after its folder's fingerprint."""
-    return f"{path.parent.name.rpartition('-')[2]}/{path.name.removeprefix('unfinished-')}"
+def owner(path: Path) -> str | None:
+    """What a file should say that it is: its own name, after its folder's fingerprint if any."""
+    found = re.findall(r"-([0-9a-f]{10})\b", path.parent.name)
+    return f"{found[-1]}/{path.name.removeprefix('unfinished-')}" if found else None
 
 
 def require_own(path: Path, claimed: object, expected: object) -> None:
     """A file that claims nothing is taken on trust: the first release stored no owner."""
     require(
-        claimed in (None, expected),
+        None in (claimed, expected) or claimed == expected,
         f"{path} belongs to {claimed}, not to {expected}. Move it back, or delete it.",
     )
 

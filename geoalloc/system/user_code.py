@@ -16,6 +16,8 @@ from geoalloc.system.errors import UserError, require
 from geoalloc.system.pinned import PinnedFile
 from geoalloc.system.store import Settings, file_digest
 
+_IMPORTED: dict[str, PinnedFile] = {}  # what each module was when this process imported it
+
 
 @dataclass(frozen=True)
 class UserFunction:
@@ -44,7 +46,7 @@ class UserFunction:
         return partial(function, **self.options)
 
     def imported(self) -> Callable[..., Any]:
-        return _imported(self.key, self.target, tuple(self.sources.values()))
+        return _imported(self.key, self.target, tuple(self.sources.items()))
 
 
 def check_target(key: str, entry: object) -> None:
@@ -66,13 +68,19 @@ def pin_function(key: str, entry: Settings) -> UserFunction:
         "on PYTHONPATH.",
     )
     files = {name: PinnedFile(path, file_digest(path)) for name, path in _sources(module).items()}
+    # Python will not import these again, whatever their files now say.
+    files |= {
+        name: _IMPORTED[name] for name in files.keys() & _IMPORTED.keys() & sys.modules.keys()
+    }
     return UserFunction(key, target, options, files)
 
 
 @cache  # once it is imported, a later edit cannot reach this process
-def _imported(key: str, target: str, sources: tuple[PinnedFile, ...]) -> Callable[..., Any]:
+def _imported(
+    key: str, target: str, sources: tuple[tuple[str, PinnedFile], ...]
+) -> Callable[..., Any]:
     module, _, attribute = target.rpartition(".")
-    checks = [file.watch() for file in sources]
+    checks = [file.watch() for _, file in sources]
     _source_file(module)
     try:
         function = getattr(import_module(module), attribute)
@@ -81,6 +89,7 @@ def _imported(key: str, target: str, sources: tuple[PinnedFile, ...]) -> Callabl
         raise UserError(f"{key}: cannot import {target} ({cause}).") from error
     for check in checks:
         check()
+    _IMPORTED.update(sources)
     require(callable(function), f"{key}: {target} is not a function.")
     return function
 

@@ -101,3 +101,18 @@ def test_a_function_that_is_edited_before_its_import_is_refused(rule, tmp_path):
     (tmp_path / "ideas.py").write_text("mine = lambda layers: [4, 3, 2, 1]")
     with pytest.raises(UserError, match=r"ideas\.py changed"):
         own.widths(BUDGET, None)
+
+
+def test_an_imported_function_keeps_the_identity_that_it_was_imported_with(rule, tmp_path):
+    first = rule("mine = lambda layers, k=1: [1, 2, 3, 4]")
+    widths = first.widths(BUDGET, None)
+    (tmp_path / "ideas.py").write_text("mine = lambda layers, k=1: [4, 3, 2, 1]")
+    again = resolve_rule(Allocation(kind="function", function={"_target_": "ideas.mine", "k": 2}))
+    assert again.widths(BUDGET, None) == widths
+    assert again.settings["function source"] == first.settings["function source"]
+
+
+@pytest.mark.parametrize("arguments", ["power=1, profile=None", "*, profile, power=1"])
+def test_the_profile_is_passed_by_name(rule, arguments):
+    own = rule(f"def mine(layers, {arguments}): return profile['dimension'][:layers] * power")
+    assert own.widths(BUDGET, noisy_profile(noise=0)) == [99, 78, 97, 126]

@@ -8,6 +8,7 @@ import pytest
 
 from geoalloc import runs
 from geoalloc.artefacts.inputs import Inputs, job_of
+from geoalloc.artefacts.profile import stored_profiles
 from geoalloc.commands.train import train
 from geoalloc.data import shards, tokenizer
 from geoalloc.probes import survey
@@ -148,6 +149,16 @@ def test_another_profile_is_refused(configure, setting, released):
     (folder / "profile.json").write_text(json.dumps(content))
     with pytest.raises(UserError, match=r"profile\.json belongs to"):
         find_profile(configure(setting))
+
+
+def test_a_report_refuses_a_profile_in_anothers_folder_but_not_a_backup(configure):
+    ensure_profile(config := configure())
+    folder = profile_folder(config)
+    copy = shutil.copytree(folder, f"{folder}.bak")
+    assert len(stored_profiles(config.root_path)) == 2
+    shutil.move(copy, folder.with_name("model-0123456789"))
+    with pytest.raises(UserError, match=r"profile\.json belongs to"):
+        stored_profiles(config.root_path)
 
 
 @pytest.mark.parametrize(("kind", "read"), [("tokens", ensure_tokens), ("text", probe_documents)])

@@ -16,7 +16,7 @@ def test_a_sweep_lists_its_corpus_once(toy, monkeypatch, capsys):
     listings, real = [], files.files_under
     monkeypatch.setattr(files, "files_under", lambda *given: listings.append(1) or real(*given))
     rules = ("allocation=uniform", "allocation=cosine")
-    preview([toy.config(rule, f"seed={seed}") for rule in rules for seed in (0, 1)], Inputs())
+    preview([toy.config(rule, f"data.seed={seed}") for rule in rules for seed in (0, 1)], Inputs())
     assert capsys.readouterr().out.endswith("4 new\n")
     assert len(listings) == 1
 

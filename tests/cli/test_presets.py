@@ -13,13 +13,13 @@ from tests.running import geoalloc
         "allocation=custom,topo_hyper allocation.statistic=shift",
         "allocation=topo_hyper,cosine allocation.label=mine",
         "allocation=topo_raw,topo_hyper allocation.space=sphere seed=0,1",
-        "experiment=paper_440m allocation.statistic=shift dry_run=true",
+        "experiment=paper_screen allocation.statistic=shift dry_run=true",
     ],
 )
 def test_a_key_that_would_replace_a_rule_stops_the_sweep_before_it_starts(tmp_path, arguments):
     process = geoalloc("train", "-m", *arguments.split(), f"root={tmp_path}", succeeds=False)
     (line,) = process.output.splitlines()
-    assert "reaches both" in line and "topo_hyper" in line
+    assert "reaches both" in line and "topo_" in line
     assert not list(tmp_path.iterdir())
 
 

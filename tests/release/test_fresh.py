@@ -27,6 +27,8 @@ def test_a_fresh_root_gets_the_released_names_tokens_profile_widths_and_losses(f
     for path, (content, _) in data.items():
         if path.endswith("manifest.json"):
             assert_holds(json.loads(now[path][0]), json.loads(content), place=path)
+        elif path.endswith(".jsonl"):  # a line of state, which has a new format, then the documents
+            assert now[path][0].splitlines()[1:] == content.splitlines()[1:], path
         else:
             assert now[path][0] == content, path
 
