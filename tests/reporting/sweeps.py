@@ -36,7 +36,8 @@ def write_run(root, allocation, seed, loss, *, rule=None, settings=None, checks=
         result = {
             "status": "diverged" if loss == "diverged" else "finished",
             "val_loss": None if loss == "diverged" else loss,
-            **{"steps": 10, "tokens": 100, "val_tokens": 50, "microbatch": 1, "seconds": 1.0},
+            "steps": 10 if checks else 0,
+            **{"tokens": 100, "val_tokens": 50, "microbatch": 1, "seconds": 1.0},
             **{"precision": "32-true", "hardware": "cpu", "git_commit": "abc", "versions": {}},
         }
         write_json(folder / runs.RESULT, result | identity, format=runs.FORMAT)
