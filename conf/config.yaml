@@ -3,6 +3,7 @@ defaults:
   - app
   - allocation: uniform
   - size: 128m
+  - recipe: adamw
   - data: openwebtext
   - reference: gpt2
   - logger: wandb

@@ -10,9 +10,9 @@ SIZE = Size(name="toy", layers=3, hidden=32, heads=2, width=64, multiple=16, con
 UNIFORM, UNEVEN = [64, 64, 64], [112, 64, 16]
 
 
-def decoder(widths=UNEVEN, seed=0, size=SIZE, std=0.1):
+def decoder(widths=UNEVEN, seed=0, size=SIZE, std=0.1, **options):
     model = build_decoder(size, widths)
-    initialise(model, size.layers, seed, std)
+    initialise(model, size.layers, seed, std, **options)
     return model
 
 

@@ -16,6 +16,9 @@ class Family:
     # If windowed and global layers alternate: the global ones' rotary base over the others'.
     global_rope_ratio: float | None = None
     can_cap_logits: bool = False
+    normed_updates: bool = False  # attention's and the FFN's outputs pass through a norm
+    ffn_matrices: int = 3  # 3 if the FFN is gated, else 2
+    activation: str | None = None  # in place of the family's own
 
 
 FAMILIES = {
@@ -30,8 +33,10 @@ FAMILIES = {
         windowed=True,
         global_rope_ratio=100.0,
         can_cap_logits=True,
+        normed_updates=True,
     ),
-    "olmo2": Family("olmo2", qk_norm="hidden"),
+    "olmo2": Family("olmo2", qk_norm="hidden", normed_updates=True),
+    "gelu": Family("arcee", ffn_matrices=2, activation="gelu"),  # Llama without the gate
 }
 
 

@@ -19,10 +19,12 @@ class Size:
     layers: int = hashed(12)
     hidden: int = hashed(768)
     heads: int = hashed(12)
+    kv_heads: int | None = hashed(None, added=True)  # of keys and values; by default, `heads`
     width: int = hashed(2176)  # the uniform FFN width
     multiple: int = unhashed(64)  # shapes the widths, which have their own fingerprint
     context: int = hashed(1024)
     vocab: int = hashed(50304)  # rows of the embedding, padding included
+    tied: bool = hashed(True, added=True)  # the output layer is the embedding
     # A hub id, a folder, or OWN_BPE to train one. It counts through the token files.
     tokenizer: str = unhashed("openai-community/gpt2")
     rope_theta: float = hashed(10000.0)
@@ -56,6 +58,13 @@ class Size:
             self.hidden % (2 * self.heads) == 0,
             f"size.hidden={self.hidden} must split into {self.heads} heads of even size.",
         )
+        at_least("size.kv_heads", self.kv_heads, 1)
+        require(
+            self.heads % (self.kv_heads or self.heads) == 0,
+            f"size.kv_heads={self.kv_heads} must divide size.heads={self.heads}.",
+        )
+        if self.kv_heads == self.heads:
+            self.kv_heads = None  # one model, so one fingerprint
         require(
             self.like or self.width % self.multiple == 0,
             f"size.width={self.width} must be a multiple of size.multiple={self.multiple}. "
@@ -69,17 +78,24 @@ class Size:
             "size.layers, size.hidden, size.heads and size.width.",
         )
 
+    @property
+    def _kv_width(self) -> int:
+        """The outputs of the key projection, and of the value projection."""
+        return self.hidden // self.heads * (self.kv_heads or self.heads)
+
     def parameters(self, widths: Sequence[int]) -> int:
-        """Tied embedding, final norm, and per layer: attention, norms and a gated FFN."""
+        """Embedding, output layer, final norm, and per layer: attention, norms and an FFN."""
         self.require_own_shape()
         family = FAMILIES[self.family]
-        qk_norm = {None: 0, "head": self.hidden // self.heads, "hidden": self.hidden}
-        per_layer = self.hidden * (4 * self.hidden + family.block_norms)
-        per_layer += 2 * qk_norm[family.qk_norm]
-        return self.hidden * (self.vocab + 1 + 3 * sum(widths)) + self.layers * per_layer
+        both = self.hidden + self._kv_width
+        qk_norms = {None: 0, "head": 2 * self.hidden // self.heads, "hidden": both}
+        per_layer = self.hidden * (2 * both + family.block_norms) + qk_norms[family.qk_norm]
+        rows = self.vocab * (1 if self.tied else 2) + 1 + family.ffn_matrices * sum(widths)
+        return self.hidden * rows + self.layers * per_layer
 
     @property
     def flops_per_token(self) -> int:
         """Of a forward and backward pass: the matrix products, with attention counted as causal."""
-        per_layer = 4 * self.hidden + 3 * self.width + self.context
+        ffn = FAMILIES[self.family].ffn_matrices * self.width
+        per_layer = 2 * (self.hidden + self._kv_width) + ffn + self.context
         return 6 * self.hidden * (self.vocab + self.layers * per_layer)

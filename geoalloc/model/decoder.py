@@ -59,10 +59,10 @@ def build_decoder(size: Size, widths: Sequence[int], end_of_text: int | None = N
         ffn_widths=list(widths),
         num_hidden_layers=size.layers,
         num_attention_heads=size.heads,
-        num_key_value_heads=size.heads,
+        num_key_value_heads=size.kv_heads or size.heads,
         max_position_embeddings=size.context,
         rms_norm_eps=size.norm_eps,
-        tie_word_embeddings=True,
+        tie_word_embeddings=size.tied,
         bos_token_id=end_of_text,
         eos_token_id=end_of_text,
         pad_token_id=None,  # Gemma's and OLMo's defaults would cut a real token's gradient
@@ -79,6 +79,8 @@ def _family_settings(size: Size, family: Family) -> dict[str, Any]:
     head = size.hidden // size.heads
     rope = {"rope_type": "default", "rope_theta": size.rope_theta}
     settings: dict[str, Any] = {"head_dim": head, "rope_parameters": rope}
+    if family.activation:
+        settings["hidden_act"] = family.activation
     if family.windowed:
         settings["sliding_window"] = size.window
     if family.global_rope_ratio:

@@ -34,8 +34,9 @@ from geoalloc.training.tracking import PairedDelta, wandb_logger
 def build_module(
     job: Job, widths: Sequence[int], hardware: Hardware, end_of_text: int | None = None
 ) -> PairedTraining:
-    model = build_decoder(job.size, widths, end_of_text)
-    initialise(model, job.size.layers, job.seed, job.train.init_std)
+    model, train = build_decoder(job.size, widths, end_of_text), job.train
+    zero, fan_in = train.zero_init, train.width_scaling == "fan_in"
+    initialise(model, job.size.layers, job.seed, train.init_std, zero=zero, fan_in=fan_in)
     return PairedTraining(model, job.train, job.steps, compile=hardware.compile)
 
 

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, TypeVar
@@ -16,20 +15,13 @@ from torchmetrics import Metric
 
 from geoalloc.config.train import Train
 from geoalloc.model.loss import SummedLoss
+from geoalloc.model.optimisers import build_optimiser
+from geoalloc.model.schedules import learning_rate
 from geoalloc.system.errors import UserError
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-def learning_rate(step: int, steps: int, train: Train) -> float:
-    """The rate of step 1…`steps`: a linear rise to the peak, then a cosine fall to the end."""
-    warmup = round(train.warmup * steps)
-    if step <= warmup:
-        return train.lr * step / warmup
-    fall = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
-    return train.lr * (train.final_lr + (1 - train.final_lr) * fall)
 
 
 class LossPerToken(Metric):
@@ -70,29 +62,23 @@ class PairedTraining(lightning.LightningModule):
         self.validation_loss = SummedLoss()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        weights = list(self.model.parameters())
-        groups: list[dict[str, Any]] = [
-            {"params": [weight for weight in weights if weight.ndim > 1]},
-            {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0},
-        ]
-        return torch.optim.AdamW(
-            groups,
-            lr=self.settings.lr,
-            betas=(self.settings.beta1, self.settings.beta2),
-            weight_decay=self.settings.weight_decay,
-            fused=True,
-        )
+        dtype = torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32
+        optimizer = build_optimiser(self.model, self.settings, dtype)
+        # Read now: a checkpoint will replace each group's rate by that of its last step.
+        self.peak_rates = [float(group["lr"]) for group in optimizer.param_groups]
+        return optimizer
 
     def training_step(self, rows: Tensor) -> dict[str, Any]:
         """One optimizer step on this process's share of the batch. It never waits for the GPU."""
         optimizer: Any = self.optimizers()
-        lr = learning_rate(self.global_step + 1, self.steps, self.settings)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
+        step = self.global_step + 1
+        for group, peak in zip(optimizer.param_groups, self.peak_rates, strict=True):
+            group["lr"] = learning_rate(peak, step, self.steps, self.settings)
         loss = self._within_memory(lambda: self._accumulate(rows))
         try:
             norm = torch.nn.utils.clip_grad_norm_(self.parameters(), self.settings.clip)
-            optimizer.step()
+            with torch.autocast(rows.device.type, enabled=False):
+                optimizer.step()
         except RuntimeError as error:
             if _is_out_of_memory(error):
                 raise UserError(
@@ -101,6 +87,7 @@ class PairedTraining(lightning.LightningModule):
                 ) from error
             raise
         self.zero_grad()
+        lr = learning_rate(self.settings.lr, step, self.steps, self.settings)
         return {"loss": self.trainer.strategy.reduce(loss), "grad_norm": norm, "lr": lr}
 
     def _accumulate(self, rows: Tensor) -> Tensor:

@@ -23,7 +23,15 @@ from tests.running import geoalloc, make_config
 # Six layers, since Gemma's sixth is its first global one.
 DEEP = replace(SIZE, layers=6)
 GEMMA = {"query_pre_attn_scalar": 16}  # the rotary bases and the window are the class's own
+# One key-value head for both query heads, and an output layer of its own.
+GROUPED = {"kv_heads": 1, "tied": False}, {"num_key_value_heads": 1, "tie_word_embeddings": False}
 CASES = {
+    "llama grouped": ("Llama", *GROUPED),
+    "qwen3 grouped": ("Qwen3", *GROUPED),
+    "olmo2 grouped": ("Olmo2", *GROUPED),
+    "mistral grouped": ("Mistral", GROUPED[0] | {"window": 7}, GROUPED[1] | {"sliding_window": 7}),
+    "gemma3 grouped": ("Gemma3", GROUPED[0], GROUPED[1] | GEMMA),
+    "gelu": ("Arcee", {}, {"hidden_act": "gelu"}),
     "mistral": ("Mistral", {}, {}),
     "mistral window": ("Mistral", {"window": 7}, {"sliding_window": 7}),
     "mistral window one short": ("Mistral", {"window": 23}, {"sliding_window": 23}),
@@ -51,14 +59,12 @@ def stock_model(case):
         intermediate_size=64,
         num_hidden_layers=6,
         num_attention_heads=2,
-        num_key_value_heads=2,
         head_dim=16,
         rms_norm_eps=1e-5,
-        tie_word_embeddings=True,
         pad_token_id=None,
         eos_token_id=None,
         attn_implementation="eager",
-        **settings,
+        **{"num_key_value_heads": 2, "tie_word_embeddings": True, **settings},
     )
     return model_class(config)
 
@@ -80,9 +86,10 @@ def test_at_uniform_width_norms_loss_and_gradients_are_the_stock_classs(case):
         assert relative_error(flat_gradient(loss, ours), expected_gradient) < gradient_limit
 
 
+@pytest.mark.parametrize("shape", [{}, GROUPED[0]])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_rules_have_equal_parameter_counts_and_share_their_weights(family):
-    size = replace(SIZE, family=family)
+def test_rules_have_equal_parameter_counts_and_share_their_weights(family, shape):
+    size = replace(SIZE, family=family, **shape)
     uniform, uneven = decoder(UNIFORM, size=size), decoder(UNEVEN, size=size)
     assert [block.mlp.up_proj.out_features for block in uneven.model.layers] == UNEVEN
     assert uniform.num_parameters() == uneven.num_parameters() == size.parameters(UNEVEN)
@@ -98,6 +105,8 @@ def test_rules_have_equal_parameter_counts_and_share_their_weights(family):
         ("mistral", [False]),
         ("mistral window", [True]),
         ("qwen3", [False]),
+        ("qwen3 grouped", [False]),
+        ("gelu", [False]),
         ("olmo2", [False]),
         ("gemma3", [False]),
         ("gemma3 window and cap", [True, False]),
@@ -124,6 +133,22 @@ def test_whole_blocks_compile_with_a_mask_only_where_a_window_needs_one(case, ma
     assert attention == [(mask, not mask) for mask in masked]
 
 
+@pytest.mark.parametrize("case", ["qwen3", "qwen3 grouped", "gelu"])
+def test_the_flop_count_is_six_for_each_weight_of_a_product_plus_attention(case):
+    size = size_of(case)
+    layers = [each for each in stock_model(case).modules() if isinstance(each, torch.nn.Linear)]
+    attention = size.layers * size.context * size.hidden
+    assert size.flops_per_token == 6 * (sum(each.weight.numel() for each in layers) + attention)
+
+
+def test_as_many_key_value_heads_as_heads_is_the_default_protocol():
+    default = hashed_settings(make_config().size)
+    assert hashed_settings(make_config("size.kv_heads=12", "size.tied=true").size) == default
+    grouped = make_config("size.kv_heads=4", "size.tied=false").size
+    assert hashed_settings(grouped) == {**default, "kv_heads": 4, "tied": False}
+    assert not default.keys() & {"kv_heads", "tied"}
+
+
 def test_only_a_family_other_than_llama_enters_the_protocol():
     llama = hashed_settings(make_config().size)
     assert not llama.keys() & {"family", "window", "logit_cap", "like"}
@@ -134,6 +159,8 @@ def test_only_a_family_other_than_llama_enters_the_protocol():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ({"heads": 4, "kv_heads": 3}, "size.kv_heads=3 must divide size.heads=4"),
+        ({"kv_heads": 0}, "size.kv_heads must be at least 1"),
         ({"family": "qwen3", "window": 8}, "qwen3 has no sliding window"),
         ({"family": "mistral", "logit_cap": 30}, "mistral cannot cap"),
         ({"family": "mistral", "window": 0}, "size.window must be at least 2"),
@@ -149,5 +176,5 @@ def test_an_unsupported_family_is_refused_before_anything_is_fetched_or_written(
     root = tmp_path / "root"
     arguments = ["size.family=gpt2", "data=sample", f"root={root}"]
     refused = geoalloc("train", *arguments, succeeds=False, env={"HF_HUB_OFFLINE": "1"})
-    assert "llama, mistral, qwen3, gemma3, olmo2, not 'gpt2'" in refused.output
+    assert "llama, mistral, qwen3, gemma3, olmo2, gelu, not 'gpt2'" in refused.output
     assert not root.exists()

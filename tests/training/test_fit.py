@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 import geoalloc
 from geoalloc import runs
-from geoalloc.config.train import Train
-from geoalloc.training.module import PairedTraining, learning_rate
+from geoalloc.model.schedules import learning_rate
+from geoalloc.training.module import PairedTraining
 from geoalloc.training.record import check_rows
 from tests.decoders import decoder
 from tests.resolved import ensure_tokens
@@ -33,7 +33,7 @@ def test_the_loop_is_the_textbook_one(toy):
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for group in optimizer.param_groups:
-            group["lr"] = learning_rate(step + 1, 10, config.train)
+            group["lr"] = learning_rate(config.train.lr, step + 1, 10, config.train)
         optimizer.step()
         optimizer.zero_grad()
         assert row["train_loss"] == pytest.approx(loss.item(), abs=1e-5)
@@ -44,12 +44,6 @@ def test_the_loop_is_the_textbook_one(toy):
     assert (run.result.steps, run.result.tokens) == (10, 10 * 8 * 32)
     assert run.result.val_tokens == 1056
     assert run.result.parameters == sum(weight.numel() for weight in model.parameters())
-
-
-def test_the_rate_warms_up_then_falls_to_a_tenth():
-    rates = [learning_rate(step, 100, Train(lr=2.0, warmup=0.2)) for step in (1, 10, 20, 60, 100)]
-    assert rates == pytest.approx([0.1, 1.0, 2.0, 1.1, 0.2])
-    assert learning_rate(1, 1, Train(lr=2.0, warmup=1.0)) == 2.0
 
 
 def test_the_loss_falls_on_real_text(toy):
