@@ -4,6 +4,7 @@ defaults:
   - allocation: uniform
   - size: 128m
   - recipe: adamw
+  - optional recipe/rates: ${recipe}_${size}
   - data: openwebtext
   - reference: gpt2
   - logger: wandb
