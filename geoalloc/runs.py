@@ -31,6 +31,8 @@ WANDB = "wandb.json"  # the id of its W&B run, if it has one
 CHECKPOINT = "checkpoint.ckpt"
 WEIGHTS = "model.safetensors"  # with config.json and the tokenizer's files beside it
 
+WIDTH_SCALING = "train.width_scaling"  # in a run's `rule`, if it was in effect
+
 _LABELS = re.compile(r"[^/]*-(?=\w+/)")
 
 
@@ -39,7 +41,7 @@ class Identity:
     """run.json, written before the first step."""
 
     allocation: str
-    variant: str  # the fingerprint of the widths
+    variant: str  # the fingerprint of the widths, and of their scaling if they have one
     rule: Settings  # those behind the widths, the reference among them
     size: str
     seed: int
@@ -48,6 +50,10 @@ class Identity:
     parameters: int
     protocol: str  # the fingerprint of `protocol_settings`
     protocol_settings: Settings  # flat, by dotted key
+
+    @property
+    def width_scaling(self) -> str:
+        return str(self.rule.get(WIDTH_SCALING, "none"))
 
     @property
     def subfolder(self) -> str:
@@ -168,8 +174,8 @@ def seed_folder_name(seed: int, replicate: int) -> str:
     return f"seed{seed}-replicate{replicate}" if replicate else f"seed{seed}"
 
 
-def variant_of(widths: list[int]) -> str:
-    return fingerprint({"widths": widths})
+def variant_of(widths: list[int], scaling: Settings | None = None) -> str:
+    return fingerprint({"widths": widths, **(scaling or {})})
 
 
 def uniform_partner(root: Path, identity: Identity) -> Path:

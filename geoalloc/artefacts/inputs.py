@@ -7,6 +7,7 @@ sweep mean the same corpus, tokenizer, reference and code, whatever happens to t
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +28,19 @@ from geoalloc.data.sample import sample_source
 from geoalloc.data.streaming import hub_source
 from geoalloc.system import hub
 from geoalloc.system.errors import UserError, require
+from geoalloc.system.logs import warn_once
 from geoalloc.system.store import T, artefact_folder, file_digest, fingerprint
-from geoalloc.system.user_code import pin_function
+from geoalloc.system.user_code import UserFunction, pin_function
 from geoalloc.training.job import Job
 
 _SOURCES = {"sample": sample_source, "files": files_source, "hub": hub_source}
 
 
-def job_of(config: Config) -> Job:
-    parts = (config.size, config.train, config.trainer, config.seed, config.replicate)
-    return Job(config.root_path, *parts, config.logger, config.measure, asdict(config))
+def job_of(config: Config, pin: Callable[..., UserFunction] = pin_function) -> Job:
+    train = config.train.effective()
+    own = pin("train.optimizer", {"_target_": train.optimizer}) if train.own_optimizer else None
+    parts = (config.size, train, config.trainer, config.seed, config.replicate)
+    return Job(config.root_path, *parts, config.logger, config.measure, asdict(config), own)
 
 
 class Inputs:
@@ -51,6 +55,11 @@ class Inputs:
             self._resolved[key] = resolve(*arguments)
         return self._resolved[key]
 
+    def job(self, config: Config) -> Job:
+        for key, reason in config.train.ignored().items():
+            warn_once(f"Warning: train.{key} has no effect, since {reason}.")
+        return job_of(config, partial(self._once, pin_function))
+
     def text(self, config: Config) -> Text:
         root, data = config.root_path, config.data
         # How the documents are split has no bearing on what they are.
@@ -60,7 +69,7 @@ class Inputs:
     def tokens(self, config: Config) -> Tokens:
         root, size, text = config.root_path, config.size, self.text(config)
         # The last window needs one token beyond those that the budget predicts from.
-        limit = job_of(config).budget + 1 if text.source.streamed else None
+        limit = self.job(config).budget + 1 if text.source.streamed else None
         if config.data.max_tokens is not None:
             limit = int(config.data.max_tokens)
         tokenizer = self._once(pin_tokenizer, root, size.tokenizer, size.vocab)
@@ -118,12 +127,12 @@ class Inputs:
         """None if naming the run takes a measurement or the network: then it has not begun."""
         with suppress(hub.NotRecorded), hub.recorded_only():
             if widths := self.widths(config).find():
-                return TrainedRun(job_of(config), self.tokens(config), widths)
+                return TrainedRun(self.job(config), self.tokens(config), widths)
         return None
 
     def pin(self, config: Config) -> None:
         """Resolve now what a job on another machine would resolve later. Faults wait for it."""
-        for resolve in (self.tokens, self.widths, self.profile):
+        for resolve in (self.job, self.tokens, self.widths, self.profile):
             with suppress(UserError, hub.NotRecorded), hub.recorded_only():
                 resolve(config)
 

@@ -28,12 +28,14 @@ RECIPE = 1  # raise it when a correction changes what a run computes
 
 def protocol_settings(job: Job, tokens: Tokens) -> Settings:
     """All that a fair comparison holds fixed."""
+    own = job.own_optimizer
     return {
         "recipe": RECIPE,
         **tokens.settings,
         "data.max_tokens": tokens.limit,
         **{f"size.{key}": value for key, value in hashed_settings(job.size).items()},
         **{f"train.{key}": value for key, value in hashed_settings(job.train).items()},
+        **({"train.optimizer.source": fingerprint(own.identity)} if own else {}),
         "train.steps": job.steps,
         "trainer.precision": asked_precision(job.trainer),
     }
@@ -43,10 +45,13 @@ class TrainedRun(Artefact[runs.Run]):
     def __init__(self, job: Job, tokens: Tokens, widths: Widths) -> None:
         self.job, self.tokens, self.widths = job, tokens, widths
         settings = protocol_settings(job, tokens)
+        # Even widths are the same run under any scaling, so every variant has one partner.
+        scaled = job.train.width_scaling != "none" and len(set(widths.values)) > 1
+        scaling = {runs.WIDTH_SCALING: job.train.width_scaling} if scaled else {}
         self.identity = runs.Identity(
             allocation=widths.name,
-            variant=runs.variant_of(widths.values),
-            rule=widths.rule,
+            variant=runs.variant_of(widths.values, scaling),
+            rule=widths.rule | scaling,
             size=job.size.name,
             seed=job.seed,
             replicate=job.replicate,

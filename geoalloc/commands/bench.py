@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from geoalloc.allocation.widths import share_moved
-from geoalloc.artefacts.inputs import Inputs, job_of
+from geoalloc.artefacts.inputs import Inputs
 from geoalloc.artefacts.widths import Widths
 from geoalloc.commands.train import Apart, check_machine, measured_widths
 from geoalloc.config.root import Config
@@ -23,7 +23,10 @@ def bench(configs: list[Config], inputs: Inputs, apart: Apart) -> None:
     for group in alike.values():
         rules = {repr(config.allocation): config for config in group}.values()
         candidates = [_widths(config, inputs, apart) for config in rules]
-        job, widths = job_of(group[0]), max(candidates, key=lambda each: share_moved(each.values))
+        job, widths = (
+            inputs.job(group[0]),
+            max(candidates, key=lambda each: share_moved(each.values)),
+        )
         log.info("Warming up %s, timing it, then checking the fast path.", widths.name)
         timing = apart(bench_here, job, widths.values, group[0].bench.seconds)
         _show(job, widths.name, timing)
@@ -42,7 +45,7 @@ def _widths(config: Config, inputs: Inputs, apart: Apart) -> Widths:
     with suppress(hub.NotRecorded), hub.recorded_only():
         if widths := inputs.widths(config).find():
             return widths
-    apart(check_machine, job_of(config))
+    apart(check_machine, inputs.job(config))
     return measured_widths(inputs.widths(config), apart)
 
 
@@ -63,6 +66,7 @@ def _show(job: Job, rule: str, timing: Timing) -> None:
     lines = {
         "tokens a second": f"{timing.tokens_per_second:,.0f}",
         "share of peak": f"{timing.share_of_peak:.1%} of {timing.peak_tflops:.3g} TFLOP/s",
+        "optimizer": f"{timing.optimizer_share:.1%} of a step ({job.train.optimizer})",
         "outside the step": f"{timing.outside_step:.1%}",
         "peak memory": f"{timing.peak_memory_gib:.2f} GiB; microbatch {timing.microbatch} {fits}",
         "fast path": f"agrees with the plain one (loss to {timing.loss_error:.0e}, "

@@ -2,8 +2,9 @@
 
 import logging
 
-from geoalloc.artefacts.inputs import Inputs, job_of
+from geoalloc.artefacts.inputs import Inputs
 from geoalloc.artefacts.run import protocol_settings
+from geoalloc.commands.train import check_optimiser
 from geoalloc.config.root import Config
 
 log = logging.getLogger(__name__)
@@ -12,7 +13,8 @@ log = logging.getLogger(__name__)
 def prepare(configs: list[Config], inputs: Inputs) -> None:
     prepared = []
     for config in configs:
-        job, widths, tokens = job_of(config), inputs.widths(config), inputs.tokens(config)
+        job, widths, tokens = inputs.job(config), inputs.widths(config), inputs.tokens(config)
+        check_optimiser(job)
         widths.ensure()
         if (protocol := (tokens.root, protocol_settings(job, tokens))) not in prepared:
             prepared.append(protocol)

@@ -9,7 +9,7 @@ from typing import Any
 from filelock import Timeout
 
 from geoalloc import runs
-from geoalloc.artefacts.inputs import Inputs, job_of
+from geoalloc.artefacts.inputs import Inputs
 from geoalloc.artefacts.run import TrainedRun, note_new_protocol, protocol_settings
 from geoalloc.artefacts.widths import Allocating, Widths
 from geoalloc.config.root import Config
@@ -29,6 +29,8 @@ def train(config: Config, inputs: Inputs, apart: Apart, wait: bool = True) -> st
     """Return the run's status. Without `wait`, leave a run that another process has to it."""
     # 1. Name the run, by its protocol, its widths and its seed.
     run = inputs.known_run(config) or _name_new_run(config, inputs, apart)
+    if run.identity.width_scaling != config.train.width_scaling:
+        log.info("At even widths train.width_scaling changes nothing: this is the unscaled run.")
 
     # 2. Stop here if it is done, or in other hands.
     if ended := run.find():
@@ -46,7 +48,7 @@ def train(config: Config, inputs: Inputs, apart: Apart, wait: bool = True) -> st
 
 def _name_new_run(config: Config, inputs: Inputs, apart: Apart) -> TrainedRun:
     """Naming it takes the hub's revisions, or a measurement of the reference."""
-    job = job_of(config)
+    job = inputs.job(config)
     apart(check_machine, job)  # one that cannot train must fail before any download
     return TrainedRun(job, inputs.tokens(config), measured_widths(inputs.widths(config), apart))
 
@@ -61,12 +63,24 @@ def check_machine(job: Job) -> None:
     from geoalloc.training.hardware import choose_hardware
 
     choose_hardware(job)
+    check_optimiser(job)
+
+
+def check_optimiser(job: Job) -> None:
+    """Build the user's own once, so that a fault in it does not wait for the data."""
+    if job.own_optimizer:
+        from geoalloc.model.own_optimiser import own_optimiser
+        from geoalloc.training.fit import initial_model
+
+        model = initial_model(job, [job.size.width] * job.size.layers)
+        own_optimiser(job.own_optimizer, model, job.train)
 
 
 def train_here(run: TrainedRun, wait: bool = True) -> str:
     from geoalloc.training.hardware import choose_hardware
 
     hardware = choose_hardware(run.job)
+    check_optimiser(run.job)
     corpus = run.tokens.corpus(run.job)
     if not is_leader():  # under DDP, the first process holds the lock and writes the files
         run.fit(corpus, hardware)
@@ -101,7 +115,7 @@ def preview(configs: list[Config], inputs: Inputs) -> None:
         name = f"size={config.size.name} allocation={inputs.rule(config).name} seed={config.seed}"
         print(f"{statuses[-1]:<10}{name}  {run.path if run else '(not prepared yet)'}")
         with suppress(hub.NotRecorded), hub.recorded_only():
-            settings = protocol_settings(job_of(config), inputs.tokens(config))
+            settings = protocol_settings(inputs.job(config), inputs.tokens(config))
             if fingerprint(settings) not in protocols:
                 protocols.add(fingerprint(settings))
                 note_new_protocol(config.root_path, config.size.name, settings)

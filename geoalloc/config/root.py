@@ -9,11 +9,13 @@ from geoalloc.config.bench import Bench
 from geoalloc.config.calibrate import Calibrate
 from geoalloc.config.data import Data
 from geoalloc.config.diagnose import Diagnose
+from geoalloc.config.families import FAMILIES
 from geoalloc.config.fields import at_least, unhashed
 from geoalloc.config.measure import Measure, Reference
 from geoalloc.config.size import Size
 from geoalloc.config.train import Logger, Train
 from geoalloc.config.trainer import check_trainer
+from geoalloc.system.errors import require
 from geoalloc.system.store import Settings
 
 
@@ -41,6 +43,11 @@ class Config:
         at_least("seed", self.seed, 0)
         at_least("replicate", self.replicate, 0)
         check_trainer(self.trainer)
+        require(
+            not (self.train.zero_init and FAMILIES[self.size.family].normed_updates),
+            f"size.family={self.size.family} normalises what its projections give, so they cannot "
+            "start at zero, as recipe=muon has them. Add train.zero_init=false.",
+        )
 
     @property
     def root_path(self) -> Path:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 from geoalloc.config.fields import at_least, between, hashed, one_of, positive, unhashed
 from geoalloc.system.errors import require
@@ -72,18 +72,19 @@ class Train:
     def own_optimizer(self) -> bool:
         return self.optimizer not in OPTIMIZERS
 
-    def ignored(self) -> dict[str, Any]:
-        """The settings that were moved from their defaults, and that the others make idle."""
-        idle = {
-            "muon_lr_scale": self.optimizer != "muon",
-            "decay": self.schedule != "wsd",
-            "final_lr": self.schedule == "wsd" and self.decay == 0,
-            "beta1": self.own_optimizer,
-            "beta2": self.own_optimizer,
-        }
+    def ignored(self) -> dict[str, str]:
+        """Each setting that was moved from its default and that the others make idle, and why."""
+        idle = {}
+        if self.optimizer != "muon":
+            idle["muon_lr_scale"] = f"train.optimizer is {self.optimizer}"
+        if self.own_optimizer:
+            idle["beta1"] = idle["beta2"] = f"{self.optimizer} is not given it"
+        if self.schedule != "wsd":
+            idle["decay"] = f"train.schedule is {self.schedule}"
+        elif self.decay == 0:
+            idle["final_lr"] = "train.decay is 0"
         default = Train()
-        moved = (key for key in idle if getattr(self, key) != getattr(default, key))
-        return {key: getattr(self, key) for key in moved if idle[key]}
+        return {key: idle[key] for key in idle if getattr(self, key) != getattr(default, key)}
 
     def effective(self) -> Self:
         """With each idle setting at its default, so that none opens a new protocol."""

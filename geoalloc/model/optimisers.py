@@ -16,6 +16,7 @@ def build_optimiser(model: Any, train: Train, dtype: torch.dtype) -> torch.optim
     betas = (train.beta1, train.beta2)
     if train.optimizer == "muon":
         return MuonWithAdamW(_groups(model, train), betas, dtype)
+    assert train.optimizer == "adamw"
     return torch.optim.AdamW(_groups(model, train), betas=betas, fused=True)
 
 

@@ -46,6 +46,19 @@ def fast_path_errors(module: PairedTraining, rows: torch.Tensor) -> tuple[float,
     return abs(fast.item() - plain), float(norm(gaps) / norm(plain_gradient))
 
 
+def _optimizer_seconds(module: PairedTraining) -> float:
+    """Timed apart, on random gradients: within a step, a GPU would have to be waited for."""
+    for weight in module.parameters():
+        weight.grad = torch.randn_like(weight)
+    ends = []
+    for _ in range(6):
+        module.trainer.optimizers[0].step()
+        if module.device.type == "cuda":
+            torch.cuda.synchronize(module.device)
+        ends.append(time.perf_counter())
+    return statistics.median(end - start for start, end in itertools.pairwise(ends))
+
+
 class _Stopwatch(lightning.Callback):
     def __init__(self, job: Job, record: Record, rows: np.ndarray, seconds: float) -> None:
         self.seconds = seconds
@@ -80,6 +93,7 @@ class _Stopwatch(lightning.Callback):
             setup=f"{hardware.name}, {hardware.precision}, {mode}",
             peak_tflops=self.record.peak / 1e12,
             outside_step=1 - math.fsum(inside) / math.fsum(whole),
+            optimizer_share=_optimizer_seconds(module) / statistics.median(whole),
             microbatch=module.microbatch,
             loss_error=loss_error,
             gradient_error=gradient_error,
@@ -91,7 +105,8 @@ def time_training(job: Job, widths: list[int], seconds: float) -> Timing:
     hardware = choose_hardware(job)
     endless = replace(
         job,
-        train=replace(job.train, steps=_ENDLESS, val_every=_ENDLESS),
+        # Projections at zero would hide the blocks from the check, and are no faster.
+        train=replace(job.train, steps=_ENDLESS, val_every=_ENDLESS, zero_init=False),
         trainer={**job.trainer, "enable_progress_bar": False},
     )
 

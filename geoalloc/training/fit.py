@@ -31,13 +31,17 @@ from geoalloc.training.record import Origin, Record
 from geoalloc.training.tracking import PairedDelta, wandb_logger
 
 
-def build_module(
-    job: Job, widths: Sequence[int], hardware: Hardware, end_of_text: int | None = None
-) -> PairedTraining:
+def initial_model(job: Job, widths: Sequence[int], end_of_text: int | None = None) -> Any:
     model, train = build_decoder(job.size, widths, end_of_text), job.train
     zero, fan_in = train.zero_init, train.width_scaling == "fan_in"
     initialise(model, job.size.layers, job.seed, train.init_std, zero=zero, fan_in=fan_in)
-    return PairedTraining(model, job.train, job.steps, compile=hardware.compile)
+    return model
+
+
+def build_module(
+    job: Job, widths: Sequence[int], hardware: Hardware, end_of_text: int | None = None
+) -> PairedTraining:
+    return PairedTraining(initial_model(job, widths, end_of_text), job, hardware)
 
 
 def build_trainer(

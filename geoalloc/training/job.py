@@ -8,6 +8,7 @@ from geoalloc.config.measure import Measure
 from geoalloc.config.size import Size
 from geoalloc.config.train import Logger, Train
 from geoalloc.system.store import Settings
+from geoalloc.system.user_code import UserFunction
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Job:
     logger: Logger
     measure: Measure  # for `train.geometry`
     command: Settings  # every setting, to be written down and never read
+    own_optimizer: UserFunction | None = None  # what `train.optimizer` names, if not one of ours
 
     @property
     def tokens_per_step(self) -> int:
@@ -47,6 +49,7 @@ class Timing:
     run_hours: float
     peak_tflops: float
     outside_step: float
+    optimizer_share: float  # of a step
     microbatch: int
     loss_error: float
     gradient_error: float

@@ -13,11 +13,13 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torchmetrics import Metric
 
-from geoalloc.config.train import Train
 from geoalloc.model.loss import SummedLoss
 from geoalloc.model.optimisers import build_optimiser
+from geoalloc.model.own_optimiser import own_optimiser, require_resumable, seed_optimiser
 from geoalloc.model.schedules import learning_rate
 from geoalloc.system.errors import UserError
+from geoalloc.training.hardware import Hardware
+from geoalloc.training.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -50,20 +52,24 @@ def _is_out_of_memory(error: RuntimeError) -> bool:
 
 
 class PairedTraining(lightning.LightningModule):
-    def __init__(self, model: Any, settings: Train, steps: int, *, compile: bool) -> None:
+    def __init__(self, model: Any, job: Job, hardware: Hardware) -> None:
         super().__init__()
         self.automatic_optimization = False
         self.model = model
-        self.settings = settings
-        self.steps = steps
-        self.microbatch = min(settings.microbatch, settings.batch_size)
-        self.training_loss = SummedLoss(compile=compile)
+        self.job = job
+        self.settings = job.train
+        self.product_dtype = hardware.dtype
+        self.microbatch = min(job.train.microbatch, job.train.batch_size)
+        self.training_loss = SummedLoss(compile=hardware.compile)
         # Eager, so that the endpoint is computed the same way however the run was trained.
         self.validation_loss = SummedLoss()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        dtype = torch.bfloat16 if self.trainer.precision == "bf16-mixed" else torch.float32
-        optimizer = build_optimiser(self.model, self.settings, dtype)
+        if self.job.own_optimizer:
+            seed_optimiser(self.job.seed, 0)
+            optimizer = own_optimiser(self.job.own_optimizer, self.model, self.settings)
+        else:
+            optimizer = build_optimiser(self.model, self.settings, self.product_dtype)
         # Read now: a checkpoint will replace each group's rate by that of its last step.
         self.peak_rates = [float(group["lr"]) for group in optimizer.param_groups]
         return optimizer
@@ -71,10 +77,12 @@ class PairedTraining(lightning.LightningModule):
     def training_step(self, rows: Tensor) -> dict[str, Any]:
         """One optimizer step on this process's share of the batch. It never waits for the GPU."""
         optimizer: Any = self.optimizers()
-        step = self.global_step + 1
+        step, own = self.global_step + 1, self.job.own_optimizer
         for group, peak in zip(optimizer.param_groups, self.peak_rates, strict=True):
-            group["lr"] = learning_rate(peak, step, self.steps, self.settings)
+            group["lr"] = learning_rate(peak, step, self.job.steps, self.settings)
         loss = self._within_memory(lambda: self._accumulate(rows))
+        if own:
+            seed_optimiser(self.job.seed, step)
         try:
             norm = torch.nn.utils.clip_grad_norm_(self.parameters(), self.settings.clip)
             with torch.autocast(rows.device.type, enabled=False):
@@ -87,7 +95,9 @@ class PairedTraining(lightning.LightningModule):
                 ) from error
             raise
         self.zero_grad()
-        lr = learning_rate(self.settings.lr, step, self.steps, self.settings)
+        if own and step == 1:
+            require_resumable(own, optimizer)
+        lr = learning_rate(self.settings.lr, step, self.job.steps, self.settings)
         return {"loss": self.trainer.strategy.reduce(loss), "grad_norm": norm, "lr": lr}
 
     def _accumulate(self, rows: Tensor) -> Tensor:

@@ -65,13 +65,15 @@ def largest_sampled(model, **settings):
     return int(model.generate(torch.full((8, 1), 5), **settings).max())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3 recipe=muon size.kv_heads=1"])
 def test_each_family_trains_exports_and_loads_again(shop, family, run, tmp_path, monkeypatch):
-    run = run if family == "llama" else trained(shop, family)
+    run = run if family == "llama" else trained(shop, *family.split())
     out, compact = export(run.folder, tmp_path / "model"), load_run(run.folder)
     compact.save_pretrained(tmp_path / "saved")
     stock, again = AutoModelForCausalLM.from_pretrained(out), load_run(tmp_path / "saved")
-    assert type(stock).__module__.startswith(f"transformers.models.{family}.")
+    package = family.split()[0].replace("gelu", "arcee")
+    assert type(stock).__module__.startswith(f"transformers.models.{package}.")
+    assert stock.config.tie_word_embeddings == ("muon" not in family)
     assert stock.config.architectures == [type(stock).__name__]
     assert compact.num_parameters() == run.result.parameters
     tokens = torch.randint(TOKENS, (3, 32), generator=torch.Generator().manual_seed(1))

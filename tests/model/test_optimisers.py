@@ -67,7 +67,9 @@ def test_orthogonalising_keeps_singular_vectors_and_brings_values_near_one():
 def test_matrices_of_one_shape_are_orthogonalised_together(widths, ffns, monkeypatch):
     counts, model = [], decoder(widths, size=UNTIED)
     monkeypatch.setattr(muon, "orthogonalise", lambda stack: counts.append(len(stack)) or stack)
-    changes(model, [build_optimiser(model, replace(MUON, width_scaling="fan_in"), torch.float32)], 1)
+    changes(
+        model, [build_optimiser(model, replace(MUON, width_scaling="fan_in"), torch.float32)], 1
+    )
     # Queries and outputs, then keys and values, whose shape the FFN of width 16 shares.
     assert counts == [6, 9 if 16 in widths else 6, *ffns]
 

@@ -21,17 +21,20 @@ def test_bench_times_an_experiment_once_a_size_by_its_most_uneven_rule(toy):
     hours = figure(r"one run +(\S+) hours for 2,560 tokens")
     assert hours == pytest.approx(2560 / figure(r"tokens a second +(\S+)") / 3600, rel=0.02)
     assert figure(r"All 10 runs: (\S+) hours") == pytest.approx(10 * hours, rel=0.02)
+    assert figure(r"optimizer +(\S+)% of a step \(adamw\)") > 0
     assert "microbatch 8 fits" in output
     assert not (toy.root / "runs").exists()
 
 
-def test_bench_catches_a_wrong_fast_path(toy, monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["adamw", "muon"])
+def test_bench_catches_a_wrong_fast_path(toy, monkeypatch, recipe):
     def not_causal(block, states, rotation, mask):
         return block(states, position_embeddings=rotation, is_causal=False)
 
     monkeypatch.setattr("geoalloc.model.loss.run_block", not_causal)
     with pytest.raises(ValueError, match=r"fast path is wrong.*train\.compile=false"):
-        time_training(job_of(toy.config()), [64, 64, 64], 0)
+        time_training(job_of(toy.config(f"recipe={recipe}")), [64, 64, 64], 0)
 
 
 def test_the_flop_count_is_torchs_own_with_attention_halved():

@@ -11,18 +11,21 @@ from tests.training.test_checkpoints import stop_at
 pytestmark = pytest.mark.cuda
 
 GPU = ("trainer.accelerator=auto", "allocation=cosine", "replicate=1")
+RECIPES = [(), ("recipe=muon", "size.kv_heads=1", "train.width_scaling=fan_in")]
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize(("precision", "tolerance"), [("auto", 1e-2), ("32-true", 1e-4)])
-def test_a_resumed_gpu_run_matches_the_cpu(toy, precision, tolerance):
-    overrides = (*GPU, f"trainer.precision={precision}")
+def test_a_resumed_gpu_run_matches_the_cpu(toy, precision, tolerance, recipe):
+    overrides = (*GPU, *recipe, f"trainer.precision={precision}")
     stop_at(toy, 4, *overrides)
-    on_gpu, on_cpu = toy.train(*overrides).result, toy.train("allocation=cosine").result
+    on_gpu, on_cpu = toy.train(*overrides).result, toy.train("allocation=cosine", *recipe).result
     assert on_gpu.compiled
     assert on_gpu.val_loss == pytest.approx(on_cpu.val_loss, abs=tolerance)
 
 
-def test_a_step_never_waits_for_the_gpu_and_batches_are_pinned(toy, monkeypatch):
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_step_never_waits_for_the_gpu_and_batches_are_pinned(toy, monkeypatch, recipe):
     step, pinned = PairedTraining.training_step, []
 
     def strict_step(self, rows):
@@ -38,7 +41,7 @@ def test_a_step_never_waits_for_the_gpu_and_batches_are_pinned(toy, monkeypatch)
 
     monkeypatch.setattr(PairedTraining, "training_step", strict_step)
     monkeypatch.setattr(PairedTraining, "on_before_batch_transfer", note_pinning)
-    assert toy.train(*GPU, "train.microbatch=4").status == "finished"
+    assert toy.train(*GPU, *recipe, "train.microbatch=4").status == "finished"
     assert pinned == [True] * 10
 
 
