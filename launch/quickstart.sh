@@ -4,4 +4,6 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 
-sweep_and_report train seed=0,1,2 allocation=uniform,cosine,topo_hyper size=tiny data=sample "$@"
+# Under recipe=adamw so small a model leaves a plateau at a chance moment, which drowns any rule.
+sweep_and_report train seed=0,1,2 allocation=uniform,cosine,topo_hyper size=tiny data=sample \
+  recipe=muon size.context=64 train.tokens=204800 "$@"
