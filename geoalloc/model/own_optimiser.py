@@ -1,13 +1,12 @@
 """The user's own optimiser: `function(model, lr, weight_decay) -> torch.optim.Optimizer`."""
 
 import inspect
-import io
 import pickle
+import tempfile
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
 from geoalloc.config.train import Train
 from geoalloc.system.errors import UserError, require
@@ -51,13 +50,15 @@ def seed_optimiser(seed: int, step: int) -> None:
 
 def require_resumable(function: UserFunction, optimiser: torch.optim.Optimizer) -> None:
     """Learn after one step, and not after a day's, that a checkpoint would not load."""
-    outline, file = tree_map_only(torch.Tensor, lambda _: 0, optimiser.state_dict()), io.BytesIO()
-    try:
-        torch.save(outline, file)
-        file.seek(0)
-        torch.load(file, weights_only=True)
-    except (pickle.PickleError, AttributeError, TypeError) as error:
-        raise UserError(
-            f"{function.key}={function.target} could not resume: its state_dict() may hold only "
-            "tensors and Python's own numbers, strings, lists and dicts."
-        ) from error
+    with tempfile.NamedTemporaryFile(prefix="geoalloc-") as file:
+        try:
+            with torch.serialization.skip_data():
+                torch.save(optimiser.state_dict(), file.name)
+            foreign = torch.serialization.get_unsafe_globals_in_checkpoint(file.name)
+        except (pickle.PickleError, AttributeError, TypeError) as error:
+            foreign = [str(error)]
+    require(
+        not foreign,
+        f"{function.key}={function.target} could not resume ({', '.join(foreign)}). Its "
+        "state_dict() may hold only tensors and Python's own numbers, strings, lists and dicts.",
+    )

@@ -119,7 +119,7 @@ def test_the_schedule_multiplies_each_of_the_users_groups_also_after_a_resume(to
 
 
 def test_an_optimiser_that_could_not_resume_stops_at_its_first_step(toy):
-    with pytest.raises(ValueError, match=r"optimisers\.with_an_object could not resume"):
+    with pytest.raises(ValueError, match=r"optimisers\.with_an_object could not resume .fractions"):
         toy.train("train.optimizer=tests.optimisers.with_an_object")
 
 
