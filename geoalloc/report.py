@@ -1,8 +1,9 @@
-"""Compare each rule with a baseline, seed by seed: tables, figures, report.html and W&B.
+"""Compare each rule with a baseline, and fit all together: tables, figures, report.html and W&B.
 
 Example: python -m geoalloc.report root=outputs baseline=cosine size=128m,256m seed=0,1,2
 
 size=, protocol=, allocation= and seed= choose the runs. logger=csv leaves W&B out.
+table=FILE reports runs trained elsewhere: a CSV file with allocation, seed, val_loss and widths.
 """
 
 from dataclasses import fields

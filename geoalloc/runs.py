@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import yaml
 
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.store import (
@@ -31,6 +32,8 @@ WANDB = "wandb.json"  # the id of its W&B run, if it has one
 CHECKPOINT = "checkpoint.ckpt"
 WEIGHTS = "model.safetensors"  # with config.json and the tokenizer's files beside it
 
+WIDTH_SCALING = "train.width_scaling"  # in a run's `rule`, if it was in effect
+
 _LABELS = re.compile(r"[^/]*-(?=\w+/)")
 
 
@@ -39,7 +42,7 @@ class Identity:
     """run.json, written before the first step."""
 
     allocation: str
-    variant: str  # the fingerprint of the widths
+    variant: str  # the fingerprint of the widths, and of their scaling if they have one
     rule: Settings  # those behind the widths, the reference among them
     size: str
     seed: int
@@ -48,6 +51,10 @@ class Identity:
     parameters: int
     protocol: str  # the fingerprint of `protocol_settings`
     protocol_settings: Settings  # flat, by dotted key
+
+    @property
+    def width_scaling(self) -> str:
+        return str(self.rule.get(WIDTH_SCALING, "none"))
 
     @property
     def subfolder(self) -> str:
@@ -109,6 +116,15 @@ class Run:
         return read_metrics(self.folder)
 
     @cached_property
+    def command(self) -> Settings:
+        """Every setting of the command that trained it, or none if config.yaml is lost."""
+        try:
+            settings = yaml.safe_load((self.folder / SETTINGS).read_bytes())
+        except (OSError, yaml.YAMLError):
+            return {}
+        return settings if isinstance(settings, dict) else {}
+
+    @cached_property
     def disagreement(self) -> str | None:
         """Where result.json differs from the other files, which repeat what it says."""
         if not self.result:
@@ -128,6 +144,12 @@ class Run:
         if loss is not None and logged is not None and not math.isclose(loss, logged, rel_tol=1e-9):
             return f"{RESULT} has val_loss {loss}, and {METRICS} has {logged}"
         return None
+
+
+class ListedRun(Run):
+    """A row of a table. `folder` is its file and line, and a count that it does not give is 0."""
+
+    disagreement = None
 
 
 @dataclass(frozen=True)
@@ -168,8 +190,8 @@ def seed_folder_name(seed: int, replicate: int) -> str:
     return f"seed{seed}-replicate{replicate}" if replicate else f"seed{seed}"
 
 
-def variant_of(widths: list[int]) -> str:
-    return fingerprint({"widths": widths})
+def variant_of(widths: list[int], scaling: Settings | None = None) -> str:
+    return fingerprint({"widths": widths, **(scaling or {})})
 
 
 def uniform_partner(root: Path, identity: Identity) -> Path:

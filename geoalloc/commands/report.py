@@ -1,24 +1,30 @@
 """`geoalloc report`: everything under `root`, to tables, figures, one page and W&B."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from geoalloc.allocation.profile import Profile
 from geoalloc.artefacts.diagnosis import stored_diagnoses
 from geoalloc.artefacts.profile import stored_profiles
 from geoalloc.config.report import ReportConfig
-from geoalloc.reporting.comparisons.comparison import Comparison, compare
-from geoalloc.reporting.comparisons.curves import delta_curves
+from geoalloc.reporting.comparisons.comparison import compare
+from geoalloc.reporting.comparisons.curves import delta_curves, loss_curves
 from geoalloc.reporting.comparisons.filters import select
+from geoalloc.reporting.comparisons.pooled import PooledFit, pooled_fits
+from geoalloc.reporting.comparisons.series import find_series
+from geoalloc.reporting.elsewhere.table import read_table
 from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.page import FIGURES, page
 from geoalloc.reporting.publish import publish
 from geoalloc.reporting.tables.delta_table import legend, print_comparison
+from geoalloc.reporting.tables.fit_section import LEGEND
 from geoalloc.reporting.tables.markup import latex, markdown
-from geoalloc.reporting.tables.sheets import write_deltas, write_runs
+from geoalloc.reporting.tables.section import print_section
+from geoalloc.reporting.tables.sheets import result_sheets, runs_sheet, write_sheet
 from geoalloc.reporting.tables.terminal import console, print_notes
 from geoalloc.runs import find_runs
+from geoalloc.searches import find_choices
 from geoalloc.stats.diagnostics import Diagnosis
 from geoalloc.system.errors import require
 from geoalloc.system.store import write_text
@@ -29,16 +35,29 @@ _OPTIONAL = ("diagnostics.csv", *(f"{name}.{kind}" for name in FIGURES for kind 
 
 
 def report(config: ReportConfig, _: object = None) -> None:
-    root, folder = config.root_path, config.out_path
-    comparisons = compare(*select(find_runs(root), config.only, config.baseline), config)
+    root, folder, table = config.root_path, config.out_path, config.table_path
+    found = read_table(table, config.baseline) if table else find_runs(root)
+    searches = {} if table else find_choices(root)
+    reported, unreported = select(found, config.only, config.baseline)
+    comparisons = compare(reported, unreported, config, searches.values())
     profiles = stored_profiles(root)
     require(
         comparisons or profiles,
         f"There are no runs and no profiles under {root}. Train or measure first, or set root=.",
     )
-    findings = Findings(comparisons, _footer(config, comparisons))
-    _tables(folder, findings)
-    _curves(findings)
+    left_out = {run.identity.protocol for run in unreported} - {c.protocol for c in comparisons}
+    fits = pooled_fits(comparisons, list(profiles.values()))
+    findings = Findings(
+        comparisons,
+        fits,
+        find_series(comparisons),
+        {path: search for path, search in searches.items() if search.protocol not in left_out},
+        _footer(config, fits.values()),
+    )
+    _write_tables(folder, findings, table)
+    _print(findings)
+    if not table:
+        _curves(findings)
     drawn = _draw(folder, findings, list(profiles.values()))
     drawn += report_diagnoses(stored_diagnoses(profiles), folder)
     findings.figures.update({path.stem: path for path in drawn if path.suffix == ".png"})
@@ -50,28 +69,44 @@ def report(config: ReportConfig, _: object = None) -> None:
     publish(config, findings)
 
 
-def _footer(config: ReportConfig, comparisons: Sequence[Comparison]) -> list[str]:
+def _footer(config: ReportConfig, fits: Collection[PooledFit]) -> list[str]:
     notes = [legend(config.effect)]
+    if any(fit.region for fit in fits):
+        notes.append(LEGEND)
     if config.only.chosen:
         notes.append(f"Only runs with {config.only} are reported, and corrected for.")
-    return notes if comparisons else ["There are no runs yet, only profiles."]
+    return notes if fits else ["There are no runs yet, only profiles."]
 
 
-def _tables(folder: Path, findings: Findings) -> None:
+def _write_tables(folder: Path, findings: Findings, source: Path | None) -> None:
     """Written even when empty, so that no older table outlives its runs."""
-    write_deltas(folder / "deltas.csv", findings.comparisons)
-    write_runs(folder / "runs.csv", findings.comparisons)
+    sheets = result_sheets(findings) | {"runs": runs_sheet(findings.comparisons)}
+    for name, sheet in sheets.items():
+        path = folder / f"{name}.csv"
+        if source and path.exists() and path.samefile(source):
+            log.info("%s is the table that was read, so it stays as it is.", path)
+        else:
+            write_sheet(path, sheet.columns, sheet.records)
     write_text(folder / "deltas.md", markdown(findings))
     write_text(folder / "deltas.tex", latex(findings))
+
+
+def _print(findings: Findings) -> None:
+    """The overview comes last, where a terminal still shows it."""
     out = console()
     for comparison in findings.comparisons:
         print_comparison(out, comparison)
+        if fit := findings.fit_sections[comparison.id]:
+            print_section(out, fit)
+    for section in findings.overview:
+        print_section(out, section)
     print_notes(out, findings.footer)
 
 
 def _curves(findings: Findings) -> None:
     for comparison in findings.comparisons:
         findings.curves[comparison.id], own = delta_curves(comparison)
+        findings.loss_curves[comparison.id] = loss_curves(comparison)
         findings.curve_notes.extend(f"{comparison.title}: {note}" for note in own)
     if notes := findings.curve_notes:
         more = f" report.html lists {len(notes) - 1} more." if notes[1:] else ""
@@ -83,15 +118,27 @@ def _draw(folder: Path, findings: Findings, profiles: Sequence[Profile]) -> list
     from geoalloc.reporting.figures.drawing import save_figure
     from geoalloc.reporting.figures.forest_figure import forest
     from geoalloc.reporting.figures.profile_figure import profile_grid
-    from geoalloc.reporting.figures.sweep_figures import deltas_over_training, widths_by_depth
+    from geoalloc.reporting.figures.series_figure import across_protocols
+    from geoalloc.reporting.figures.surface_figure import surface_maps
+    from geoalloc.reporting.figures.sweep_figures import (
+        deltas_over_training,
+        losses_over_training,
+        widths_by_depth,
+    )
 
     comparisons, figures = findings.comparisons, {}
     if any(each.contenders for each in comparisons):
         figures["forest"] = forest(comparisons)
+    if any(fit.region for fit in findings.fits.values()):
+        figures["surface"] = surface_maps(list(findings.fits.values()))
+    if findings.series:
+        figures["across"] = across_protocols(findings.series, findings.loss_curves)
     if comparisons:
         figures["widths"] = widths_by_depth(comparisons)
     if any(findings.curves.values()):
         figures["delta_curves"] = deltas_over_training(comparisons, findings.curves)
+    if any(findings.loss_curves.values()):
+        figures["loss_curves"] = losses_over_training(comparisons, findings.loss_curves)
     if profiles:
         figures["profiles"] = profile_grid(profiles)
     return [save_figure(figure, folder / name) for name, figure in figures.items()]

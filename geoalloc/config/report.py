@@ -49,6 +49,7 @@ class ReportLogger:
 class ReportConfig:
     root: str = unhashed("outputs")
     out: str | None = unhashed(None)  # by default, report/ under the root
+    table: str | None = unhashed(None)  # a CSV file of runs, to report instead of the root's
     baseline: str = unhashed("uniform")  # a rule's name, or NAME-FP for one of its variants
     effect: float = unhashed(0.019)  # nats, for the seeds needed; this is the paper's gain
     only: Filters = field(default_factory=Filters)
@@ -63,8 +64,13 @@ class ReportConfig:
             "dashboard=true needs W&B, which logger=csv turns off.",
         )
         # Checked before Hydra makes the folder for its logs.
+        if table := self.table_path:
+            require(
+                table.exists() and not table.is_dir(),
+                f"table={self.table} is not a file. Give a CSV file with a row for each run.",
+            )
         require(
-            self.root_path.is_dir(),
+            self.root_path.is_dir() or (self.table and not self.root_path.exists()),
             f"root={self.root} is not a folder. Give the root= that the runs were trained with.",
         )
         require(not self.out_path.is_file(), f"out={self.out_path} is a file. Give a folder.")
@@ -72,6 +78,10 @@ class ReportConfig:
     @property
     def root_path(self) -> Path:
         return Path(self.root).expanduser()
+
+    @property
+    def table_path(self) -> Path | None:
+        return Path(self.table).expanduser() if self.table else None
 
     @property
     def out_path(self) -> Path:

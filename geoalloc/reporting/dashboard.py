@@ -14,6 +14,8 @@ from geoalloc.system.store import read_json, write_json
 FORMAT = 1
 
 _MOST_RUNS = 100  # W&B's default of 10 would hide most of a sweep
+# W&B has no t interval, and a band of one standard error makes noise look resolved.
+_RANGE = "minmax"
 _BY_SERIES = {"groupby": panels.Config("series"), "groupby_aggfunc": "mean"}
 
 
@@ -30,7 +32,7 @@ def sections(curve_keys: Mapping[str, list[str]], figures: Collection[str]) -> l
             panels.BarPlot(
                 title="Final loss minus uniform's",
                 metrics=["final_paired_delta"],
-                groupby_rangefunc="stderr",
+                groupby_rangefunc=_RANGE,
                 **_BY_SERIES,
             ),
             panels.WeavePanelSummaryTable(table_name=TABLE),
@@ -40,6 +42,7 @@ def sections(curve_keys: Mapping[str, list[str]], figures: Collection[str]) -> l
                 for group, keys in curve_keys.items()
             ),
         ],
+        "Shape and settings": images("surface", "across"),
         "Loss by rule": [_by_rule("Validation", "val_loss"), _by_rule("Training", "train_loss")],
         "Widths": [_by_rule("FFN width by layer", "ffn_width", x="layer")],
         "Work profiles": images("profiles", "diagnostics"),
@@ -80,4 +83,4 @@ def _existing(url: str) -> Any:
 
 
 def _by_rule(title: str, metric: str, x: str = "tokens") -> Any:
-    return panels.LinePlot(title=title, x=x, y=[metric], groupby_rangefunc="stderr", **_BY_SERIES)
+    return panels.LinePlot(title=title, x=x, y=[metric], groupby_rangefunc=_RANGE, **_BY_SERIES)

@@ -1,16 +1,38 @@
 """All that one report shows, as each of its formats takes it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.curves import Curve
+from geoalloc.reporting.comparisons.pooled import PooledFit
+from geoalloc.reporting.comparisons.series import Series
+from geoalloc.reporting.tables.fit_section import fit_section
+from geoalloc.reporting.tables.search_section import search_section
+from geoalloc.reporting.tables.section import Section
+from geoalloc.reporting.tables.series_section import series_section
+from geoalloc.searches import Choice
 
 
 @dataclass(frozen=True)
 class Findings:
     comparisons: list[Comparison]
+    fits: dict[str, PooledFit]  # by the comparison's id, as the curves are
+    series: list[Series]
+    searches: dict[Path, Choice]  # by folder
     footer: list[str]
-    curves: dict[str, list[Curve]] = field(default_factory=dict)  # by the comparison's id
+    curves: dict[str, list[Curve]] = field(default_factory=dict)  # of the paired difference
+    loss_curves: dict[str, list[Curve]] = field(default_factory=dict)
     curve_notes: list[str] = field(default_factory=list)
     figures: dict[str, Path] = field(default_factory=dict)  # PNG files, by their stem
+
+    @cached_property
+    def fit_sections(self) -> dict[str, Section | None]:
+        return {key: fit_section(fit) for key, fit in self.fits.items()}
+
+    @cached_property
+    def overview(self) -> list[Section]:
+        """What belongs to no one protocol's table."""
+        searches = (search_section(*each) for each in self.searches.items())
+        return [*map(series_section, self.series), *searches]

@@ -10,21 +10,33 @@ from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.verdicts import BETTER, WORSE, sentence, verdict
 from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.labels import setting_text
-from geoalloc.reporting.tables.delta_table import HEADINGS, table_cells
+from geoalloc.reporting.tables.delta_table import HEADINGS, VERDICTS, table_cells
 from geoalloc.system.store import Settings
 
 # By the name of the figure's files, in the page's order: a heading and a caption.
 FIGURES = {
     "forest": (
         "Paired differences",
-        "Drawn as the paper's Figure 3. The intervals are not corrected for the number of rules, "
-        "so one can miss 0 while its rule is not resolved.",
+        "The thick bar is the t interval, on which the verdicts rest. The intervals are not "
+        "corrected for the number of rules, so one can miss 0 while its rule is not resolved.",
     ),
-    "widths": ("Widths by depth", "All rules of a protocol have the same number of parameters."),
+    "surface": (
+        "Fitted loss over tilt and bow",
+        "Blue is better. The colours are for shapes made of tilt and bow alone, so a rule with a "
+        "low share can differ from the colour under it. Outside the dashed line they are "
+        "extrapolated.",
+    ),
+    "across": (
+        "Across protocols",
+        "Each Δ is paired within its own protocol. A grey dot is one seed, and a star is the best "
+        "rate.",
+    ),
+    "widths": ("Widths by depth", "The rules of a protocol share one total width."),
     "delta_curves": (
         "Paired difference over training",
         "Checks read a fixed part of the validation set, so a curve need not end on the table's Δ.",
     ),
+    "loss_curves": ("Loss over training", "At the same checks, and over the seeds of the table."),
     "profiles": ("Work profiles", "As the paper's Figure 2, for each model measured in this root."),
     "diagnostics": (
         "Diagnostics",
@@ -44,7 +56,12 @@ def page(findings: Findings) -> str:
         lstrip_blocks=True,
     )
     return templates.get_template("page.html.jinja").render(
-        sections=[_section(each) for each in findings.comparisons],
+        sections=[
+            _section(each) | {"fit": findings.fit_sections[each.id]}
+            for each in findings.comparisons
+        ],
+        overview=findings.overview,
+        stressed=VERDICTS,
         headings=HEADINGS,
         footer=findings.footer,
         figures=[
@@ -71,7 +88,7 @@ def _section(comparison: Comparison) -> dict[str, Any]:
     return {
         "title": comparison.title,
         "label": comparison.label,
-        "parameters": f"{first.parameters:,}",
+        "parameters": f"{first.parameters:,} parameters" if first.parameters else "",
         "verdicts": [
             (_tone(comparison, row), sentence(comparison, row)) for row in comparison.contenders
         ],
@@ -89,7 +106,7 @@ def _section(comparison: Comparison) -> dict[str, Any]:
             )
             for row in comparison.rows
         ],
-        "protocol": _pairs(first.protocol_settings),
+        "protocol": _pairs(comparison.settings),
     }
 
 

@@ -4,9 +4,6 @@ import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-from omegaconf import OmegaConf
 
 from geoalloc import runs
 from geoalloc.config.report import ReportConfig
@@ -26,7 +23,7 @@ def publish(config: ReportConfig, findings: Findings) -> None:
         return
     from geoalloc.reporting.wandb_summary import log_summary
 
-    theirs = _logger_of(tracked) if tracked else Logger()
+    theirs = Logger(**tracked.command.get("logger", {})) if tracked else Logger()
     with wandb_run(
         config.root_path,
         project=config.logger.project or theirs.project,
@@ -61,13 +58,7 @@ def _save_dashboard(root: Path, place: tuple[str, str] | None, findings: Finding
     log.info("Dashboard: %s", url)
 
 
-def _newest_tracked(comparisons: Sequence[Comparison]) -> Path | None:
-    folders = (run.folder for each in comparisons for row in each.rows for run in row.variant.runs)
-    marks = [path for folder in folders if (path := folder / runs.WANDB).exists()]
-    return max(marks, key=lambda path: path.stat().st_mtime).parent if marks else None
-
-
-def _logger_of(folder: Path) -> Logger:
-    path = folder / runs.SETTINGS
-    settings: Any = OmegaConf.load(path) if path.exists() else {}
-    return Logger(**settings.get("logger", {}))
+def _newest_tracked(comparisons: Sequence[Comparison]) -> runs.Run | None:
+    reported = (run for each in comparisons for row in each.rows for run in row.variant.runs)
+    tracked = (run for run in reported if (run.folder / runs.WANDB).exists())
+    return max(tracked, key=lambda run: (run.folder / runs.WANDB).stat().st_mtime, default=None)

@@ -1,4 +1,4 @@
-"""What a report logs to its W&B run: the table, every delta curve, and the figures."""
+"""What a report logs to its W&B run: the tables, the verdicts, the curves and the figures."""
 
 from collections import defaultdict
 from typing import Any
@@ -8,7 +8,8 @@ import wandb
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.curves import Curve
 from geoalloc.reporting.findings import Findings
-from geoalloc.reporting.tables.sheets import DELTAS, delta_records, flat
+from geoalloc.reporting.tables.search_section import search_verdict
+from geoalloc.reporting.tables.sheets import flat, result_sheets
 from geoalloc.system.store import slug
 
 TABLE = "deltas"
@@ -17,7 +18,7 @@ TABLE = "deltas"
 def curve_keys(findings: Findings) -> dict[str, list[str]]:
     """The metric of each curve, by its comparison's id."""
     curves = findings.curves
-    shown = (each for each in findings.comparisons if curves[each.id])
+    shown = (each for each in findings.comparisons if curves.get(each.id))
     return {each.id: [_key(each, curve) for curve in curves[each.id]] for each in shown}
 
 
@@ -39,7 +40,13 @@ def log_summary(run: Any, findings: Findings) -> None:
     run.define_metric("delta/*", step_metric="tokens")
     for tokens in sorted(by_tokens):
         run.log({"tokens": tokens, **by_tokens[tokens]})
-    records = delta_records(findings.comparisons)
-    cells = [[flat(record.get(key)) for key in DELTAS] for record in records]
-    images = {name: wandb.Image(str(path)) for name, path in findings.figures.items()}
-    run.log({TABLE: wandb.Table(columns=list(DELTAS), data=cells), **images})
+    logged = {name: wandb.Image(str(path)) for name, path in findings.figures.items()}
+    for name, sheet in result_sheets(findings).items():
+        if sheet.records or name == TABLE:
+            cells = [[flat(record.get(key)) for key in sheet.columns] for record in sheet.records]
+            # The figure of the same name has that key.
+            key = f"{name}_table" if name in ("surface", "across") else name
+            logged[key] = wandb.Table(columns=list(sheet.columns), data=cells)
+    for folder, choice in findings.searches.items():
+        logged[f"search/{folder.name}"] = search_verdict(choice)
+    run.log(logged)

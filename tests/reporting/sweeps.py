@@ -2,8 +2,12 @@
 
 import csv
 
-from geoalloc import runs
-from geoalloc.system.store import fingerprint, write_json
+import numpy as np
+
+from geoalloc import runs, searches
+from geoalloc.allocation.shape import basis, coordinates
+from geoalloc.allocation.widths import Budget
+from geoalloc.system.store import fingerprint, write_json, write_own
 
 
 def write_run(root, allocation, seed, loss, *, rule=None, settings=None, checks=None, **fields):
@@ -49,6 +53,53 @@ def write_seeds(root, allocation, losses, **fields):
     for seed, loss in enumerate(losses):
         if loss is not None:
             write_run(root, allocation, seed, loss, **fields)
+
+
+def shaped(tilt, bow):
+    """Six widths with a mean of 128."""
+    return Budget(6, 128, 4).round(128 * (1 + np.array([tilt, bow]) @ basis(6))).tolist()
+
+
+def write_shape(root, name, widths, seeds, slopes=(-0.04, -0.07, 0.05), shift=0, **fields):
+    """Runs that lie on a known surface, but for a seed effect and noise of sd 0.002."""
+    rule = {"widths": widths} | fields.pop("rule", {})
+    for seed in seeds:
+        noise = np.random.default_rng([seed, *widths]).normal(0, 0.002)
+        loss = float(3 + shift + 0.03 * seed + np.dot(slopes, coordinates(widths)) + noise)
+        folder = write_run(root, name, seed, loss, widths=widths, rule=rule, **fields)
+    return folder
+
+
+def write_search(root, **verdict):
+    """A search of radius 0.25 with its runs. Without a verdict, it has only chosen."""
+
+    def shape(tilt, bow):
+        widths = shaped(tilt, bow)
+        real = coordinates(widths)
+        return searches.Shape(
+            widths=widths, tilt=real.tilt, bow=real.bow, asked_tilt=tilt, asked_bow=bow
+        )
+
+    rim = [
+        shape(0.25 * np.cos(a).item(), 0.25 * np.sin(a).item()) for a in np.arange(6) * np.pi / 3
+    ]
+    for each in rim:
+        write_shape(root, "shape", each.widths, range(3))
+    chosen = shape(0.1, 0.2)
+    write_shape(root, "shape", chosen.widths, range(3, 6))
+    protocol = runs.read_run(write_shape(root, "uniform", [128] * 6, range(6))).identity.protocol
+    choice = searches.Choice(
+        **vars(chosen),
+        **{"size": "tiny", "protocol": protocol, "settings": {}, "radius": 0.25},
+        **{"exploration_seeds": [0, 1, 2], "confirmation_seeds": [3, 4, 5]},
+        explored=[searches.Explored(**vars(each), delta=0.0) for each in rim],
+        **{"basis": "fit", "fit_fault": None, "fit_delta": -0.02, "on_rim": False},
+        predictions=[],
+    )
+    folder = root / "searches" / "tiny-0123456789"
+    write_own(folder / searches.CHOICE, vars(choice))
+    if verdict:
+        write_own(folder / searches.SEARCH, vars(searches.Search(**vars(choice), **verdict)))
 
 
 def read_sheet(path):

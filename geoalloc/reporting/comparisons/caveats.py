@@ -23,6 +23,7 @@ def marked(comparison: Comparison, row: Row) -> str:
 def caveats(comparison: Comparison) -> list[str]:
     return [
         *_variants(comparison.rows),
+        *_budgets(comparison.rows),
         *_baseline(comparison),
         *_no_interval(comparison),
         *(note for row in comparison.rows for note in _gaps(comparison, row)),
@@ -45,6 +46,17 @@ def _variants(rows: list[Row]) -> Iterator[str]:
     for names in by_widths.values():
         if len(names) > 1:
             yield f"{' and '.join(names)} have the same widths."
+
+
+def _budgets(rows: list[Row]) -> Iterator[str]:
+    """Only a table of runs trained elsewhere can hold unequal ones."""
+    first, *others = ((row.name, sum(row.variant.identity.widths)) for row in rows)
+    for name, total in others:
+        if total != first[1]:
+            yield (
+                f"The widths of {name} sum to {total:,} and those of {first[0]} to {first[1]:,}, "
+                "so they differ in size as well as in shape."
+            )
 
 
 def _baseline(comparison: Comparison) -> Iterator[str]:

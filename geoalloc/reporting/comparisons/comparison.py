@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from geoalloc.config.report import ReportConfig
+from geoalloc.reporting.comparisons.protocols import Description, describe
 from geoalloc.reporting.comparisons.variants import Variant, variants_by_protocol
-from geoalloc.reporting.labels import differences
 from geoalloc.runs import Identity, Run
+from geoalloc.searches import Choice
 from geoalloc.stats.paired import ALPHA, Paired, holm, paired, seeds_needed
-from geoalloc.system.store import slug
+from geoalloc.system.store import Settings, slug
 
 # What should be equal within a pair, and that no fingerprint holds.
 CIRCUMSTANCES = ("git_commit", "versions", "hardware", "precision")
@@ -60,6 +61,9 @@ class Comparison:
     size: str
     protocol: str
     label: str  # the settings in which it differs from the size's other protocols
+    corpus: str  # its name, if the report has several
+    settings: Settings  # to show
+    searches: list[Choice]  # those that ran under it
     baseline_name: str  # as it was asked for
     candidates: list[Variant]  # those that answer to that name
     rows: list[Row]
@@ -72,7 +76,8 @@ class Comparison:
 
     @property
     def title(self) -> str:
-        return f"Size {self.size}, protocol {self.protocol}"
+        corpus = f"corpus {self.corpus}, " if self.corpus else ""
+        return f"Size {self.size}, {corpus}protocol {self.protocol}"
 
     @property
     def contenders(self) -> list[Row]:
@@ -84,12 +89,36 @@ class Comparison:
         return self.candidates[0] if len(self.candidates) == 1 else None
 
     @cached_property
-    def seeds(self) -> set[int]:
-        return {run.identity.seed for row in self.rows for run in row.variant.runs}
+    def _planned(self) -> dict[tuple[int, ...], set[int]]:
+        """The seeds on which the searches train each set of widths."""
+        planned = defaultdict(set)
+        for search in self.searches:
+            even = [sum(search.widths) // len(search.widths)] * len(search.widths)
+            for widths in (even, *(shape.widths for shape in search.explored)):
+                planned[tuple(widths)].update(search.exploration_seeds)
+            for widths in (even, search.widths):
+                planned[tuple(widths)].update(search.confirmation_seeds)
+        return dict(planned)
+
+    @cached_property
+    def _unplanned(self) -> set[int]:
+        """The seeds of the runs that no search asked for."""
+        identities = (run.identity for row in self.rows for run in row.variant.runs)
+        return {
+            each.seed
+            for each in identities
+            if each.seed not in self._planned.get(tuple(each.widths), ())
+        }
 
     def missing(self, row: Row) -> list[int]:
-        """The seeds that another rule has, and this one has not started."""
-        return sorted(self.seeds - row.variant.by_seed.keys())
+        """The seeds that another rule has, and this one has not started.
+
+        A search gives each shape its own seeds, so its shapes lack only those that it planned.
+        """
+        planned = self._planned.get(tuple(row.variant.identity.widths), set())
+        is_searched = planned and row.variant is not self.baseline
+        expected = planned if is_searched else planned | self._unplanned
+        return sorted(expected - row.variant.by_seed.keys())
 
     def deltas(self, row: Row) -> list[float]:
         """Rule minus baseline, for each of the row's seeds."""
@@ -113,17 +142,17 @@ def unequal(runs: list[Run]) -> list[str]:
 
 
 def compare(
-    runs: Iterable[Run], unreported: Iterable[Run], config: ReportConfig
+    runs: Iterable[Run],
+    unreported: Iterable[Run],
+    config: ReportConfig,
+    searches: Collection[Choice] = (),
 ) -> list[Comparison]:
     """One comparison for each protocol, smallest model first."""
     order = attrgetter("parameters", "size", "protocol")
     by_protocol = variants_by_protocol(runs, unreported)
     groups = sorted(by_protocol.values(), key=lambda group: order(group[0].identity))
-    firsts = [group[0].identity for group in groups]
-    labels = differences(
-        [first.size for first in firsts], [first.protocol_settings for first in firsts]
-    )
-    return [_comparison(group, label, config) for group, label in zip(groups, labels, strict=True)]
+    described = describe([[run for each in group for run in each.runs] for group in groups])
+    return [_comparison(*each, config, searches) for each in zip(groups, described, strict=True)]
 
 
 def answers_to(identity: Identity, name: str) -> bool:
@@ -133,11 +162,24 @@ def answers_to(identity: Identity, name: str) -> bool:
     return name.replace("-", "_") in (each.replace("-", "_") for each in names)
 
 
-def _comparison(variants: list[Variant], label: str, config: ReportConfig) -> Comparison:
+def _comparison(
+    variants: list[Variant],
+    described: Description,
+    config: ReportConfig,
+    searches: Collection[Choice],
+) -> Comparison:
     first, effect = variants[0].identity, config.effect
     candidates = [each for each in variants if answers_to(each.identity, config.baseline)]
     comparison = Comparison(
-        first.size, first.protocol, label, config.baseline, candidates, [], effect, str(config.only)
+        size=first.size,
+        protocol=first.protocol,
+        **vars(described),
+        searches=[search for search in searches if search.protocol == first.protocol],
+        baseline_name=config.baseline,
+        candidates=candidates,
+        rows=[],
+        effect=effect,
+        filters=str(config.only),
     )
     for variant in sorted(variants, key=lambda variant: variant is not comparison.baseline):
         comparison.rows.append(_row(variant, comparison.baseline))

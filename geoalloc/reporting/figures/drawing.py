@@ -1,28 +1,40 @@
 """What every figure shares: how it is labelled and saved."""
 
+import warnings
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from geoalloc.reporting.comparisons.caveats import marked
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
+from geoalloc.reporting.figures.fonts import add_fallback_fonts
 from geoalloc.system.store import atomic_write
 
 # Decorates a function that draws names which users chose: a $ in them starts no formula.
 plain_text = rc_context({"text.parse_math": False})
 
+MOST_PANELS = 12  # panels are slow to draw, and nobody reads more
 _LONGEST_LABEL = 40
 
 
 def short_titles(comparisons: Sequence[Comparison]) -> dict[str, str]:
     """By id: the size, and what sets the protocol apart, or its fingerprint if that is long."""
-    titles = {}
+    names = {
+        each.id: each.size + (f" on {each.corpus}" if each.corpus else "") for each in comparisons
+    }
+    counts, titles = Counter(names.values()), {}
     for each in comparisons:
-        is_alone = sum(other.size == each.size for other in comparisons) == 1
-        detail = each.label if 0 < len(each.label) <= _LONGEST_LABEL else each.protocol
-        titles[each.id] = each.size if is_alone else f"{each.size} ({detail})"
+        label = ", ".join(
+            pair
+            for pair in each.label.split(", ")
+            if not (each.corpus and pair.startswith("data."))
+        )
+        name, detail = names[each.id], label if 0 < len(label) <= _LONGEST_LABEL else each.protocol
+        titles[each.id] = name if counts[name] == 1 else f"{name} ({detail})"
     return titles
 
 
@@ -32,10 +44,30 @@ def short_name(comparison: Comparison, row: Row) -> str:
     return marked(comparison, row) + (f" ({label})" if 0 < len(label) <= _LONGEST_LABEL else "")
 
 
+def stack(
+    inches: Sequence[float], *, width: float = 6.5, most: int = MOST_PANELS, gap: float = 1.1
+) -> tuple[Figure, list[Axes]]:
+    """Panels of these heights, one above the other. A note counts those beyond `most`."""
+    heights = inches[:most]
+    total = sum(heights) + gap * (len(heights) - 1)
+    figure, panels, top = Figure(figsize=(width, total)), [], total
+    for height in heights:
+        panels.append(figure.add_axes((0, (top - height) / total, 1, height / total)))
+        top -= height + gap
+    if left_out := len(inches) - len(heights):
+        note = f"{left_out} more panels are left out. Choose among them with size= or protocol=."
+        figure.text(0, 1 + 0.45 / total, note, weight="bold")
+    return figure, panels
+
+
 def save_figure(figure: Figure, stem: Path) -> Path:
     """Write `stem.pdf` and `stem.png`, and return the latter."""
+    add_fallback_fonts(figure)
     for format in ("pdf", "png"):
         path = stem.with_name(f"{stem.name}.{format}")
-        with atomic_write(path) as partial:
+        with atomic_write(path) as partial, warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "Glyph .* missing|Matplotlib currently does not support"
+            )
             figure.savefig(partial, format=format, dpi=130, bbox_inches="tight")
     return path

@@ -21,8 +21,8 @@ _MOST_INCHES = 400  # matplotlib draws at most 65,536 pixels
 
 _KEY: dict[str, dict[str, Any]] = {
     "mean": {"marker": "D", "markersize": 5, "linestyle": "none", "markerfacecolor": "white"},
-    "95% t interval": {"linewidth": 1.2},
-    "the paper's 1.96 interval": {"linewidth": 4},
+    "95% t interval": {"linewidth": 3.5},
+    "the paper's 1.96 interval": {"linewidth": 0.7, "alpha": 0.7},
     "one seed": {"marker": "o", "markersize": 3, "linestyle": "none", "alpha": 0.55},
 }
 
@@ -93,7 +93,8 @@ def _draw(axes: Axes, comparison: Comparison, rows: list[tuple[float, Row]], col
     means = [(height, row.paired) for height, row in rows if row.paired]
     spread: list[tuple[float, Any]] = [(height, each) for height, each in means if each.delta_sd]
     t = [[(each.t_low, height), (each.t_high, height)] for height, each in spread]
-    normal = [[(each.normal_low, height), (each.normal_high, height)] for height, each in spread]
+    # Thin and to one side: with few seeds it is too narrow, and no verdict rests on it.
+    normal = [[(each.normal_low, y - 0.27), (each.normal_high, y - 0.27)] for y, each in spread]
     for key, bars in (("95% t interval", t), ("the paper's 1.96 interval", normal)):
         axes.add_collection(LineCollection(bars, color=colour, **_KEY[key]))
     points = {

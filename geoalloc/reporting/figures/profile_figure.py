@@ -13,8 +13,7 @@ from matplotlib.lines import Line2D
 from geoalloc.allocation.profile import Profile, Quantities
 from geoalloc.allocation.widths import relative_depth
 from geoalloc.config.measure import SPACES
-from geoalloc.reporting.labels import differences, numbered
-from geoalloc.system.store import Settings
+from geoalloc.reporting.labels import profile_labels
 
 _STATISTICS = {"shift": "Shift", "gromov": "Gromov-Wasserstein", "topo": "Topological"}
 _SPACES = {"raw": "raw", "sphere": "spherical", "hyper": "hyperbolic"}
@@ -50,28 +49,6 @@ def profile_grid(profiles: Sequence[Profile]) -> Figure:
     for text in legend.get_texts():
         text.set_parse_math(False)
     return figure
-
-
-def profile_labels(profiles: Sequence[Profile]) -> list[str]:
-    """Each model's name, and whatever tells its profiles apart."""
-    models = [profile.model for profile in profiles]
-    details = differences(models, [_settings(profile) for profile in profiles])
-    return numbered(
-        [
-            f"{model} ({detail})" if detail else model
-            for model, detail in zip(models, details, strict=True)
-        ]
-    )
-
-
-def _settings(profile: Profile) -> Settings:
-    # Lists, such as each cloud's size, follow from the rest and would swamp a legend.
-    scalars = {key: value for key, value in profile.settings.items() if np.isscalar(value)}
-    return {
-        "revision": (profile.revision or "")[:10] or None,
-        "text": profile.text,
-        **scalars,
-    }
 
 
 def _choose_scale(axes: Axes) -> str:

@@ -1,4 +1,4 @@
-"""The widths by depth and the paired difference over training, in a panel for each protocol."""
+"""The widths by depth, and losses and deltas over training, in a panel for each protocol."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.curves import Curve
-from geoalloc.reporting.figures.drawing import plain_text, short_name, short_titles
+from geoalloc.reporting.figures.drawing import plain_text, short_name, short_titles, stack
 from geoalloc.reporting.figures.profile_figure import curve_style
 
-MOST_PANELS = 12  # panels are slow to draw, and nobody reads more
-
-_BASELINE: dict[str, Any] = {"color": "0.3", "linewidth": 1, "linestyle": "--"}
-_PANEL_INCHES, _GAP_INCHES = 2.6, 0.95
+BASELINE: dict[str, Any] = {"color": "0.3", "linewidth": 1, "linestyle": "--"}
+_PANEL_INCHES = 2.6
+_MOST_NAMED = 40  # in a legend; beyond that the line styles repeat
 
 
 @plain_text
@@ -25,12 +25,12 @@ def widths_by_depth(comparisons: Sequence[Comparison]) -> Figure:
     groups: dict[Any, list[Comparison]] = {}
     for each in comparisons:
         groups.setdefault((each.size, *(row.variant.id for row in each.rows)), []).append(each)
-    titles, styles = short_titles(comparisons), _styles(comparisons)
+    titles, styles = short_titles(comparisons), rule_styles(comparisons)
     figure, panels = _stack([len(group[0].rows) for group in groups.values()])
     for axes, (first, *others) in zip(panels, groups.values(), strict=False):
         for row in first.rows:
             widths = row.variant.identity.widths
-            style = _BASELINE if row.variant is first.baseline else styles[row.name]
+            style = BASELINE if row.variant is first.baseline else styles[row.name]
             axes.plot(np.arange(len(widths)) + 1, widths, **style)
         axes.set(xlabel="layer", ylabel="FFN width", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -43,26 +43,48 @@ def widths_by_depth(comparisons: Sequence[Comparison]) -> Figure:
 def deltas_over_training(
     comparisons: Sequence[Comparison], curves: dict[str, list[Curve]]
 ) -> Figure:
-    titles, styles = short_titles(comparisons), _styles(comparisons)
+    titles, styles = short_titles(comparisons), rule_styles(comparisons)
     shown = [each for each in comparisons if curves[each.id]]
     figure, panels = _stack([len(curves[each.id]) for each in shown])
     for axes, comparison in zip(panels, shown, strict=False):
         for curve in curves[comparison.id]:
             style = styles[curve.row.name]
             axes.plot(curve.tokens, curve.mean, **style)
-            if (error := curve.standard_error) is not None:
-                band = (curve.tokens, curve.mean - error, curve.mean + error)
+            if (margin := curve.margin) is not None:
+                band = (curve.tokens, curve.mean - margin, curve.mean + margin)
                 axes.fill_between(*band, color=style["color"], alpha=0.12, linewidth=0)
         names = [short_name(comparison, each.row) for each in curves[comparison.id]]
-        _label(axes, f"{titles[comparison.id]}: mean over seeds, ± 1 standard error", names)
-        axes.axhline(0, **_BASELINE)
-        axes.set(xlabel="tokens", ylabel=f"loss minus {comparison.rows[0].name}'s (nats)")
-        axes.set_xlim(left=0)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        _label(axes, f"{titles[comparison.id]}: mean over seeds, and its 95% t interval", names)
+        axes.axhline(0, **BASELINE)
+        loss_axes(axes, f"loss minus {comparison.rows[0].name}'s (nats)")
     return figure
 
 
-def _styles(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
+@plain_text
+def losses_over_training(
+    comparisons: Sequence[Comparison], curves: dict[str, list[Curve]]
+) -> Figure:
+    titles, styles = short_titles(comparisons), rule_styles(comparisons)
+    shown = [each for each in comparisons if curves[each.id]]
+    figure, panels = _stack([len(curves[each.id]) for each in shown])
+    for axes, comparison in zip(panels, shown, strict=False):
+        for curve in curves[comparison.id]:
+            is_baseline = curve.row.variant is comparison.baseline
+            style = BASELINE | {"marker": "."} if is_baseline else styles[curve.row.name]
+            axes.plot(curve.tokens, curve.mean, **style)
+        names = [short_name(comparison, each.row) for each in curves[comparison.id]]
+        _label(axes, f"{titles[comparison.id]}: mean over seeds", names)
+        loss_axes(axes, "validation loss (nats)")
+    return figure
+
+
+def loss_axes(axes: Axes, label: str) -> None:
+    axes.set(xlabel="tokens", ylabel=label)
+    axes.set_xlim(left=0)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def rule_styles(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
     """A name looks the same in every panel of both figures."""
     named = (each.contenders if each.baseline else each.rows for each in comparisons)
     names = sorted({row.name for rows in named for row in rows})
@@ -71,20 +93,19 @@ def _styles(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
 
 def _stack(legend_lines: Sequence[int]) -> tuple[Figure, list[Axes]]:
     """Panels one above the other, each as tall as its legend needs."""
-    heights = [min(max(_PANEL_INCHES, 0.19 * lines), 30) for lines in legend_lines[:MOST_PANELS]]
-    total = sum(heights) + _GAP_INCHES * (len(heights) - 1)
-    figure, panels, top = Figure(figsize=(6.5, total)), [], total
-    for height in heights:
-        panels.append(figure.add_axes((0, (top - height) / total, 1, height / total)))
-        top -= height + _GAP_INCHES
-    if left_out := len(legend_lines) - len(heights):
-        note = f"{left_out} more panels are left out. Choose among them with size= or protocol=."
-        figure.text(0, 1 + 0.45 / total, note, weight="bold")
-    return figure, panels
+    return stack([max(_PANEL_INCHES, 0.19 * min(lines, _MOST_NAMED)) for lines in legend_lines])
 
 
 def _label(axes: Axes, title: str, names: list[str]) -> None:
     axes.set_title(title, fontsize="medium", loc="left")
+    side_legend(axes, names)
+
+
+def side_legend(axes: Axes, names: list[str], lines: Sequence[Line2D] = ()) -> None:
+    """`names` are those of `lines`, or else of the first lines that were drawn."""
     axes.spines[["top", "right"]].set_visible(False)
+    shown = names[:_MOST_NAMED]
+    title = f"{len(shown)} of {len(names)}" if len(shown) < len(names) else None
     place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
-    axes.legend(list(axes.lines), names, frameon=False, fontsize="small", **place)
+    handles = list(lines or axes.lines)[: len(shown)]
+    axes.legend(handles, shown, title=title, frameon=False, fontsize="small", **place)

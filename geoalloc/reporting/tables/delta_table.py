@@ -8,12 +8,15 @@ from rich.console import Console
 from geoalloc.reporting.comparisons.caveats import caveats, marked
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.verdicts import sentence
+from geoalloc.reporting.tables.section import interval, number, p_cell
 from geoalloc.reporting.tables.terminal import print_notes, print_table
 
 # The paper's Table 1, and then what it leaves out.
 PAPER = ("rule", "n", "loss ± sd", "perplexity", "Δ", "1.96 interval")
 TESTS = ("paired sd", "95% t interval", "p(t)", "p(flip)", "p Holm", "seeds needed")
-HEADINGS = (*PAPER, *TESTS)
+# In one table, the interval that the verdict uses stands beside Δ, and the paper's comes last.
+VERDICTS = ("95% t interval", "p Holm")
+HEADINGS = (*PAPER[:-1], *VERDICTS, *(each for each in TESTS if each not in VERDICTS), PAPER[-1])
 
 # In parts, to fit 80 columns.
 _PRINTED = (
@@ -41,7 +44,7 @@ def table_cells(comparison: Comparison, headings: tuple[str, ...]) -> list[list[
 def print_comparison(out: Console, comparison: Comparison) -> None:
     out.print(comparison.title, style="bold")
     print_notes(out, filter(None, [comparison.label]))
-    for headings in _PRINTED:
+    for headings in _PRINTED if len(comparison.rows) > 1 else _PRINTED[:1]:
         print_table(out, headings, table_cells(comparison, headings), text="rule")
         out.print()
     sentences = [sentence(comparison, row) for row in comparison.contenders]
@@ -55,18 +58,18 @@ def _cells(comparison: Comparison, row: Row) -> dict[str, str]:
     paired: dict[str, Any] = asdict(row.paired) if row.paired else {}
     needed = f"{row.seeds_needed:,} ({row.seeds_needed_holm:,})" if row.seeds_needed else "-"
     against = {
-        "Δ": _number(paired.get("delta"), "+.4f"),
-        "paired sd": _number(paired.get("delta_sd")),
-        "1.96 interval": _interval(paired.get("normal_low"), paired.get("normal_high")),
-        "95% t interval": _interval(paired.get("t_low"), paired.get("t_high")),
-        "p(t)": _p(paired.get("p_value")),
-        "p(flip)": _p(paired.get("p_sign_flip")),
-        "p Holm": _p(row.p_holm),
+        "Δ": number(paired.get("delta"), "+.4f"),
+        "paired sd": number(paired.get("delta_sd")),
+        "1.96 interval": interval(paired.get("normal_low"), paired.get("normal_high")),
+        "95% t interval": interval(paired.get("t_low"), paired.get("t_high")),
+        "p(t)": p_cell(paired.get("p_value")),
+        "p(flip)": p_cell(paired.get("p_sign_flip")),
+        "p Holm": p_cell(row.p_holm),
         "seeds needed": needed,
     }
     if row.variant is comparison.baseline:
         against = dict.fromkeys(against, "") | {"95% t interval": "baseline"}
-    loss, sd = _number(row.loss), _number(row.loss_sd)
+    loss, sd = number(row.loss), number(row.loss_sd)
     return against | {
         "rule": marked(comparison, row),
         "n": str(len(row.seeds)),
@@ -77,17 +80,5 @@ def _cells(comparison: Comparison, row: Row) -> dict[str, str]:
     }
 
 
-def _number(value: float | None, spec: str = ".4f") -> str:
-    return "-" if value is None else format(value, spec)
-
-
 def _perplexity(value: float | None) -> str:
-    return _number(value, ".2f" if (value or 0) < 1e5 else ".1e")
-
-
-def _interval(low: float | None, high: float | None) -> str:
-    return "-" if low is None else f"{low:+.4f} to {high:+.4f}"
-
-
-def _p(value: float | None) -> str:
-    return "<1e-4" if value is not None and value < 1e-4 else _number(value)
+    return number(value, ".2f" if (value or 0) < 1e5 else ".1e")

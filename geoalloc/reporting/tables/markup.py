@@ -8,6 +8,8 @@ from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.verdicts import sentence
 from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.tables.delta_table import HEADINGS, PAPER, TESTS, table_cells
+from geoalloc.reporting.tables.fit_section import LEGEND
+from geoalloc.reporting.tables.section import Section, Table
 
 # An underscore inside a word is plain text already, as is a dash that starts no list.
 _MARKDOWN = re.compile(
@@ -25,14 +27,21 @@ _LATEX = str.maketrans(
 
 
 def markdown(findings: Findings) -> str:
-    blocks = [block for each in findings.comparisons for block in _markdown_blocks(each)]
+    blocks = [block for each in findings.overview for block in _markdown_section(each, "##")]
+    for comparison in findings.comparisons:
+        blocks += _markdown_blocks(comparison)
+        if fit := findings.fit_sections[comparison.id]:
+            blocks += _markdown_section(fit, "###")
     return "\n\n".join([*blocks, *map(_markdown_text, findings.footer)]) + "\n"
 
 
 def latex(findings: Findings) -> str:
     lines = [r"% Needs \usepackage{booktabs}."]
+    footer = [
+        note for note in findings.footer if note != LEGEND
+    ]  # the fit is not among these tables
     for comparison in findings.comparisons:
-        lines += _latex_lines(comparison, [*findings.footer, *caveats(comparison)])
+        lines += _latex_lines(comparison, [*footer, *caveats(comparison)])
     return "\n".join(lines) + "\n"
 
 
@@ -40,11 +49,26 @@ def _markdown_blocks(comparison: Comparison) -> Iterator[str]:
     yield f"## {_markdown_text(comparison.title)}"
     if comparison.label:
         yield _markdown_text(comparison.label)
-    cells = ([*map(_markdown_text, row)] for row in table_cells(comparison, HEADINGS))
-    alignment = ["---"] + ["---:"] * (len(HEADINGS) - 1)
-    yield "\n".join(f"| {' | '.join(row)} |" for row in (HEADINGS, alignment, *cells))
+    yield _markdown_table(Table(HEADINGS, table_cells(comparison, HEADINGS)))
     sentences = [sentence(comparison, row) for row in comparison.contenders]
-    if notes := sentences + caveats(comparison):
+    yield from _markdown_list(sentences + caveats(comparison))
+
+
+def _markdown_section(section: Section, level: str) -> Iterator[str]:
+    yield f"{level} {_markdown_text(section.title)}"
+    yield from map(_markdown_text, section.sentences)
+    yield from map(_markdown_table, section.tables)
+    yield from _markdown_list(section.notes)
+
+
+def _markdown_table(table: Table) -> str:
+    headings, *cells = ([*map(_markdown_text, row)] for row in (table.headings, *table.cells))
+    alignment = ["---"] + ["---:"] * (len(headings) - 1)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, alignment, *cells))
+
+
+def _markdown_list(notes: Sequence[str]) -> Iterator[str]:
+    if notes:
         yield "\n".join(f"- {_markdown_text(note)}" for note in notes)
 
 

@@ -1,13 +1,18 @@
-"""deltas.csv and runs.csv. An empty cell is a figure that the runs cannot give."""
+"""The report's CSV files. An empty cell is a figure that the runs cannot give."""
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
+from geoalloc.reporting.comparisons.pooled import Placed, PooledFit
+from geoalloc.reporting.comparisons.readings import baseline_curve, best_rate, worth
+from geoalloc.reporting.comparisons.series import Series, setting_of, varying_keys
 from geoalloc.reporting.comparisons.verdicts import verdict
+from geoalloc.reporting.findings import Findings
+from geoalloc.reporting.tables.fit_section import finding, fit_status
 from geoalloc.system.store import atomic_write
 
 FORMAT = 1
@@ -20,35 +25,85 @@ DELTAS = (
     *("baseline_variant", "seeds", "diverged", "unfinished", "missing", "mismatched"),
     *("protocol_label", "variant_label", "format"),
     *("p_sign_flip", "effect", "seeds_needed", "seeds_needed_holm", "verdict", "filters"),
-    "damaged",
+    *("tilt", "bow", "fit_delta", "fit_low", "fit_high"),
+    *("fit_against", "unevenness", "share", "damaged"),
 )
 RUNS = (
     *_KEYS,
     *("seed", "replicate", "status", "val_loss", "parameters", "steps", "tokens", "widths"),
     *("precision", "microbatch", "hardware", "git_commit", "seconds", "folder", "format"),
+    *("val_tokens", "width_scaling"),
 )
+SURFACE = (
+    *("size", "protocol", "term", "estimate", "se", "t_low", "t_high", "p_value", "df", "status"),
+    *("runs", "shapes", "residual_sd", "shape_f", "shape_df", "shape_p"),
+    *("lack_of_fit_f", "lack_of_fit_df", "lack_of_fit_residual_df", "lack_of_fit_p"),
+    *("finding", "filters", "format"),
+)
+PREDICTIONS = (
+    *("size", "protocol", "allocation", "reference", "widths", "tilt", "bow"),
+    *(
+        "fit_delta",
+        "fit_low",
+        "fit_high",
+        "fit_against",
+        "unevenness",
+        "share",
+        "outside",
+        "format",
+    ),
+)
+ACROSS = (
+    *("series", "setting", "value", *_KEYS, "n", "seeds", "loss", "loss_sd", "diverged"),
+    *("delta", "t_low", "t_high", "best_rate"),
+    *("compute_share", "compute_low", "compute_high", "extrapolated", "format"),
+)
+_UNKNOWN_AT_ZERO = ("parameters", "steps", "tokens", "microbatch", "seconds", "val_tokens")
+
+Record = dict[str, Any]
 
 
-def write_deltas(path: Path, comparisons: Sequence[Comparison]) -> None:
-    write_sheet(path, DELTAS, delta_records(comparisons))
+@dataclass(frozen=True)
+class Sheet:
+    columns: Sequence[str]
+    records: list[Record]
 
 
-def write_runs(path: Path, comparisons: Sequence[Comparison]) -> None:
-    records = (run for each in comparisons for row in each.rows for run in _runs(each, row))
-    write_sheet(path, RUNS, (record | {"format": FORMAT} for record in records))
+def result_sheets(findings: Findings) -> dict[str, Sheet]:
+    """By the name of the file, and of the table in W&B."""
+    fits = findings.fits.values()
+    sheets = {
+        "deltas": (DELTAS, [_delta(fit, row) for fit in fits for row in fit.comparison.rows]),
+        "surface": (SURFACE, [term for fit in fits for term in _terms(fit)]),
+        "predictions": (PREDICTIONS, [rule for fit in fits for rule in _predictions(fit)]),
+        "across": (ACROSS, [level for series in findings.series for level in _levels(series)]),
+    }
+    return {
+        name: Sheet(columns, [record | {"format": FORMAT} for record in records])
+        for name, (columns, records) in sheets.items()
+    }
 
 
-def delta_records(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
-    return [_delta(each, row) for each in comparisons for row in each.rows]
+def runs_sheet(comparisons: Sequence[Comparison]) -> Sheet:
+    """With the settings in which protocols differ, so that `table=` can read them back."""
+    settings = [key for key in varying_keys(comparisons) if "." in key]
+    records: list[Record] = []
+    for each in comparisons:
+        shared = {key: setting_of(each, key) for key in settings}
+        shared |= {"size": each.size, "format": FORMAT}
+        if each.corpus:
+            shared["data.source"] = each.corpus
+        records += (run | shared for row in each.rows for run in _runs(each, row))
+    return Sheet((*RUNS, *settings), records)
 
 
-def _keys(comparison: Comparison, row: Row) -> dict[str, Any]:
+def _keys(comparison: Comparison, row: Row) -> Record:
     values = (comparison.size, comparison.protocol, row.variant.allocation, row.variant.fingerprint)
     return dict(zip(_KEYS, values, strict=True))
 
 
-def _delta(comparison: Comparison, row: Row) -> dict[str, Any]:
-    baseline = comparison.baseline
+def _delta(fit: PooledFit, row: Row) -> Record:
+    comparison, baseline = fit.comparison, fit.comparison.baseline
     return {
         **_keys(comparison, row),
         **(asdict(row.paired) if row.paired else {}),
@@ -67,7 +122,7 @@ def _delta(comparison: Comparison, row: Row) -> dict[str, Any]:
         "damaged": [run.identity.seed for run in row.variant.damaged],
         "protocol_label": comparison.label,
         "variant_label": row.variant.label,
-        "format": FORMAT,
+        **_placed(fit, fit.trained[row.name]),
         "filters": comparison.filters,
         "effect": comparison.effect,
         "seeds_needed": row.seeds_needed,
@@ -76,9 +131,70 @@ def _delta(comparison: Comparison, row: Row) -> dict[str, Any]:
     }
 
 
-def _runs(comparison: Comparison, row: Row) -> Iterator[dict[str, Any]]:
+def _placed(fit: PooledFit, placed: Placed) -> Record:
+    record = {**placed.point._asdict(), "share": placed.point.share, "outside": placed.outside}
+    if delta := placed.delta:
+        record |= {"fit_delta": delta.value, "fit_low": delta.t_low, "fit_high": delta.t_high}
+        record["fit_against"] = fit.against
+    return record
+
+
+def _terms(fit: PooledFit) -> Iterator[Record]:
+    """None for a protocol whose runs determine no term."""
+    surface, comparison = fit.surface, fit.comparison
+    if not surface or not any(surface.terms.values()):
+        return
+    shared: Record = {"size": comparison.size, "protocol": comparison.protocol}
+    shared |= {key: getattr(surface, key) for key in ("df", "runs", "shapes", "residual_sd")}
+    shared |= {
+        "status": fit_status(surface),
+        "finding": finding(surface),
+        "filters": comparison.filters,
+    }
+    for name, test in (("shape", surface.shape_matters), ("lack_of_fit", surface.lack_of_fit)):
+        if test:
+            shared |= {f"{name}_f": test.statistic, f"{name}_p": test.p_value}
+            shared |= {f"{name}_df": test.df, f"{name}_residual_df": test.residual_df}
+    for name, term in surface.terms.items():
+        yield shared | {"term": name} | ({"estimate": term.value, **vars(term)} if term else {})
+
+
+def _predictions(fit: PooledFit) -> Iterator[Record]:
+    for rule, placed in fit.untrained:
+        keys = {"size": fit.comparison.size, "protocol": fit.comparison.protocol}
+        yield keys | vars(rule) | _placed(fit, placed)
+
+
+def _levels(series: Series) -> Iterator[Record]:
+    curve = baseline_curve(series)
+    for name, levels in series.levels.items():
+        rate = best_rate(series, name)
+        for level in levels:
+            point, row = level.point, level.row
+            record = {
+                **_keys(point.comparison, row),
+                **(vars(row.paired) if row.paired else {}),
+                "series": series.title,
+                "setting": series.setting.name,
+                "value": point.label if point.value is None else point.value,
+                "n": len(level.losses),
+                "seeds": list(level.losses),
+                "loss": level.loss,
+                "loss_sd": level.loss_sd,
+                "diverged": row.variant.seeds_that("diverged"),
+                "best_rate": rate and level is rate.best,
+            }
+            if found := worth(curve, level):
+                record |= {"compute_share": found.share, "extrapolated": found.extrapolated}
+                record |= {"compute_low": found.low, "compute_high": found.high}
+            yield record
+
+
+def _runs(comparison: Comparison, row: Row) -> Iterator[Record]:
     for run in row.variant.runs:
-        yield {**vars(run.identity), "status": run.status, "folder": str(run.folder)}
+        record = {**vars(run.identity), "status": run.status, "folder": str(run.folder)}
+        record["width_scaling"] = run.identity.width_scaling
+        yield record | {key: record.get(key) or None for key in _UNKNOWN_AT_ZERO}
     for seed in comparison.missing(row):
         yield {**_keys(comparison, row), "seed": seed, "replicate": 0, "status": "missing"}
 

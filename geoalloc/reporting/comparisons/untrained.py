@@ -1,0 +1,57 @@
+"""The widths of every rule that needs no more than the stored profiles, at default settings."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from geoalloc.allocation.kinds import KINDS
+from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.rules import resolve_rule
+from geoalloc.allocation.widths import Budget
+from geoalloc.config.allocation import Allocation
+from geoalloc.reporting.labels import profile_labels
+from geoalloc.system.errors import UserError
+from geoalloc.system.logs import log
+
+
+@dataclass(frozen=True)
+class KnownRule:
+    allocation: str
+    reference: str  # the label of its profile, if it needs one
+    widths: list[int]
+
+
+def known_rules(budget: Budget, profiles: Sequence[Profile]) -> list[KnownRule]:
+    sources: list[tuple[str, Profile | None]] = [("", None)]
+    sources += zip(profile_labels(profiles), profiles, strict=True)
+    known = []
+    for reference, profile in sources:
+        for options in _options(profile):
+            # A rule that lacks a setting, or does not suit this budget, has no known widths.
+            with suppress(UserError), _without_warnings():
+                rule = resolve_rule(options)
+                known.append(KnownRule(rule.name, reference, rule.widths(budget, profile)))
+    return known
+
+
+def _options(profile: Profile | None) -> Iterator[Allocation]:
+    for name, kind in KINDS.items():
+        if kind.needs != ("profile" if profile else None):
+            continue
+        if profile and "statistic" in kind.reads:
+            for statistic, spaces in profile.work.items():
+                yield from (Allocation(kind=name, statistic=statistic, space=s) for s in spaces)
+        else:
+            yield Allocation(kind=name)
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """They advise on the settings of a rule that the user has asked for."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

@@ -1,0 +1,1 @@
+"""Runs that were trained in another framework, read from a table."""

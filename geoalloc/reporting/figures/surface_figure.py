@@ -1,0 +1,108 @@
+"""The fitted loss over tilt and bow, with each rule in its place, in a panel for each protocol."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Circle, Polygon
+from matplotlib.ticker import MaxNLocator
+
+from geoalloc.reporting.comparisons.caveats import marked
+from geoalloc.reporting.comparisons.pooled import Placed, PooledFit, is_scaled
+from geoalloc.reporting.figures.drawing import plain_text, short_titles, stack
+from geoalloc.reporting.tables.fit_section import OUTSIDE
+
+MOST_MAPS = 6
+_MOST_NAMED = 26  # rules in a map's key; the others are drawn without a number
+_INCHES = 5.0
+
+_RULE: dict[str, Any] = {"linestyle": "none", "color": "black", "markersize": 5}
+_STYLES: dict[str, dict[str, Any]] = {
+    "trained": {"marker": "o", **_RULE},
+    "not trained": {"marker": "o", "markerfacecolor": "white", **_RULE},
+    "not trained, and outside": {"marker": "x", **_RULE},
+    "a search's choice": {**_RULE, "marker": "*", "markerfacecolor": "gold", "markersize": 14},
+}
+_EDGE: dict[str, Any] = {"color": "0.2", "linewidth": 1, "linestyle": "--"}
+
+_Mark = tuple[str, str, Placed]  # its name and its style
+
+
+@plain_text
+def surface_maps(fits: Sequence[PooledFit]) -> Figure:
+    """Of the usable fits, of which there must be one."""
+    titles = short_titles([fit.comparison for fit in fits])
+    usable = [fit for fit in fits if fit.region]
+    figure, panels = stack([_INCHES] * len(usable), width=_INCHES, most=MOST_MAPS)
+    for axes, fit in zip(panels, usable, strict=False):
+        marks = _marks(fit)
+        radius = fit.region.radius if fit.region else 0
+        reach = 1.15 * max(radius, *(np.abs(placed.point[:2]).max() for *_, placed in marks))
+        _contours(axes, fit, reach)
+        _rules(axes, fit, marks, reach)
+        axes.set(xlabel="tilt (above 0: wider late)", ylabel="bow (above 0: wider at both ends)")
+        test = fit.surface and fit.surface.shape_matters
+        p_value = f": the test that shape matters gives p = {test.p_value:.2g}" if test else ""
+        axes.set_title(titles[fit.comparison.id] + p_value, fontsize="medium", loc="left")
+    return figure
+
+
+def _marks(fit: PooledFit) -> list[_Mark]:
+    comparison = fit.comparison
+    marks = [
+        (marked(comparison, row), "trained", fit.trained[row.name])
+        for row in comparison.rows
+        if row.variant.losses and not is_scaled(row)
+    ]
+    for rule, placed in fit.untrained:
+        name = rule.allocation + (f" from {rule.reference[:30]}" if rule.reference else "")
+        style = "not trained, and outside" if placed.outside else "not trained"
+        marks.append((f"{name} {OUTSIDE}" if placed.outside else name, style, placed))
+    return marks
+
+
+def _contours(axes: Axes, fit: PooledFit, reach: float) -> None:
+    """For shapes of tilt and bow alone, whose unevenness is tilt² + bow²."""
+    assert fit.surface and fit.region
+    tilt, bow = np.meshgrid(*[np.linspace(-reach, reach, 81)] * 2)
+    delta = (np.stack([tilt, bow, tilt**2 + bow**2], axis=-1) - fit.origin) @ fit.surface.slopes
+    limit = np.abs(delta).max() or 1
+    levels = np.asarray(MaxNLocator(14, symmetric=True).tick_values(-limit, limit))
+    filled = axes.contourf(tilt, bow, delta, levels, cmap="RdBu_r", alpha=0.75)
+    assert axes.figure
+    label = f"fitted loss minus that of {fit.against} (nats)"
+    axes.figure.colorbar(filled, cax=axes.inset_axes((1.02, 0, 0.035, 1)), label=label)
+    edge = _EDGE | {"fill": False}
+    axes.add_patch(Polygon(fit.region.corners, **edge))
+    if fit.region.radius:
+        axes.add_patch(Circle((0, 0), fit.region.radius, **edge))
+
+
+def _rules(axes: Axes, fit: PooledFit, marks: list[_Mark], reach: float) -> None:
+    """Many rules are near-copies, so each gets a number, and close ones share a label."""
+    places = {
+        style: [placed.point[:2] for _, own, placed in marks if own == style] for style in _STYLES
+    }
+    chosen = (each for each in fit.comparison.searches if not each.is_uniform)
+    places["a search's choice"] = [(each.tilt, each.bow) for each in chosen]
+    key = {"explored region": Line2D([], [], **_EDGE)}
+    for style, points in places.items():
+        if points:
+            (key[style],) = axes.plot(*zip(*points, strict=True), **_STYLES[style])
+    named, labels = marks[:_MOST_NAMED], dict[tuple[float, float], list[str]]()
+    for number, (_, _, placed) in enumerate(named, start=1):
+        x, y = placed.point[:2]
+        near = (at for at in labels if np.hypot(at[0] - x, at[1] - y) < 0.07 * reach)
+        labels.setdefault(next(near, (x, y)), []).append(str(number))
+    for at, numbers in labels.items():
+        offset: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
+        axes.annotate(",".join(numbers), at, fontsize="small", **offset)
+    names = [f"{number}  {name}" for number, (name, _, _) in enumerate(named, start=1)]
+    if more := len(marks) - len(named):
+        names.append(f"and {more} more, in the tables")
+    axes.text(1.26, 1, "\n".join(names), transform=axes.transAxes, va="top", fontsize="small")
+    below: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (-0.1, -0.09), "ncols": 5}
+    axes.legend(key.values(), key, frameon=False, fontsize="small", columnspacing=1, **below)
