@@ -1,7 +1,11 @@
 """The one reader of run folders: `root/runs/SIZE-PROTOCOL/RULE-FP/seedN/`."""
 
 import math
+import os
 import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -174,6 +178,7 @@ def read_metrics(folder: Path) -> Metrics:
     try:
         table = pyarrow.csv.read_csv(
             path,
+            read_options=pyarrow.csv.ReadOptions(use_threads=False),
             # A row that is still being written lacks columns.
             parse_options=pyarrow.csv.ParseOptions(invalid_row_handler=lambda _: "skip"),
             convert_options=pyarrow.csv.ConvertOptions(column_types=types, include_columns=types),
@@ -184,6 +189,18 @@ def read_metrics(folder: Path) -> Metrics:
     made = np.isfinite(tokens + losses)
     checks = dict(zip(map(int, tokens[made]), losses[made].tolist(), strict=True))
     return Metrics(len(tokens), checks, float(finals[0][-1]) if finals and len(tokens) else None)
+
+
+def preload_metrics(runs: Sequence[Run]) -> None:
+    """Read on every core, since this is most of the time that a large report takes."""
+
+    def load(run: Run) -> None:
+        with suppress(UserError):  # it is raised again where the run's metrics are used
+            # Python 3.11's cached_property would let one thread through at a time.
+            vars(run)["metrics"] = read_metrics(run.folder)
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+        list(pool.map(load, (run for run in runs if run.result)))
 
 
 def seed_folder_name(seed: int, replicate: int) -> str:

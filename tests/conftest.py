@@ -26,3 +26,25 @@ def toy(tmp_path):
 @pytest.fixture(autouse=True)
 def messages_reach_caplog(caplog):
     caplog.set_level("INFO", logger="geoalloc")
+
+
+@pytest.fixture
+def report(tmp_path, capsys, monkeypatch):
+    """Report on `tmp_path`. Gives the printed text on one line, and the rows of deltas.csv."""
+    from geoalloc.commands.report import report as write_report
+    from geoalloc.config.report import ReportConfig
+    from tests.reporting.sweeps import read_sheet
+
+    def touch(figure, stem):
+        stem.with_suffix(".pdf").touch()
+        stem.with_suffix(".png").touch()
+        return stem.with_suffix(".png")
+
+    # Rendering would take a second a test. tests/reporting/test_formats.py does it.
+    monkeypatch.setattr("geoalloc.reporting.figures.drawing.save_figure", touch)
+
+    def run(**settings):
+        write_report(ReportConfig(root=str(tmp_path), **settings))
+        return " ".join(capsys.readouterr().out.split()), read_sheet(tmp_path / "report/deltas.csv")
+
+    return run

@@ -23,7 +23,7 @@ from geoalloc.reporting.tables.markup import latex, markdown
 from geoalloc.reporting.tables.section import print_section
 from geoalloc.reporting.tables.sheets import result_sheets, runs_sheet, write_sheet
 from geoalloc.reporting.tables.terminal import console, print_notes
-from geoalloc.runs import find_runs
+from geoalloc.runs import find_runs, preload_metrics
 from geoalloc.searches import find_choices
 from geoalloc.stats.diagnostics import Diagnosis
 from geoalloc.system.errors import require
@@ -54,10 +54,11 @@ def report(config: ReportConfig, _: object = None) -> None:
         {path: search for path, search in searches.items() if search.protocol not in left_out},
         _footer(config, fits.values()),
     )
+    if not table:
+        preload_metrics(reported)
+        _curves(findings)
     _write_tables(folder, findings, table)
     _print(findings)
-    if not table:
-        _curves(findings)
     drawn = _draw(folder, findings, list(profiles.values()))
     drawn += report_diagnoses(stored_diagnoses(profiles), folder)
     findings.figures.update({path.stem: path for path in drawn if path.suffix == ".png"})

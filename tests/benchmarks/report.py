@@ -1,5 +1,10 @@
-"""Time `geoalloc report` on 1,000 made-up runs: python -m tests.benchmarks.report"""
+"""Time `geoalloc report` on 10,000 made-up runs: python -m tests.benchmarks.report
 
+The runs take 7 GB of temporary disk. Each design is timed from them, and again from its runs.csv.
+"""
+
+import shutil
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -7,39 +12,53 @@ from pathlib import Path
 import numpy as np
 
 from geoalloc import runs
-from tests.reporting.sweeps import write_run
+from tests.allocation.profiles import noisy_profile, stored
+from tests.reporting.sweeps import shaped, write_shape
 from tests.running import geoalloc
 
-SHAPES = [(1, 10, 100), (10, 10, 10), (40, 5, 5)]  # protocols, rules, seeds
+DESIGNS = ["1x100x100", "10x10x100", "100x20x5"]  # protocols, rules, seeds
 STEPS = 3815  # those of a paper size, so each metrics.csv has its real length
 HEADER = "step,tokens,train_loss,val_loss,final_val_loss,lr,grad_norm,a,b,c,d\n"
 
 
-def metrics(rng, loss):
-    checks = {step: repr(rng.normal(4, 0.01)) for step in (*range(382, STEPS, 382), STEPS)}
-    rest = ",0.12345678901234567" * 6
-    rows = (
-        f"{step},{step * 262144},3.1234567890123456,{checks.get(step, '')},"
-        f"{loss if step == STEPS else ''}{rest}\n"
-        for step in range(1, STEPS + 1)
+def row(step, check="", final=""):
+    return (
+        f"{step},{step * 262144},3.1234567890123456,{check},{final}{',0.12345678901234567' * 6}\n"
     )
-    return HEADER + "".join(rows)
+
+
+def write_design(root, protocols, rules, seeds):
+    rng = np.random.default_rng(0)
+    rows = [row(step) for step in range(1, STEPS + 1)]
+    shapes = [shaped(0, 0), *(shaped(*rng.uniform(-0.3, 0.3, 2)) for _ in range(rules - 1))]
+    stored(root / "profiles/model/profile.json", noisy_profile(0))
+    for protocol, rule, seed in np.ndindex(protocols, rules, seeds):
+        name = f"rule{rule}" if rule else "uniform"
+        fields = {"settings": {"train.lr": (protocol + 1) / 1e4}, "steps": STEPS}
+        folder = write_shape(root, name, shapes[rule], [seed], rule={"name": name}, **fields)
+        loss = runs.read_run(folder).final_loss
+        for step in range(382, STEPS, 382):
+            rows[step - 1] = row(step, rng.normal(loss + 100 / step, 0.01))
+        rows[-1] = row(STEPS, loss, loss)
+        (folder / runs.METRICS).write_text(HEADER + "".join(rows))
+
+
+def seconds(*arguments):
+    started = time.perf_counter()
+    geoalloc("report", *arguments)
+    return f"{time.perf_counter() - started:.1f}"
 
 
 def main():
-    rng = np.random.default_rng(0)
-    print("| Protocols × rules × seeds | Seconds |\n| --- | --- |")
-    for protocols, rules, seeds in SHAPES:
-        with tempfile.TemporaryDirectory() as root:
-            for protocol, rule, seed in np.ndindex(protocols, rules, seeds):
-                name, loss = f"rule{rule}" if rule else "uniform", rng.normal(3.4, 0.02)
-                folder = write_run(
-                    Path(root), name, seed, loss, settings={"train.lr": protocol}, steps=STEPS
-                )
-                (folder / runs.METRICS).write_text(metrics(rng, loss))
-            started = time.perf_counter()
-            geoalloc("report", f"root={root}")
-            print(f"| {protocols} × {rules} × {seeds} | {time.perf_counter() - started:.1f} |")
+    print("| Protocols × rules × seeds | From runs, s | From a table, s |\n| --- | --- | --- |")
+    for design in sys.argv[1:] or DESIGNS:
+        with tempfile.TemporaryDirectory() as folder:
+            root = Path(folder)
+            write_design(root, *map(int, design.split("x")))
+            from_runs = seconds(f"root={root}")
+            table = shutil.copy(root / "report/runs.csv", root)
+            from_table = seconds(f"root={root}", f"table={table}")
+            print(f"| {design.replace('x', ' × ')} | {from_runs} | {from_table} |", flush=True)
 
 
 if __name__ == "__main__":

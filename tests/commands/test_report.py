@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-from geoalloc.commands.report import report as write_report
 from geoalloc.config.report import Filters, ReportConfig
 from geoalloc.system.errors import UserError
 from tests.allocation.profiles import noisy_profile, stored
@@ -19,19 +18,6 @@ UNIFORM = [3.1, 5.1, 4.2]
 def root(tmp_path):
     write_seeds(tmp_path, "uniform", UNIFORM)
     return tmp_path
-
-
-@pytest.fixture
-def report(tmp_path, capsys, monkeypatch):
-    """The printed text on one line, and the rows of deltas.csv."""
-    # Rendering would take a second a test. test_formats.py and the commands below do it.
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
-
-    def run(**settings):
-        write_report(ReportConfig(root=str(tmp_path), **settings))
-        return " ".join(capsys.readouterr().out.split()), read_sheet(tmp_path / "report/deltas.csv")
-
-    return run
 
 
 def cells(row, names):
@@ -284,7 +270,8 @@ def test_profiles_without_runs(tmp_path, report):
 
 def test_no_file_outlives_its_sources(root, report):
     def files():
-        always = ("deltas.", "runs.", "report.", "widths.")
+        always = ("deltas.", "runs.", "report.", "widths.", "loss_curves.", "predictions.")
+        always += ("surface.csv", "across.csv")
         names = (path.name for path in (root / "report").iterdir())
         return {name for name in names if not name.startswith(always)}
 
@@ -292,7 +279,7 @@ def test_no_file_outlives_its_sources(root, report):
     (root / "report").mkdir()
     for name in ("diagnostics.png", "diagnostics.pdf", "diagnostics.csv", "diagnostics.md"):
         (root / "report" / name).write_text("older")
-    for name in ("forest.png", "forest.pdf", "delta_curves.png"):
+    for name in ("forest.png", "forest.pdf", "delta_curves.png", "surface.png", "across.pdf"):
         (root / "report" / name).write_text("older")
     report()
     assert files() == {"profiles.png", "profiles.pdf", "diagnostics.md"}

@@ -12,11 +12,12 @@ from markdown_it import MarkdownIt
 from geoalloc.commands.report import report as write_report
 from geoalloc.config.report import ReportConfig
 from geoalloc.reporting.comparisons.comparison import compare
-from geoalloc.reporting.comparisons.curves import delta_curves
+from geoalloc.reporting.comparisons.curves import delta_curves, loss_curves
+from geoalloc.reporting.figures.drawing import MOST_PANELS
 from geoalloc.reporting.figures.forest_figure import forest
 from geoalloc.reporting.figures.sweep_figures import (
-    MOST_PANELS,
     deltas_over_training,
+    losses_over_training,
     widths_by_depth,
 )
 from geoalloc.runs import find_runs, read_metrics
@@ -77,7 +78,7 @@ def test_the_page_holds_its_figures_and_fetches_nothing(written):
     images = [
         base64.b64decode(own["src"].split(",")[1]) for tag, own in page.elements if tag == "img"
     ]
-    names = ("forest", "widths", "delta_curves", "profiles")
+    names = ("forest", "widths", "delta_curves", "loss_curves", "profiles")
     assert images == [(written / f"{name}.png").read_bytes() for name in names]
     assert all(image.startswith(b"\x89PNG") for image in images)
     assert all((written / f"{name}.pdf").read_bytes().startswith(b"%PDF") for name in names)
@@ -151,7 +152,9 @@ def test_the_forest_puts_a_rules_sizes_together_with_each_seed_on_its_row(tmp_pa
     assert seeds.get_xdata() == pytest.approx([0.9, 0.8, 0.4])
     *_, t, normal = (bars.get_segments()[0] for bars in axes.collections)
     assert t == pytest.approx(np.array([[0.042759, 1], [1.357241, 1]]), abs=1e-6)
-    assert normal == pytest.approx(np.array([[0.400605, 1], [0.999395, 1]]), abs=1e-6)
+    assert normal == pytest.approx(np.array([[0.400605, 0.73], [0.999395, 0.73]]), abs=1e-6)
+    *_, t_width, normal_width = (bars.get_linewidth()[0] for bars in axes.collections)
+    assert t_width > 3 * normal_width
     low, high = axes.get_xlim()
     assert low < -0.957 < 1.357 < high
 
@@ -177,9 +180,22 @@ def test_a_curve_keeps_the_same_seeds_at_every_point(tmp_path):
     write_run(tmp_path, "cosine", 2, 9.0, checks={4: 0.0, 10: 0.0})  # has no partner
     (comparison,) = comparisons(tmp_path)
     (curve,), notes = delta_curves(comparison)
-    assert (curve.standard_error.tolist(), notes) == ([0.5, 0.25], [])
+    assert not notes
+    assert curve.margin == pytest.approx([12.7062 * 0.5, 12.7062 * 0.25])  # t, at two seeds
     (axes,) = deltas_over_training([comparison], {comparison.id: [curve]}).axes
     assert axes.lines[0].get_xydata().tolist() == [[40, 1.0], [100, -0.25]]
+    assert axes.collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(7.3531)
+    (axes,) = losses_over_training([comparison], {comparison.id: loss_curves(comparison)}).axes
+    assert [line.get_ydata().tolist() for line in axes.lines] == [[5.5, 3.5], [1.0, 6.5, 3.25]]
+
+
+def test_surplus_rows_of_the_forest_are_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr("geoalloc.reporting.figures.forest_figure.MOST_LINES", 2)
+    for name in ("uniform", "a", "b", "c"):
+        write_seeds(tmp_path, name, UNIFORM)
+    (axes,) = forest(comparisons(tmp_path)).axes
+    assert [text.get_text() for text in axes.texts[::2]] == ["a", "b"]
+    assert "1 more rows are left out" in axes.get_xlabel()
 
 
 @pytest.mark.parametrize("content", [None, "", "step,tokens,val_loss\n1,10,abc\n", "step\n1\n"])

@@ -3,7 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
@@ -19,7 +19,13 @@ Keys = tuple[str, ...]  # with * for any text
 RATES = ("train.lr", "train.muon_lr_scale")
 _BUDGET = ("train.steps", "train.tokens")
 _POOL = "data.max_tokens"  # follows the budget
-_DEFAULTS = {"size": Size, "train": Train}
+# A key that was added after the first release is stored only when it is not the default.
+_DEFAULTS = {
+    f"{section}.{key.name}": key.metadata["omit_at"]
+    for section, kind in (("size", Size), ("train", Train))
+    for key in fields(kind)
+    if "omit_at" in key.metadata
+}
 
 
 @dataclass(frozen=True)
@@ -136,7 +142,12 @@ def find_series(comparisons: Sequence[Comparison]) -> list[Series]:
         own = _matching(varying, setting.keys)
         free = _matching(varying, setting.keys + setting.follow)
         groups = list(_groups(comparisons, varying, own, free, setting.preset)) if own else []
-        found += [_series(setting, group, groups, own, free) for group in groups]
+        for group in groups:
+            also = [key for key in varying_keys(group) if key not in free]
+            # Its size is always named, if the report has others.
+            sized = setting is not SIZE and any(e.size != group[0].size for e in comparisons)
+            where = _where(group[0], [each[0] for each in groups], free + also, sized)
+            found.append(_series(setting, group, own, also, where))
     return found
 
 
@@ -145,9 +156,7 @@ def _settings(comparison: Comparison) -> Settings:
 
 
 def setting_of(comparison: Comparison, key: str) -> Any:
-    """A key that was added after the first release is stored only when it is not the default."""
-    section, _, name = key.partition(".")
-    return _settings(comparison).get(key, getattr(_DEFAULTS.get(section), name, None))
+    return _settings(comparison).get(key, _DEFAULTS.get(key))
 
 
 def _values(comparison: Comparison, keys: Sequence[str]) -> tuple[str, ...]:
@@ -188,11 +197,7 @@ def _groups(
 
 
 def _series(
-    setting: Setting,
-    group: list[Comparison],
-    groups: list[list[Comparison]],
-    own: list[str],
-    free: list[str],
+    setting: Setting, group: list[Comparison], own: list[str], also: list[str], where: str
 ) -> Series:
     places = [_place(setting, each, own) for each in group]
     labels = numbered([label for label, _ in places])
@@ -202,15 +207,8 @@ def _series(
         for each, label, (_, value) in zip(group, labels, places, strict=True)
     ]
     points.sort(key=lambda point: (point.value or 0, point.label))
-    changing = varying_keys(group)
     names = dict.fromkeys(name for point in points for name in point.rows)
-    return Series(
-        setting,
-        points,
-        [key for key in changing if key not in free],
-        _where(group[0], [each[0] for each in groups], [*changing, *free]),
-        {name: _levels(points, name) for name in names},
-    )
+    return Series(setting, points, also, where, {name: _levels(points, name) for name in names})
 
 
 def _place(setting: Setting, comparison: Comparison, own: list[str]) -> tuple[str, float | None]:
@@ -235,14 +233,11 @@ def _budget(comparison: Comparison) -> tuple[str, float | None]:
     return (f"{steps:,} steps", steps) if steps else ("not given", None)
 
 
-def _where(first: Comparison, firsts: list[Comparison], changing: list[str]) -> str:
-    keys = [key for key in varying_keys(firsts) if key not in changing]
-    parts = []
-    if len({each.size for each in firsts}) > 1 and not _matching(changing, SIZE.keys):
-        parts.append(f"size {first.size}")
-        keys = [
-            key for key in varying_keys([e for e in firsts if e.size == first.size]) if key in keys
-        ]
+def _where(first: Comparison, firsts: list[Comparison], changing: list[str], sized: bool) -> str:
+    """What tells a series from its namesakes, given one protocol of each."""
+    rivals = [each for each in firsts if each.size == first.size]
+    keys = [key for key in varying_keys(rivals) if key not in changing]
+    parts = [f"size {first.size}"] if sized else []
     if "data.source" in keys:
         parts.append(f"corpus {first.corpus}")
     idle = _matching(keys, ("data.*",) if "data.source" in keys else (_POOL,))

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -57,10 +58,15 @@ def read_lines(path: Path, required: Sequence[str], aliases: Mapping[str, str]) 
     raise UserError(f"{path} has no header row with the columns {missing}. {found}")
 
 
+def folded(text: str) -> str:
+    """What stays of a word when it is typed in another case or width, or with a full stop."""
+    return unicodedata.normalize("NFKC", text).casefold().removesuffix(".")
+
+
 def decimal(text: str) -> Decimal | None:
     """For values that never reach a thousand, so that a comma can only be a decimal mark."""
     try:
-        return None if "_" in text else Decimal(text.replace(",", ".").replace("−", "-"))
+        return None if "_" in text else Decimal(folded(text).replace(",", ".").replace("−", "-"))
     except InvalidOperation:
         return None
 
@@ -85,12 +91,12 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str
 
 def _cleaned(cell: str) -> str:
     """Without stray spaces, or the ' that keeps a spreadsheet from running a name as a formula."""
-    text = " ".join(re.sub("[\ufeff\u200b\x1a]", "", cell).split())
+    text = " ".join(re.sub("[\ufeff\u200b\x1a\0]", "", unicodedata.normalize("NFC", cell)).split())
     return re.sub(r"^'(?=[-=+@\d][^']*$)", "", text)
 
 
 def _column(heading: str) -> str:
-    return re.sub(r"[\s/-]+", "_", heading.casefold().strip("#*: "))
+    return re.sub(r"[\s/-]+", "_", folded(heading).strip("#*: "))
 
 
 def _lines(

@@ -3,12 +3,13 @@
 import logging
 import math
 import re
+import statistics
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from geoalloc.reporting.elsewhere.cells import Line, decimal, read_lines, whole_number
+from geoalloc.reporting.elsewhere.cells import Line, decimal, folded, read_lines, whole_number
 from geoalloc.reporting.tables.sheets import RUNS
 from geoalloc.runs import WIDTH_SCALING, Identity, ListedRun, Result, Run, variant_of
 from geoalloc.system.errors import require
@@ -57,13 +58,14 @@ def read_table(path: Path, baseline: str) -> list[Run]:
     columns = dict.fromkeys(column for line in lines for column in line.cells)
     if unread := [name for name in columns if name not in RUNS and not _SETTING.fullmatch(name)]:
         log.info("These columns of %s are not read: %s.", path, ", ".join(unread))
+    _spell_alike(lines, baseline)
     entries = [_entry(line) for line in lines]
-    _spell_alike(entries, baseline)
+    _require_filled([entry.line for entry in entries if entry.status == "finished"])
     return [run for name, group in _protocols(entries).items() for run in _runs(name, group)]
 
 
 def _is_run(line: Line) -> bool:
-    if line.cells.get("status", "").casefold() == "missing":
+    if folded(line.cells.get("status", "")) == "missing":
         return False
     if "widths" in line.cells or (
         {"allocation", "seed"} <= line.cells.keys() and not _is_total(line)
@@ -97,7 +99,7 @@ def _setting(key: str, text: str) -> float | str:
 
 
 def _outcome(line: Line) -> tuple[str, float | None]:
-    text, stated = line.cells.get("val_loss"), line.cells.get("status", "").casefold()
+    text, stated = line.cells.get("val_loss"), folded(line.cells.get("status", ""))
     if stated and stated not in _STATUSES:
         raise line.fault(f"status must be finished, diverged or unfinished, not {stated!r}.")
     status = _STATUSES.get(stated, "finished" if text else "unfinished")
@@ -122,15 +124,25 @@ def _widths(line: Line) -> list[int]:
     return [width for width in widths if width]
 
 
-def _spell_alike(entries: list[_Entry], baseline: str) -> None:
-    """Cosine and cosine are one rule, if their widths are the same."""
-    spellings: dict[Any, Counter[str]] = defaultdict(Counter)
-    for entry in entries:
-        spellings[entry.allocation.casefold(), *entry.widths][entry.allocation] += 1
-    for entry in entries:
-        folded = entry.allocation.casefold()
-        usual = spellings[folded, *entry.widths].most_common(1)[0][0]
-        entry.allocation = baseline if folded == baseline.casefold() else usual
+def _require_filled(lines: list[Line]) -> None:
+    """A gap, as under a merged cell, would put its run in a protocol of its own."""
+    for column in ("size", "protocol", "train.lr", *_BUDGET):
+        empty = [line for line in lines if column not in line.cells]
+        if 0 < len(empty) < len(lines):
+            raise empty[0].fault(f"{column} is empty, though other finished runs give it.")
+
+
+def _spell_alike(lines: list[Line], baseline: str) -> None:
+    """Give each name its commonest spelling: Cosine and cosine are one rule, at the same widths."""
+    for column in ("allocation", "size", "protocol", "train.optimizer", "data.source"):
+        namesakes = defaultdict(list)
+        for line in (line for line in lines if column in line.cells):
+            widths = _widths(line) if column == "allocation" else ()
+            namesakes[folded(line.cells[column]), *widths].append(line.cells)
+        for (name, *widths), rows in namesakes.items():
+            usual = statistics.mode(cells[column] for cells in rows)
+            for cells in rows:
+                cells[column] = baseline if widths and name == folded(baseline) else usual
 
 
 def _protocols(entries: list[_Entry]) -> dict[str, list[_Entry]]:
@@ -149,6 +161,12 @@ def _protocols(entries: list[_Entry]) -> dict[str, list[_Entry]]:
     for key, group in groups.items():
         name = group[0].settings.get("protocol")
         named[name if name and given[name] == 1 else key] = group
+    if split := [name for name, count in given.items() if name and count > 1]:
+        log.warning(
+            "Warning: the runs of protocol %s differ in size or in other settings, so each kind "
+            "is reported apart.",
+            ", ".join(split),
+        )
     return named
 
 

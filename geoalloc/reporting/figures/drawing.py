@@ -63,11 +63,15 @@ def stack(
 def save_figure(figure: Figure, stem: Path) -> Path:
     """Write `stem.pdf` and `stem.png`, and return the latter."""
     add_fallback_fonts(figure)
-    for format in ("pdf", "png"):
-        path = stem.with_name(f"{stem.name}.{format}")
-        with atomic_write(path) as partial, warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "Glyph .* missing|Matplotlib currently does not support"
-            )
-            figure.savefig(partial, format=format, dpi=130, bbox_inches="tight")
+    with warnings.catch_warnings():
+        # One for each character, where add_fallback_fonts has given one for all.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.set_dpi(130)
+        if figure.get_layout_engine():
+            figure.draw_without_rendering()
+        box = figure.get_tightbbox().padded(0.15)  # once: "tight" would draw each format twice
+        for format in ("pdf", "png"):
+            path = stem.with_name(f"{stem.name}.{format}")
+            with atomic_write(path) as partial:
+                figure.savefig(partial, format=format, dpi=figure.dpi, bbox_inches=box)
     return path

@@ -3,6 +3,7 @@
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -17,7 +18,7 @@ from geoalloc.reporting.figures.drawing import plain_text, short_name, short_tit
 from geoalloc.reporting.figures.profile_figure import curve_style
 
 _LINE_INCHES = 0.27
-_MOST_INCHES = 400  # matplotlib draws at most 65,536 pixels
+MOST_LINES = 200  # text is slow to draw, and nobody reads more
 
 _KEY: dict[str, dict[str, Any]] = {
     "mean": {"marker": "D", "markersize": 5, "linestyle": "none", "markerfacecolor": "white"},
@@ -39,7 +40,7 @@ _Line = tuple[float, int, Row]  # its height, the number of its comparison, and 
 def forest(comparisons: Sequence[Comparison]) -> Figure:
     lines = _lines(comparisons)
     bottom = lines[-1][0] + 0.9
-    figure = Figure(figsize=(6.5, min(_LINE_INCHES * (bottom + 0.7), _MOST_INCHES)))
+    figure = Figure(figsize=(6.5, _LINE_INCHES * (bottom + 0.7)))
     axes = figure.add_axes((0, 0, 1, 1), ylim=(bottom, -0.7), yticks=[])
     axes.axvline(0, color="0.3", linewidth=0.8)
     axes.grid(axis="x", color="0.92")
@@ -57,7 +58,8 @@ def forest(comparisons: Sequence[Comparison]) -> Figure:
         axes.text(1.01, height, f"{title}, {seeds}", color=colour, size="small", **margin)
     for number, comparison in enumerate(comparisons):
         own = [(height, row) for height, each, row in lines if each == number and row.paired]
-        _draw(axes, comparison, own, curve_style(number)["color"])
+        if own:
+            _draw(axes, comparison, own, curve_style(number)["color"])
 
     axes.set_xlabel(_axis_label(comparisons))
     handles = [Line2D([], [], color="0.3", **style) for style in _KEY.values()]
@@ -71,6 +73,8 @@ def _axis_label(comparisons: Sequence[Comparison]) -> str:
     used = "".join(marks(each, row) for each in comparisons for row in each.contenders)
     lines = [f"final validation loss minus {' or '.join(baselines)}'s (nats); left is better"]
     lines += [f"{mark} {note}" for mark, note in _MARKS.items() if mark in used]
+    if (more := sum(len(each.contenders) for each in comparisons) - MOST_LINES) > 0:
+        lines.append(f"{more:,} more rows are left out. Choose among them with size= or protocol=.")
     if filters := comparisons[0].filters:
         lines += textwrap.wrap(f"Only runs with {filters}", 90)
     return "\n".join(lines)
@@ -79,9 +83,9 @@ def _axis_label(comparisons: Sequence[Comparison]) -> str:
 def _lines(comparisons: Sequence[Comparison]) -> list[_Line]:
     """Rule by rule from the top, with a gap between rules."""
     by_rule = defaultdict(list)
-    for number, comparison in enumerate(comparisons):
-        for row in comparison.contenders:
-            by_rule[row.name].append((number, row))
+    members = ((number, row) for number, each in enumerate(comparisons) for row in each.contenders)
+    for number, row in islice(members, MOST_LINES):
+        by_rule[row.name].append((number, row))
     lines: list[_Line] = []
     for gaps, rule in enumerate(sorted(by_rule)):
         for member in by_rule[rule]:

@@ -17,6 +17,7 @@ from geoalloc.reporting.figures.sweep_figures import BASELINE, loss_axes, rule_s
 
 MOST_SERIES = 4  # each has three panels
 _MOST_TICKS = 10
+_POINT: dict[str, Any] = {"marker": "o", "markersize": 4}
 
 
 @plain_text
@@ -67,15 +68,14 @@ def _losses(axes: Axes, series: Series, styles: dict[str, dict[str, Any]]) -> No
     places = _places(axes, series)
     for name, levels in series.levels.items():
         losses = [np.nan if each.loss is None else each.loss for each in levels]
-        style = styles.get(name, BASELINE) | {"marker": "o", "markersize": 4}
+        style = styles.get(name, BASELINE) | _POINT
         axes.plot([places[each.point.label] for each in levels], losses, **style)
     for level in series.levels[series.lead]:
         x, seeds = places[level.point.label], list(level.losses.values())
         axes.plot([x] * len(seeds), seeds, ".", color="0.5", markersize=3)
         if level.row.variant.diverged:
-            axes.plot(x, 0.97, "x", color="black", transform=axes.get_xaxis_transform())
-            top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "ha": "right"}
-            axes.text(x, 0.9, "diverged", fontsize="small", **top)
+            top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "ha": "center"}
+            axes.text(x, 1, "diverged", fontsize="small", rotation=90, va="top", **top)
     if found := best_rate(series, series.lead):
         at = (places[found.best.point.label], found.best.loss or 0)
         axes.plot(*at, "*", color="black", markerfacecolor="gold", markersize=14)
@@ -87,7 +87,7 @@ def _deltas(axes: Axes, series: Series, styles: dict[str, dict[str, Any]]) -> No
     for name, levels in series.levels.items():
         pairs = [(places[each.point.label], p) for each in levels if (p := each.row.paired)]
         style = styles.get(name, BASELINE)
-        axes.plot([x for x, _ in pairs], [p.delta for _, p in pairs], **style | {"markersize": 4})
+        axes.plot([x for x, _ in pairs], [p.delta for _, p in pairs], **style | _POINT)
         if bars := [(x, p.t_low, p.t_high) for x, p in pairs if p.t_low is not None]:
             axes.vlines(*zip(*bars, strict=True), color=style["color"], linewidth=2.5, alpha=0.5)
     axes.axhline(0, **BASELINE)

@@ -1,6 +1,7 @@
 """The fitted loss over tilt and bow, with each rule in its place, in a panel for each protocol."""
 
 from collections.abc import Sequence
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from geoalloc.reporting.figures.drawing import plain_text, short_titles, stack
 from geoalloc.reporting.tables.fit_section import OUTSIDE
 
 MOST_MAPS = 6
-_MOST_NAMED = 26  # rules in a map's key; the others are drawn without a number
 _INCHES = 5.0
 
 _RULE: dict[str, Any] = {"linestyle": "none", "color": "black", "markersize": 5}
@@ -60,7 +60,7 @@ def _marks(fit: PooledFit) -> list[_Mark]:
     for rule, placed in fit.untrained:
         name = rule.allocation + (f" from {rule.reference[:30]}" if rule.reference else "")
         style = "not trained, and outside" if placed.outside else "not trained"
-        marks.append((f"{name} {OUTSIDE}" if placed.outside else name, style, placed))
+        marks.append((name + OUTSIDE * bool(placed.outside), style, placed))
     return marks
 
 
@@ -76,13 +76,15 @@ def _contours(axes: Axes, fit: PooledFit, reach: float) -> None:
     label = f"fitted loss minus that of {fit.against} (nats)"
     axes.figure.colorbar(filled, cax=axes.inset_axes((1.02, 0, 0.035, 1)), label=label)
     edge = _EDGE | {"fill": False}
-    axes.add_patch(Polygon(fit.region.corners, **edge))
+    # Rounding leaves a search's own shapes a little off its circle.
+    if np.hypot(*fit.region.corners.T).max() > 1.05 * fit.region.radius:
+        axes.add_patch(Polygon(fit.region.corners, **edge))
     if fit.region.radius:
         axes.add_patch(Circle((0, 0), fit.region.radius, **edge))
 
 
 def _rules(axes: Axes, fit: PooledFit, marks: list[_Mark], reach: float) -> None:
-    """Many rules are near-copies, so each gets a number, and close ones share a label."""
+    """Many rules are near-copies, so each gets a letter, and close ones share a label."""
     places = {
         style: [placed.point[:2] for _, own, placed in marks if own == style] for style in _STYLES
     }
@@ -92,15 +94,18 @@ def _rules(axes: Axes, fit: PooledFit, marks: list[_Mark], reach: float) -> None
     for style, points in places.items():
         if points:
             (key[style],) = axes.plot(*zip(*points, strict=True), **_STYLES[style])
-    named, labels = marks[:_MOST_NAMED], dict[tuple[float, float], list[str]]()
-    for number, (_, _, placed) in enumerate(named, start=1):
+    named, labels = (
+        dict(zip(ascii_lowercase, marks, strict=False)),
+        dict[tuple[float, float], list[str]](),
+    )
+    for letter, (_, _, placed) in named.items():
         x, y = placed.point[:2]
         near = (at for at in labels if np.hypot(at[0] - x, at[1] - y) < 0.07 * reach)
-        labels.setdefault(next(near, (x, y)), []).append(str(number))
-    for at, numbers in labels.items():
+        labels.setdefault(next(near, (x, y)), []).append(letter)
+    for at, letters in labels.items():
         offset: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
-        axes.annotate(",".join(numbers), at, fontsize="small", **offset)
-    names = [f"{number}  {name}" for number, (name, _, _) in enumerate(named, start=1)]
+        axes.annotate(",".join(letters), at, fontsize="small", **offset)
+    names = [f"{letter}:  {name}" for letter, (name, _, _) in named.items()]
     if more := len(marks) - len(named):
         names.append(f"and {more} more, in the tables")
     axes.text(1.26, 1, "\n".join(names), transform=axes.transAxes, va="top", fontsize="small")

@@ -102,7 +102,7 @@ def _trained(fit: PooledFit) -> Table:
     cells = []
     for row in fit.comparison.rows:
         name, *place, delta, limits = _cells(marked(fit.comparison, row), fit.trained[row.name])
-        paired = number(row.paired and row.paired.delta, "+.4f")
+        paired = f"{row.paired.delta:+.4f}" if row.paired else "-"
         if row.name == fit.against:
             paired, delta, limits = "", "", "baseline"
         cells.append([name, *place, paired, delta, limits])
@@ -121,9 +121,9 @@ def _untrained(fit: PooledFit) -> Table:
 def _cells(name: str, placed: Placed) -> list[str]:
     point, delta = placed.point, placed.delta
     return [
-        f"{name} {OUTSIDE}" if placed.outside else name,
+        name + OUTSIDE * bool(placed.outside),
         *(number(point.tilt, "+z.2f"), number(point.bow, "+z.2f"), number(point.share, ".0%")),
-        number(delta and delta.value, "+.4f"),
+        f"{delta.value:+.4f}" if delta else "-",
         interval(delta.t_low, delta.t_high) if delta else "-",
     ]
 

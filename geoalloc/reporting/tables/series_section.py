@@ -8,7 +8,13 @@ from geoalloc.reporting.comparisons.series import BUDGET, CORPUS, Level, Series
 from geoalloc.reporting.tables.section import Section, Table, interval, listed, number
 
 _MOST_PRINTED = 40
-_OTHER_TOKENS = ("size.tokenizer", "size.context")
+_OTHER_TOKENS = {
+    "size.tokenizer",
+    "size.context",
+    "train.val_tokens",
+    "data.seed",
+    "data.validation_share",
+}
 
 
 def series_section(series: Series) -> Section:
@@ -103,7 +109,7 @@ def _margin(found: BestRate) -> str:
 def _notes(series: Series) -> Iterator[str]:
     if series.also:
         yield f"Along with the {series.setting.name}, these differ: {', '.join(series.also)}."
-    if series.setting is CORPUS or {series.setting.name, *series.also} & {*_OTHER_TOKENS}:
+    if series.setting is CORPUS or {series.setting.name, *series.also} & _OTHER_TOKENS:
         yield "These losses are measured on different tokens, so compare only the deltas."
     fewer, unlike = [], []
     for name, levels in series.levels.items():

@@ -1,0 +1,110 @@
+"""Protocols that differ in one setting."""
+
+import math
+from dataclasses import asdict
+
+import pytest
+
+from geoalloc.cli.app import CONF
+from geoalloc.config.fields import hashed_settings
+from geoalloc.config.report import ReportConfig
+from geoalloc.reporting.comparisons.comparison import compare
+from geoalloc.reporting.comparisons.series import find_series
+from geoalloc.runs import find_runs
+from tests.reporting.sweeps import read_sheet, write_run, write_seeds
+from tests.running import make_config
+
+
+def rates(root, losses):
+    for rate, own in zip((3e-4, 6e-4, 1.2e-3, 2.4e-3), losses, strict=False):
+        write_seeds(root, "uniform", own, settings={"train.lr": rate})
+
+
+def series_of(root):
+    found = find_series(compare(find_runs(root), [], ReportConfig(root=str(root))))
+    return {each.title: [point.label for point in each.points] for each in found}
+
+
+@pytest.mark.parametrize(
+    ("losses", "best", "end"),
+    [
+        ([[3.5, 3.6], [3.3, 3.4], [3.4, 3.5]], "0.0006, with a loss of 3.3500", None),
+        ([[3.5], [3.4], [3.3]], "0.0012, with a loss of 3.3000", "highest"),
+        ([[3.1], [3.4], [3.3]], "0.0003, with a loss of 3.1000", "lowest"),
+        ([[3.5], [3.4], ["unfinished"]], "0.0006, with a loss of 3.4000", "highest"),
+        # A rate that diverged bounds the sweep, and its surviving seed cannot win.
+        ([[3.5, 3.6], [3.3, 3.4], [3.0, "diverged"]], "0.0006, with a loss of 3.3500", None),
+        # A lucky seed that only one rate has does not count.
+        ([[3.5, 1.0], [3.3], [3.4]], "0.0006, with a loss of 3.3000", None),
+    ],
+)
+def test_a_rate_sweep_names_its_winner(losses, best, end, tmp_path, report):
+    rates(tmp_path, losses)
+    text, _ = report()
+    assert f"The best rate for uniform is train.lr={best}" in text
+    assert f"Warning: that is the {end} rate" in text if end else "Warning" not in text
+    rows = read_sheet(tmp_path / "report/across.csv")
+    assert [row["value"] for row in rows if row["best_rate"] == "True"] == [best[:6]]
+    assert not any(row["delta"] for row in rows)
+
+
+def test_a_delta_is_stated_as_compute(tmp_path, report):
+    for steps in (100, 200, 800):
+        loss, settings = 4 - 0.1 * math.log(steps), {"train.steps": steps, "data.max_tokens": steps}
+        write_seeds(tmp_path, "uniform", [loss, loss + 0.5], settings=settings)
+        write_seeds(tmp_path, "good", [loss - 0.019, loss + 0.479], settings=settings)
+    text, _ = report()
+    good = read_sheet(tmp_path / "report/across.csv")[3:]
+    for row in good:
+        assert float(row["compute_share"]) == pytest.approx(math.expm1(0.02 / 0.1))
+        assert float(row["compute_low"]) == pytest.approx(math.expm1(-float(row["t_high"]) / 0.1))
+    assert [row["extrapolated"] for row in good] == ["False", "False", "True"]
+    assert "good at 100 steps +22.1%" in text
+    write_seeds(tmp_path, "uniform", [9.0, 9.5], settings={"train.steps": 900})
+    assert "No Δ is stated as compute" in report()[0]
+
+
+def write_preset(root, *overrides, rules=("uniform", "cosine")):
+    """A run with the protocol that these real presets give."""
+    config = make_config(*overrides)
+    size, train = config.size, config.train
+    settings = {f"size.{key}": value for key, value in hashed_settings(size).items()}
+    settings |= {f"train.{key}": value for key, value in hashed_settings(train).items()}
+    settings |= {"train.steps": int(train.tokens / train.batch_size / size.context)}
+    settings |= {"data.max_tokens": train.tokens, "size.tokenizer": asdict(size)["tokenizer"]}
+    parameters = size.parameters([size.width] * size.layers)
+    for rule in rules:
+        write_run(root, rule, 0, 3.0, size=size.name, settings=settings, parameters=parameters)
+
+
+@pytest.mark.slow
+def test_a_size_is_one_setting_whatever_its_preset_sets(tmp_path):
+    for path in CONF.glob("size/*.yaml"):
+        write_preset(tmp_path, f"size={path.stem}")
+    sizes = ["study", "tiny", "small", "128m", "256m", "440m"]
+    assert series_of(tmp_path) == {"Across size": sizes}
+    write_preset(tmp_path, "size=128m", "train.lr=5e-4", rules=["uniform"])
+    assert series_of(tmp_path) == {
+        "Across train.lr, at size 128m": ["0.0005", "0.0006"],
+        "Across size": sizes,
+    }
+
+
+def test_a_grid_gives_a_series_along_each_line(tmp_path):
+    for size, layers, rate in (("a", 2, 0.1), ("b", 4, 0.2)):
+        for muon in ({}, {"train.optimizer": "muon", "size.tied": False, "train.lr": 3 * rate}):
+            settings = {"size.layers": layers, "train.lr": rate} | muon
+            write_run(tmp_path, "uniform", 0, 3.0, size=size, settings=settings, parameters=layers)
+    found = series_of(tmp_path)
+    assert [labels for title, labels in found.items() if "Across size" in title] == [["a", "b"]] * 2
+    for size in "ab":
+        assert found[f"Across recipe, at size {size}"] == ["adamw", "muon"]
+    assert len(found) == 4
+
+
+def test_two_settings_at_once_make_no_series(tmp_path):
+    write_run(tmp_path, "uniform", 0, 3.0, settings={"train.lr": 1, "train.clip": 1})
+    write_run(tmp_path, "uniform", 0, 3.0, settings={"train.lr": 2, "train.clip": 2})
+    assert not series_of(tmp_path)
+    write_run(tmp_path, "uniform", 0, 3.0, settings={"train.lr": 2, "train.clip": 5})
+    assert series_of(tmp_path) == {"Across train.clip": ["2", "5"]}
