@@ -14,7 +14,7 @@ from geoalloc.reporting.dashboard import save_dashboard, sections
 from geoalloc.system.errors import UserError
 from geoalloc.training.record import Record
 from tests.allocation.profiles import noisy_profile, stored
-from tests.reporting.sweeps import read_sheet, write_seeds
+from tests.reporting.sweeps import read_sheet, write_search, write_seeds, write_shape
 from tests.toy_runs import metric_rows, wait_until
 from tests.training.test_checkpoints import stop_at
 from tests.wandb_runs import read_back, service
@@ -176,6 +176,24 @@ def test_the_report_logs_a_summary_and_every_panels_key_is_logged(toy, monkeypat
     assert [section.name for section in layout] == names
     for panel in (panel for section in layout for panel in section.panels):
         assert any(shows(panel, run) for run in logged.values()), panel
+
+
+@pytest.mark.slow
+def test_the_fit_the_series_and_a_searchs_verdict_are_logged(tmp_path):
+    write_search(tmp_path, confirmed=True, delta=-0.016, t_low=-0.02, t_high=-0.012, diverged=0)
+    write_shape(tmp_path, "uniform", [128] * 6, [0], settings={"train.lr": 0.1})
+    write_report(ReportConfig(root=str(tmp_path), logger=ReportLogger("wandb")))
+    (summary,) = read_back(tmp_path).values()
+    (files,) = tmp_path.glob("wandb/offline-run-*/files")
+    media = summary.history[-1]
+    for key in ("surface_table", "across_table", "predictions"):
+        table = json.loads((files / media[f"{key}.path"]).read_text())
+        cells = [["" if cell is None else str(cell) for cell in row] for row in table["data"]]
+        sheet = read_sheet(tmp_path / f"report/{key.removesuffix('_table')}.csv")
+        assert cells and cells == [list(row.values()) for row in sheet]
+    assert media["search/tiny-0123456789"].startswith("Gain confirmed")
+    (shape,) = (each for each in sections({}, ["surface", "across"]) if "Shape" in each.name)
+    assert len(shape.panels) == 2 and all(shows(panel, summary) for panel in shape.panels)
 
 
 def shows(panel, run):

@@ -1,7 +1,5 @@
 """The pooled fit and the searches, as a report gives them."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -73,7 +71,7 @@ def test_scaled_runs_copies_and_replicates_leave_the_fit_as_it_was(root, report)
     assert by("allocation", rows)["scaled"]["fit_delta"] == ""
     assert "stay out of the fit: scaled." in text
     assert "leaves out diverged runs, which flatters broken" in text
-    assert re.search("broken †!?‡", text)
+    assert "broken †‡" in text
 
 
 def test_a_rejected_fit_gives_no_fitted_verdict(root, report):
