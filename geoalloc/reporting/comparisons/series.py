@@ -219,7 +219,8 @@ def _place(setting: Setting, comparison: Comparison, own: list[str]) -> tuple[st
         return comparison.corpus, None
     if setting is BUDGET:
         return _budget(comparison)
-    value = setting_of(comparison, own[0])
+    if (value := setting_of(comparison, own[0])) is None:
+        return "not set", None
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return (f"{value:.10g}", value) if is_number else (setting_text(value), None)
 

@@ -15,8 +15,9 @@ from geoalloc.reporting.comparisons.series import Series
 from geoalloc.reporting.figures.drawing import plain_text, stack
 from geoalloc.reporting.figures.sweep_figures import BASELINE, loss_axes, rule_styles, side_legend
 
-MOST_SERIES = 4  # each has three panels
-_MOST_TICKS = 10
+MOST_SERIES = 6  # each has three panels
+_MOST_TICKS = 12
+_MOST_NAMED = 18  # in a legend, which must not reach the next row
 _POINT: dict[str, Any] = {"marker": "o", "markersize": 4}
 
 
@@ -34,7 +35,7 @@ def across_protocols(series: Sequence[Series], curves: dict[str, list[Curve]]) -
         if any(level.row.paired for levels in each.levels.values() for level in levels):
             last, left = row.inset_axes((0.35, 0, 0.27, 1)), 0.86
             _deltas(last, each, styles)
-        side_legend(last, list(each.levels), legend)
+        side_legend(last, list(each.levels), legend, _MOST_NAMED)
         own = {
             point.label: curve
             for point in each.points
@@ -52,10 +53,13 @@ def _places(axes: Axes, series: Series) -> dict[str, float]:
         point.label: index if point.value is None else point.value
         for index, point in enumerate(series.points)
     }
-    if min(places.values()) > 0:
+    spots = np.array(list(places.values()), dtype=float)
+    if spots.min() > 0:
         axes.set_xscale("log")
+        spots = np.log(spots)
     axes.minorticks_off()
-    shown = list(places)[:: -(-len(places) // _MOST_TICKS)]
+    slots = np.round(_MOST_TICKS * (spots - spots[0]) / (np.ptp(spots) or 1))
+    shown = list(dict(zip(slots, places, strict=True)).values())  # one label in each slot
     slant: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
     axes.set_xticks([places[label] for label in shown], shown, fontsize="small", **slant)
     axes.set_xlabel(series.setting.name)
@@ -99,4 +103,4 @@ def _curves(axes: Axes, series: Series, curves: dict[str, Curve]) -> None:
     for curve, colour in zip(curves.values(), colours, strict=True):
         axes.plot(curve.tokens, curve.mean, color=colour, marker="o", markersize=2.5)
     loss_axes(axes, f"validation loss of {series.lead} (nats)")
-    side_legend(axes, list(curves))
+    side_legend(axes, list(curves), most=_MOST_NAMED)

@@ -101,10 +101,12 @@ def _label(axes: Axes, title: str, names: list[str]) -> None:
     side_legend(axes, names)
 
 
-def side_legend(axes: Axes, names: list[str], lines: Sequence[Line2D] = ()) -> None:
+def side_legend(
+    axes: Axes, names: list[str], lines: Sequence[Line2D] = (), most: int = _MOST_NAMED
+) -> None:
     """`names` are those of `lines`, or else of the first lines that were drawn."""
     axes.spines[["top", "right"]].set_visible(False)
-    shown = names[:_MOST_NAMED]
+    shown = names[:most]
     title = f"{len(shown)} of {len(names)}" if len(shown) < len(names) else None
     place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "borderaxespad": 0}
     handles = list(lines or axes.lines)[: len(shown)]
