@@ -1,7 +1,7 @@
 """The one reader of run folders: `root/runs/SIZE-PROTOCOL/RULE-FP/seedN/`."""
 
+import io
 import math
-import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -172,12 +172,13 @@ def read_metrics(folder: Path) -> Metrics:
     path = folder / METRICS
     if not path.exists():
         return Metrics(0, {}, None)
-    with path.open("rb") as file:  # a copy may have been cut down to its curve
-        final = ["final_val_loss"] * (b"final_val_loss" in file.readline())
-    types = dict.fromkeys(("tokens", "val_loss", *final), pyarrow.float64())
     try:
+        content = path.read_bytes()
+        # A copy may have been cut down to its curve.
+        final = ["final_val_loss"] * (b"final_val_loss" in io.BytesIO(content).readline())
+        types = dict.fromkeys(("tokens", "val_loss", *final), pyarrow.float64())
         table = pyarrow.csv.read_csv(
-            path,
+            pyarrow.BufferReader(content),
             read_options=pyarrow.csv.ReadOptions(use_threads=False),
             # A row that is still being written lacks columns.
             parse_options=pyarrow.csv.ParseOptions(invalid_row_handler=lambda _: "skip"),
@@ -192,14 +193,14 @@ def read_metrics(folder: Path) -> Metrics:
 
 
 def preload_metrics(runs: Sequence[Run]) -> None:
-    """Read on every core, since this is most of the time that a large report takes."""
+    """Read side by side, since this is most of the time that a large report takes."""
 
     def load(run: Run) -> None:
         with suppress(UserError):  # it is raised again where the run's metrics are used
             # Python 3.11's cached_property would let one thread through at a time.
             vars(run)["metrics"] = read_metrics(run.folder)
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+    with ThreadPoolExecutor() as pool:
         list(pool.map(load, (run for run in runs if run.result)))
 
 

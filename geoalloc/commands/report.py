@@ -31,6 +31,7 @@ from geoalloc.system.store import write_text
 
 log = logging.getLogger(__name__)
 
+MOST_PRINTED = 30  # protocols; more would only scroll past
 _OPTIONAL = ("diagnostics.csv", *(f"{name}.{kind}" for name in FIGURES for kind in ("png", "pdf")))
 
 
@@ -95,10 +96,12 @@ def _write_tables(folder: Path, findings: Findings, source: Path | None) -> None
 def _print(findings: Findings) -> None:
     """The overview comes last, where a terminal still shows it."""
     out = console()
-    for comparison in findings.comparisons:
+    for comparison in findings.comparisons[:MOST_PRINTED]:
         print_comparison(out, comparison)
         if fit := findings.fit_sections[comparison.id]:
             print_section(out, fit)
+    if more := findings.comparisons[MOST_PRINTED:]:
+        out.print(f"report.html and deltas.md have {len(more)} more protocols.\n")
     for section in findings.overview:
         print_section(out, section)
     print_notes(out, findings.footer)

@@ -161,6 +161,14 @@ def test_protocols_are_labelled_and_neither_paired_nor_corrected_together(root, 
     assert "train.steps" not in text
 
 
+def test_protocols_that_are_not_printed_are_counted(root, report, monkeypatch):
+    monkeypatch.setattr("geoalloc.commands.report.MOST_PRINTED", 1)
+    write_seeds(root, "uniform", UNIFORM, size="small", parameters=2000)
+    text, rows = report()
+    assert "have 1 more protocols" in text and "Size small" not in text
+    assert len(rows) == 2
+
+
 def test_variants_get_their_own_rows_and_either_can_be_the_baseline(root, report):
     write_seeds(root, "topo", [3.0, 5.0], rule={"reference": "gpt2", "smoothing": 0.08})
     write_seeds(root, "topo", [4.0, 7.0], rule={"reference": "gpt2", "smoothing": 0})
