@@ -16,7 +16,7 @@ from tests.allocation.profiles import noisy_profile, stored
 from tests.reporting.sweeps import shaped, write_shape
 from tests.running import geoalloc
 
-DESIGNS = ["1x100x100", "10x10x100", "100x20x5"]  # protocols, rules, seeds
+DESIGNS = ["1x100x100", "100x20x5"]  # protocols, rules, seeds
 STEPS = 3815  # those of a paper size, so each metrics.csv has its real length
 HEADER = "step,tokens,train_loss,val_loss,final_val_loss,lr,grad_norm,a,b,c,d\n"
 

@@ -139,10 +139,12 @@ def _spell_alike(lines: list[Line], baseline: str) -> None:
         for line in (line for line in lines if column in line.cells):
             widths = _widths(line) if column == "allocation" else ()
             namesakes[folded(line.cells[column]), *widths].append(line.cells)
-        for (name, *widths), rows in namesakes.items():
+        for (name, *_), rows in namesakes.items():
             usual = statistics.mode(cells[column] for cells in rows)
             for cells in rows:
-                cells[column] = baseline if widths and name == folded(baseline) else usual
+                cells[column] = (
+                    baseline if (column, name) == ("allocation", folded(baseline)) else usual
+                )
 
 
 def _protocols(entries: list[_Entry]) -> dict[str, list[_Entry]]:

@@ -39,31 +39,23 @@ def widths_by_depth(comparisons: Sequence[Comparison]) -> Figure:
     return figure
 
 
-@plain_text
 def deltas_over_training(
     comparisons: Sequence[Comparison], curves: dict[str, list[Curve]]
 ) -> Figure:
-    titles, styles = short_titles(comparisons), rule_styles(comparisons)
-    shown = [each for each in comparisons if curves[each.id]]
-    figure, panels = _stack([len(curves[each.id]) for each in shown])
-    for axes, comparison in zip(panels, shown, strict=False):
-        for curve in curves[comparison.id]:
-            style = styles[curve.row.name]
-            axes.plot(curve.tokens, curve.mean, **style)
-            if (margin := curve.margin) is not None:
-                band = (curve.tokens, curve.mean - margin, curve.mean + margin)
-                axes.fill_between(*band, color=style["color"], alpha=0.12, linewidth=0)
-        names = [short_name(comparison, each.row) for each in curves[comparison.id]]
-        _label(axes, f"{titles[comparison.id]}: mean over seeds, and its 95% t interval", names)
-        axes.axhline(0, **BASELINE)
-        loss_axes(axes, f"loss minus {comparison.rows[0].name}'s (nats)")
-    return figure
+    return _over_training(comparisons, curves, paired=True)
 
 
-@plain_text
 def losses_over_training(
     comparisons: Sequence[Comparison], curves: dict[str, list[Curve]]
 ) -> Figure:
+    return _over_training(comparisons, curves, paired=False)
+
+
+@plain_text
+def _over_training(
+    comparisons: Sequence[Comparison], curves: dict[str, list[Curve]], *, paired: bool
+) -> Figure:
+    """Absolute losses get no band: seeds move all rules alike, so it would hide what pairs show."""
     titles, styles = short_titles(comparisons), rule_styles(comparisons)
     shown = [each for each in comparisons if curves[each.id]]
     figure, panels = _stack([len(curves[each.id]) for each in shown])
@@ -72,9 +64,17 @@ def losses_over_training(
             is_baseline = curve.row.variant is comparison.baseline
             style = BASELINE | {"marker": "."} if is_baseline else styles[curve.row.name]
             axes.plot(curve.tokens, curve.mean, **style)
+            if paired and (margin := curve.margin) is not None:
+                band = (curve.tokens, curve.mean - margin, curve.mean + margin)
+                axes.fill_between(*band, color=style["color"], alpha=0.12, linewidth=0)
         names = [short_name(comparison, each.row) for each in curves[comparison.id]]
-        _label(axes, f"{titles[comparison.id]}: mean over seeds", names)
-        loss_axes(axes, "validation loss (nats)")
+        title, label = f"{titles[comparison.id]}: mean over seeds", "validation loss"
+        if paired:
+            axes.axhline(0, **BASELINE)
+            title += ", and its 95% t interval"
+            label = f"loss minus {comparison.rows[0].name}'s"
+        _label(axes, title, names)
+        loss_axes(axes, f"{label} (nats)")
     return figure
 
 

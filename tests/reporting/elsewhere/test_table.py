@@ -101,6 +101,15 @@ def test_a_fault_is_named_with_its_line(content, message, read):
         read(content)
 
 
+def test_a_name_typed_in_another_way_is_the_same_name(read):
+    rows = ["Uniform,0,3,8 8,big", "uniform.,1,3,8 8,BIG", "a,0,3,9 7,big", "ａ,1,3,9 7,big"]
+    runs = read("\n".join([f"{HEADER},size", *rows]))
+    assert {(r.identity.allocation, r.identity.size) for r in runs} == {
+        ("uniform", "big"),
+        ("a", "big"),
+    }
+
+
 def test_a_table_must_be_a_file(tmp_path):
     with pytest.raises(UserError, match="is not a file"):
         ReportConfig(table=str(tmp_path))
