@@ -32,6 +32,7 @@ def sheet(root, name):
     return read_sheet(root / f"report/{name}.csv")
 
 
+@pytest.mark.slow
 def test_a_known_surface_is_found_and_said(root, report):
     text, rows = report()
     for term, slope in zip(sheet(root, "surface"), TRUTH, strict=True):
@@ -100,6 +101,7 @@ def test_a_flat_surface_is_not_resolved(tmp_path, report):
     assert "do not resolve whether shape matters" in report()[0]
 
 
+@pytest.mark.slow
 def test_untrained_rules_are_predicted_from_the_rule_table(root, report, monkeypatch):
     monkeypatch.setitem(KINDS, "new", Kind(lambda *_: np.array(shaped(0.1, 0.1))))
     stored(root / "profiles/model/profile.json", profile := noisy_profile(0))
@@ -122,6 +124,7 @@ def test_untrained_rules_are_predicted_from_the_rule_table(root, report, monkeyp
     assert "new" not in by("allocation", sheet(root, "predictions"))
 
 
+@pytest.mark.slow
 def test_a_searchs_region_is_its_circle(tmp_path, report, monkeypatch):
     monkeypatch.setitem(KINDS, "new", Kind(lambda *_: np.array([168, 120, 96, 96, 120, 168])))
     write_search(tmp_path)

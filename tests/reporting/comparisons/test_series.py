@@ -48,6 +48,7 @@ def test_a_rate_sweep_names_its_winner(losses, best, end, tmp_path, report):
     assert not any(row["delta"] for row in rows)
 
 
+@pytest.mark.slow
 def test_a_delta_is_stated_as_compute(tmp_path, report):
     for steps in (100, 200, 800):
         loss, settings = 4 - 0.1 * math.log(steps), {"train.steps": steps, "data.max_tokens": steps}

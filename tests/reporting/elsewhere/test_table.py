@@ -140,6 +140,7 @@ def test_slightly_unequal_totals_are_stated(tmp_path, report):
     assert "laté sum to 4,384 and those of uniform to 4,352" in report(table=str(table))[0]
 
 
+@pytest.mark.slow
 def test_the_reports_own_runs_give_the_same_report_and_are_kept(tmp_path, report):
     places = {"uniform": (0, 0), "-early": (-0.3, 0), "b": (0.2, 0.2), "c": (0, -0.2)}
     for rate in (0.001, 0.002):
