@@ -1,9 +1,9 @@
 """A protocol's pooled fit, with its trained and untrained rules placed on it."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -48,12 +48,21 @@ class PooledFit:
     trained: dict[str, Placed]  # by the row's name
     untrained: list[tuple[KnownRule, Placed]]  # the lowest predicted loss first
 
+    @cached_property
+    def references(self) -> set[str]:
+        return {rule.reference for rule, _ in self.untrained if rule.reference}
+
+    def name_of(self, rule: KnownRule) -> str:
+        """With its reference, if there are several."""
+        is_plain = not rule.reference or len(self.references) == 1
+        return rule.allocation if is_plain else f"{rule.allocation} from {rule.reference}"
+
 
 def pooled_fits(
     comparisons: Sequence[Comparison], profiles: Sequence[Profile]
 ) -> dict[str, PooledFit]:
     """By the comparison's id."""
-    known = functools.cache(lambda budget: known_rules(budget, profiles))
+    known = cache(lambda budget: known_rules(budget, profiles))
     return {each.id: _pooled_fit(each, known) for each in comparisons}
 
 

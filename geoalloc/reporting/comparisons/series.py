@@ -242,6 +242,8 @@ def _where(first: Comparison, firsts: list[Comparison], changing: list[str], siz
     if "data.source" in keys:
         parts.append(f"corpus {first.corpus}")
     idle = _matching(keys, ("data.*",) if "data.source" in keys else (_POOL,))
+    if "train.optimizer" in keys:  # it stands for the rest of its recipe
+        idle += _matching(keys, RECIPE.preset[0])
     parts += [f"{key}={setting_text(setting_of(first, key))}" for key in keys if key not in idle]
     return ", ".join(parts)
 

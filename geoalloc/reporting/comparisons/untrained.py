@@ -41,7 +41,7 @@ def _options(profile: Profile | None) -> Iterator[Allocation]:
             continue
         if profile and "statistic" in kind.reads:
             for statistic, spaces in profile.work.items():
-                if statistic not in KINDS:  # which is a rule of its own
+                if statistic.replace("-", "_") not in KINDS:  # or it has a rule of its own
                     yield from (Allocation(kind=name, statistic=statistic, space=s) for s in spaces)
         else:
             yield Allocation(kind=name)

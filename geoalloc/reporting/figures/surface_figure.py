@@ -1,7 +1,7 @@
 """The fitted loss over tilt and bow, with each rule in its place, in a panel for each protocol."""
 
 from collections.abc import Sequence
-from string import ascii_lowercase
+from string import ascii_letters
 from typing import Any
 
 import numpy as np
@@ -39,8 +39,7 @@ def surface_maps(fits: Sequence[PooledFit]) -> Figure:
     figure, panels = stack([_INCHES] * len(usable), width=_INCHES, most=MOST_MAPS)
     for axes, fit in zip(panels, usable, strict=False):
         marks = _marks(fit)
-        radius = fit.region.radius if fit.region else 0
-        reach = 1.15 * max(radius, *(np.abs(placed.point[:2]).max() for *_, placed in marks))
+        reach = _reach(fit, marks)
         _contours(axes, fit, reach)
         _rules(axes, fit, marks, reach)
         axes.set(xlabel="tilt (above 0: wider late)", ylabel="bow (above 0: wider at both ends)")
@@ -58,10 +57,18 @@ def _marks(fit: PooledFit) -> list[_Mark]:
         if row.variant.losses and not is_scaled(row)
     ]
     for rule, placed in fit.untrained:
-        name = rule.allocation + (f" from {rule.reference[:30]}" if rule.reference else "")
+        name = fit.name_of(rule)[:60]
         style = "not trained, and outside" if placed.outside else "not trained"
         marks.append((name + OUTSIDE * bool(placed.outside), style, placed))
     return marks
+
+
+def _reach(fit: PooledFit, marks: list[_Mark]) -> float:
+    """Half the map's width. Far extrapolations must not squeeze the explored region."""
+    assert fit.region
+    explored = max(fit.region.radius, np.abs(fit.region.corners).max())
+    farthest = max(np.abs(placed.point[:2]).max() for *_, placed in marks)
+    return 1.15 * float(np.clip(farthest, explored, 1.6 * explored))
 
 
 def _contours(axes: Axes, fit: PooledFit, reach: float) -> None:
@@ -75,6 +82,7 @@ def _contours(axes: Axes, fit: PooledFit, reach: float) -> None:
     assert axes.figure
     label = f"fitted loss minus that of {fit.against} (nats)"
     axes.figure.colorbar(filled, cax=axes.inset_axes((1.02, 0, 0.035, 1)), label=label)
+    axes.set(xlim=(-reach, reach), ylim=(-reach, reach))
     edge = _EDGE | {"fill": False}
     # Rounding leaves a search's own shapes a little off its circle.
     if np.hypot(*fit.region.corners.T).max() > 1.05 * fit.region.radius:
@@ -95,19 +103,30 @@ def _rules(axes: Axes, fit: PooledFit, marks: list[_Mark], reach: float) -> None
         if points:
             (key[style],) = axes.plot(*zip(*points, strict=True), **_STYLES[style])
     named, labels = (
-        dict(zip(ascii_lowercase, marks, strict=False)),
+        dict(zip(ascii_letters, marks, strict=False)),
         dict[tuple[float, float], list[str]](),
     )
-    for letter, (_, _, placed) in named.items():
+    names = []
+    for letter, (name, _, placed) in named.items():
         x, y = placed.point[:2]
-        near = (at for at in labels if np.hypot(at[0] - x, at[1] - y) < 0.07 * reach)
+        is_off = max(abs(x), abs(y)) > reach
+        names.append(f"{letter}:  {name}" + " (off the map)" * is_off)
+        if is_off:
+            continue
+        near = (at for at in labels if np.hypot(at[0] - x, at[1] - y) < 0.06 * reach)
         labels.setdefault(next(near, (x, y)), []).append(letter)
     for at, letters in labels.items():
         offset: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
         axes.annotate(",".join(letters), at, fontsize="small", **offset)
-    names = [f"{letter}:  {name}" for letter, (name, _, _) in named.items()]
     if more := len(marks) - len(named):
         names.append(f"and {more} more, in the tables")
-    axes.text(1.26, 1, "\n".join(names), transform=axes.transAxes, va="top", fontsize="small")
+    axes.text(
+        1.26,
+        1,
+        "\n".join(names),
+        transform=axes.transAxes,
+        va="top",
+        fontsize=min(8.5, 290 / len(names)),
+    )
     below: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (-0.1, -0.09), "ncols": 5}
     axes.legend(key.values(), key, frameon=False, fontsize="small", columnspacing=1, **below)

@@ -110,10 +110,7 @@ def _trained(fit: PooledFit) -> Table:
 
 
 def _untrained(fit: PooledFit) -> Table:
-    cells = [
-        _cells(rule.allocation + (f" from {rule.reference}" if rule.reference else ""), placed)
-        for rule, placed in fit.untrained
-    ]
+    cells = [_cells(fit.name_of(rule), placed) for rule, placed in fit.untrained]
     headings = ("not trained", "tilt", "bow", "share", "predicted Δ", "95% t interval")
     return Table(headings, cells, _MOST_PRINTED)
 
@@ -131,6 +128,8 @@ def _cells(name: str, placed: Placed) -> list[str]:
 def _notes(fit: PooledFit) -> Iterator[str]:
     if fit.against not in fit.trained:
         yield f"Fitted deltas are against {fit.against}, since the baseline is not in the fit."
+    if len(fit.references) == 1:
+        yield f"The reference for the untrained rules is {min(fit.references)}."
     if any(each.outside for each in (*fit.trained.values(), *(p for _, p in fit.untrained))):
         yield f"{OUTSIDE} lies outside the explored region, so its figure is an extrapolation."
     if fit.comparison.searches:
