@@ -1,13 +1,18 @@
 """The one reader of run folders: `root/runs/SIZE-PROTOCOL/RULE-FP/seedN/`."""
 
+import io
 import math
 import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import yaml
 
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.store import (
@@ -115,6 +120,15 @@ class Run:
         return read_metrics(self.folder)
 
     @cached_property
+    def command(self) -> Settings:
+        """Every setting of the command that trained it, or none if config.yaml is lost."""
+        try:
+            settings = yaml.safe_load((self.folder / SETTINGS).read_bytes())
+        except (OSError, yaml.YAMLError):
+            return {}
+        return settings if isinstance(settings, dict) else {}
+
+    @cached_property
     def disagreement(self) -> str | None:
         """Where result.json differs from the other files, which repeat what it says."""
         if not self.result:
@@ -136,6 +150,12 @@ class Run:
         return None
 
 
+class ListedRun(Run):
+    """A row of a table. `folder` is its file and line, and a count that it does not give is 0."""
+
+    disagreement = None
+
+
 @dataclass(frozen=True)
 class Metrics:
     """What others read of metrics.csv. The run may be under way."""
@@ -152,12 +172,14 @@ def read_metrics(folder: Path) -> Metrics:
     path = folder / METRICS
     if not path.exists():
         return Metrics(0, {}, None)
-    with path.open("rb") as file:  # a copy may have been cut down to its curve
-        final = ["final_val_loss"] * (b"final_val_loss" in file.readline())
-    types = dict.fromkeys(("tokens", "val_loss", *final), pyarrow.float64())
     try:
+        content = path.read_bytes()
+        # A copy may have been cut down to its curve.
+        final = ["final_val_loss"] * (b"final_val_loss" in io.BytesIO(content).readline())
+        types = dict.fromkeys(("tokens", "val_loss", *final), pyarrow.float64())
         table = pyarrow.csv.read_csv(
-            path,
+            pyarrow.BufferReader(content),
+            read_options=pyarrow.csv.ReadOptions(use_threads=False),
             # A row that is still being written lacks columns.
             parse_options=pyarrow.csv.ParseOptions(invalid_row_handler=lambda _: "skip"),
             convert_options=pyarrow.csv.ConvertOptions(column_types=types, include_columns=types),
@@ -168,6 +190,18 @@ def read_metrics(folder: Path) -> Metrics:
     made = np.isfinite(tokens + losses)
     checks = dict(zip(map(int, tokens[made]), losses[made].tolist(), strict=True))
     return Metrics(len(tokens), checks, float(finals[0][-1]) if finals and len(tokens) else None)
+
+
+def preload_metrics(runs: Sequence[Run]) -> None:
+    """Read side by side, since this is most of the time that a large report takes."""
+
+    def load(run: Run) -> None:
+        with suppress(UserError):  # it is raised again where the run's metrics are used
+            # Python 3.11's cached_property would let one thread through at a time.
+            vars(run)["metrics"] = read_metrics(run.folder)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(load, (run for run in runs if run.result)))
 
 
 def seed_folder_name(seed: int, replicate: int) -> str:
