@@ -9,7 +9,8 @@ import numpy as np
 from geoalloc.allocation.calibration import Calibration
 from geoalloc.allocation.profile import Profile, Quantities
 from geoalloc.allocation.solver import layer_values
-from geoalloc.allocation.widths import Budget, solve_schedule
+from geoalloc.allocation.widths import Budget, solve_schedule, transfer_work
+from geoalloc.config.measure import BLOCK_INFLUENCE, EFFECTIVE_RANK, ON_DEMAND
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.logs import warn_once
 
@@ -29,6 +30,7 @@ class Kind:
     rounded: bool = True  # to `size.multiple`
     # What it solves from, in a profile or its clouds. A kind that gives this gets intervals.
     curves: Callable[["Rule", Profile | Quantities], Curves] | None = None
+    statistic: str | None = None  # the one that it always reads
 
 
 def _uniform(rule: "Rule", budget: Budget, _: None) -> np.ndarray:
@@ -72,7 +74,12 @@ def _flat_work(rule: "Rule", source: Profile | Quantities) -> Curves:
 
 
 def _measured_work(rule: "Rule", source: Profile | Quantities) -> Curves:
-    statistic, space = str(rule.options.statistic), rule.options.space
+    statistic, space = str(rule.statistic), rule.options.space
+    require(
+        statistic in source.work or statistic not in ON_DEMAND,
+        f"{rule.name} needs the model itself, since the profile holds no {statistic}. Set "
+        "reference.source to a model.",
+    )
     held = [f"{name}/{each}" for name, spaces in source.work.items() for each in spaces]
     require(
         f"{statistic}/{space}" in held,
@@ -89,6 +96,25 @@ def _solved(rule: "Rule", budget: Budget, profile: Profile) -> np.ndarray:
     layer_values(f"The {rule.options.statistic} work of {profile.model}", work)
     layer_values(f"The dimension of {profile.model}", dimension, above_zero=True)
     return solve_schedule(work, dimension, budget, rule.options)
+
+
+def _proportional(rule: "Rule", budget: Budget, profile: Profile) -> np.ndarray:
+    what = f"The {rule.statistic} work of {profile.model}"
+    work = layer_values(what, _measured_work(rule, profile)[0])
+    weights = transfer_work(work, budget, rule.options)
+    return budget.share(weights if weights.any() else weights + 1, rule.options.floor)
+
+
+def _weighted(weights: Callable[[int], np.ndarray]) -> Kind:
+    """`weights` takes the number of layers. A layer of weight 0 gets the floor."""
+    return Kind(
+        lambda rule, budget, _: budget.share(weights(budget.layers), rule.options.floor), _SHARE
+    )
+
+
+def _middle(layers: int) -> np.ndarray:
+    ends = round(0.15 * layers)
+    return np.pad(np.ones(layers - 2 * ends), ends)
 
 
 def _calibrated(rule: "Rule", budget: Budget, calibration: Calibration) -> np.ndarray:
@@ -137,7 +163,9 @@ def _users_own(rule: "Rule", budget: Budget, profile: Profile | None) -> np.ndar
 
 
 _ORDER = ("order", "seed")
-_SOLVER = ("regularity", "exponent", "width_unit", "floor", *_ORDER)
+_SHARE = ("floor", *_ORDER)
+_SMOOTHED = ("smoothing", *_SHARE)
+_SOLVER = ("regularity", "exponent", "width_unit", *_SHARE)
 _WORK = ("statistic", "space", "reverse_work", "smoothing", "sensitivity")
 _WIDTHS = ("widths", "one for each layer: 'allocation.widths=[256,192,...]'")
 _STATISTIC = ("statistic", "one of topo, gromov, shift or a name in measure.statistics")
@@ -150,5 +178,10 @@ KINDS = {
     "dimension_only": Kind(_solved, _SOLVER, "profile", curves=_flat_work),
     "calibrated": Kind(_calibrated, ("smoothing", "exponent", "floor", *_ORDER), "calibration"),
     "measured": Kind(_solved, (*_WORK, *_SOLVER), "profile", _STATISTIC, curves=_measured_work),
-    "function": Kind(_users_own, ("function", "floor", *_ORDER)),
+    "function": Kind(_users_own, ("function", *_SHARE)),
+    "proportional": Kind(_proportional, ("statistic", "space", *_SMOOTHED), "profile", _STATISTIC),
+    "block_influence": Kind(_proportional, _SMOOTHED, "profile", statistic=BLOCK_INFLUENCE),
+    "effective_rank": Kind(_proportional, _SMOOTHED, "profile", statistic=EFFECTIVE_RANK),
+    "openelm": _weighted(lambda layers: np.linspace(0.5, 4, layers)),
+    "middle": _weighted(_middle),
 }

@@ -30,6 +30,10 @@ class Rule:
         return KINDS[self.options.kind]
 
     @property
+    def statistic(self) -> str | None:
+        return statistic_of(self.options)
+
+    @property
     def needs(self) -> str | None:
         """The measurement that `widths` takes, if any."""
         if self.function and "profile" in inspect.signature(self.function.imported()).parameters:
@@ -88,6 +92,11 @@ def check_rule(given: Allocation) -> None:
         check_target("allocation.function", given.function)
 
 
+def statistic_of(given: Allocation) -> str | None:
+    """The statistic that the rule reads, if any."""
+    return KINDS[given.kind].statistic or read_settings(given).get("statistic")
+
+
 def read_settings(given: Allocation) -> Settings:
     idle = {
         "seed": given.order != "permuted",
@@ -105,6 +114,7 @@ def rule_name(given: Allocation) -> str:
     keys = ("exponent", "width_unit", "order")
     parts = [
         "anti" if read.get("reverse_work") else None,
+        given.kind if given.kind == "proportional" else None,
         read.get("statistic") or function.rpartition(".")[2] or given.kind,
         read.get("space"),
         *(read.get(key) for key in keys if getattr(given, key) != getattr(_DEFAULT, key)),

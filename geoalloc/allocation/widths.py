@@ -131,6 +131,19 @@ def solve_schedule(
 ) -> np.ndarray:
     """Shape (..., reference layers) in, (..., target layers) out."""
     floor = budget.floor(rule.floor)
+    cost = transfer_work(work, budget, rule, warn)
+    dimension = transfer(dimension, budget.layers)
+    if rule.exponent == "mean":
+        dimension = np.broadcast_to(dimension.mean(axis=-1, keepdims=True), dimension.shape)
+    unit = budget.width if rule.width_unit == "uniform" else 1
+    widths = solve(cost, rule.regularity / dimension, budget.total / unit, floor / unit)
+    return budget.round(widths * unit)
+
+
+def transfer_work(
+    work: np.ndarray, budget: Budget, rule: Allocation, warn: Callable[[str], None] = warn_once
+) -> np.ndarray:
+    """The smoothed work at the target's layers, up to a common factor."""
     # μ absorbs any common factor of c, so a unit peak serves as well as a unit mean.
     peak = work.max(axis=-1, keepdims=True)
     cost = smooth(work / np.where(peak > 0, peak, 1), rule.smoothing)
@@ -152,17 +165,7 @@ def solve_schedule(
                 f"{cost.size} layers to {budget.layers}, most of all that of layer "
                 f"{lost.argmax() + 1}. More smoothing spreads it to the layers that are read."
             )
-    dimension = transfer(dimension, budget.layers)
-    if rule.exponent == "mean":
-        dimension = np.broadcast_to(dimension.mean(axis=-1, keepdims=True), dimension.shape)
-    unit = budget.width if rule.width_unit == "uniform" else 1
-    widths = solve(
-        transfer(cost, budget.layers),
-        rule.regularity / dimension,
-        budget.total / unit,
-        floor / unit,
-    )
-    return budget.round(widths * unit)
+    return transfer(cost, budget.layers)
 
 
 def relative_depth(layers: int) -> np.ndarray:

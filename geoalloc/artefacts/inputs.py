@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from geoalloc.allocation.profile import read_profile
-from geoalloc.allocation.rules import Rule, resolve_rule
+from geoalloc.allocation.rules import Rule, resolve_rule, statistic_of
 from geoalloc.allocation.widths import Budget
 from geoalloc.artefacts.calibration import Calibrating
 from geoalloc.artefacts.profile import GivenProfile, MeasuredProfile
@@ -20,7 +20,8 @@ from geoalloc.artefacts.run import TrainedRun
 from geoalloc.artefacts.text import Text
 from geoalloc.artefacts.tokens import Tokens, pin_tokenizer
 from geoalloc.artefacts.widths import Allocating
-from geoalloc.config.measure import STATISTICS, Reference
+from geoalloc.config.allocation import Allocation
+from geoalloc.config.measure import ON_DEMAND, STATISTICS, Reference
 from geoalloc.config.root import Config
 from geoalloc.data.files import files_source
 from geoalloc.data.sample import sample_source
@@ -73,18 +74,20 @@ class Inputs:
         model = self._once(pin_reference, config.root_path, named)
         return replace(model, settings=config.reference, card=card)
 
-    def measured_profile(self, config: Config) -> MeasuredProfile:
-        """For work that needs the reference's weights."""
+    def measured_profile(self, config: Config, *rules: Allocation) -> MeasuredProfile:
+        """For work that needs the reference's weights. It serves the config's rule and `rules`."""
         reference = self.reference(config)
         statistics = {
             name: self._once(pin_function, f"measure.statistics.{name}", entry)
             for name, entry in config.measure.statistics.items()
         }
-        return MeasuredProfile(self.text(config), reference, config.measure, statistics)
+        read = [statistic_of(rule) for rule in (config.allocation, *rules)]
+        on_demand = [name for name in ON_DEMAND if name in read]
+        return MeasuredProfile(self.text(config), reference, config.measure, statistics, on_demand)
 
-    def profile(self, config: Config) -> GivenProfile | MeasuredProfile:
+    def profile(self, config: Config, *rules: Allocation) -> GivenProfile | MeasuredProfile:
         if not is_profile_file(config.reference):
-            return self.measured_profile(config)
+            return self.measured_profile(config, *rules)
         source = config.reference.source
         given = self._once(_given_profile, config.root_path, Path(source).expanduser())
         for name in config.measure.statistics:
@@ -95,8 +98,8 @@ class Inputs:
             )
         return given
 
-    def calibration(self, config: Config) -> Calibrating:
-        return Calibrating(self.measured_profile(config), config.calibrate)
+    def calibration(self, config: Config, *rules: Allocation) -> Calibrating:
+        return Calibrating(self.measured_profile(config, *rules), config.calibrate)
 
     def rule(self, config: Config) -> Rule:
         return self._once(resolve_rule, config.allocation)
@@ -105,7 +108,7 @@ class Inputs:
         rule, size = self.rule(config), config.size
         budget = Budget(size.layers, size.width, size.multiple)
         budget.floor(rule.options.floor)  # a fault here must not wait for a download
-        known = [*STATISTICS, *config.measure.statistics]
+        known = [*STATISTICS, *ON_DEMAND, *config.measure.statistics]
         require(
             rule.options.statistic in (None, *known) or is_profile_file(config.reference),
             f"allocation.statistic must be one of {', '.join(known)}, not "

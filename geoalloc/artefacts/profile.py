@@ -1,8 +1,8 @@
-"""`profiles/NAME-FP/`: the reference's profile, and beside it each of the user's statistics."""
+"""`profiles/NAME-FP/`: the reference's profile, and beside it each further statistic."""
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -56,11 +56,33 @@ class StoredStatistic:
     clouds: list[Curve]
 
 
+@dataclass(frozen=True)
+class BuiltInStatistic:
+    """It answers as a `UserFunction` does, but counts by its name and not by our source."""
+
+    name: str
+
+    @property
+    def identity(self) -> dict[str, dict[str, str]]:
+        return {"entry": {"built_in": self.name}}
+
+    def imported(self) -> Callable[..., float]:
+        from geoalloc.geometry.rivals import RIVAL_BY_NAME
+
+        return RIVAL_BY_NAME[self.name]
+
+
 class MeasuredProfile(Artefact[Profile]):
     def __init__(
-        self, text: Text, model: ReferenceModel, settings: Measure, own: dict[str, UserFunction]
+        self,
+        text: Text,
+        model: ReferenceModel,
+        settings: Measure,
+        own: dict[str, UserFunction],
+        on_demand: Sequence[str] = (),
     ) -> None:
-        self.text, self.reference, self.settings, self.statistics = text, model, settings, own
+        self.text, self.reference, self.settings = text, model, settings
+        self.statistics = own | {name: BuiltInStatistic(name) for name in on_demand}
         self.about = {"model": model.label, "revision": model.revision, "text": text.source.label}
         inputs = {"recipe": RECIPE, "text": text.fingerprint, "model": model.revision}
         how = {"reference": hashed_settings(model.settings), "measure": hashed_settings(settings)}
@@ -86,7 +108,7 @@ class MeasuredProfile(Artefact[Profile]):
         return _joined(replace(self.plain(), model=self.reference.label), self._statistic_files())
 
     def plain(self) -> Profile:
-        """Without the user's own statistics."""
+        """Without the statistics that lie beside it."""
         path = self.file(PROFILE)
         text = read_own(path, Profile, revision=self.reference.revision).settings
         require_own(path, text.get("text_fingerprint"), self.text.fingerprint)
@@ -101,7 +123,7 @@ class MeasuredProfile(Artefact[Profile]):
         missing = {
             name: path for name, path in self._statistic_files().items() if not path.exists()
         }
-        functions = {name: self.statistics[name].load("z", "h") for name in missing}
+        functions = {name: _loaded(self.statistics[name]) for name in missing}
         reference.check()
         texts = text.ensure()
         with reference.loaded() as (model, tokenizer):
@@ -121,7 +143,16 @@ class MeasuredProfile(Artefact[Profile]):
         return {name: self.file(statistic_file(each)) for name, each in self.statistics.items()}
 
 
-def statistic_file(function: UserFunction) -> str:
+def _loaded(statistic: UserFunction | BuiltInStatistic) -> Callable[..., float]:
+    from geoalloc.probes.survey import further_inputs
+
+    if isinstance(statistic, BuiltInStatistic):
+        return statistic.imported()
+    asked = [name for name in further_inputs(statistic.imported()) if name not in statistic.options]
+    return statistic.load("z", "h", by_name=asked)
+
+
+def statistic_file(function: UserFunction | BuiltInStatistic) -> str:
     return f"statistic-{fingerprint({'recipe': STATISTIC_RECIPE, **function.identity})}.json"
 
 

@@ -61,7 +61,7 @@ class Allocating:
                 **{f"calibrate.{key}": value for key, value in asked.items()},
             }
         # Only Gromov work has an ε, and the dimension is fitted before points are drawn.
-        statistic = self.rule.options.statistic
+        statistic = self.rule.statistic
         idle = {"epsilon": statistic != "gromov", "points": statistic is None}
         read = (
             key for key in hashed_settings(Measure()) if self.rule.function or not idle.get(key)

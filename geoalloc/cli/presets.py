@@ -9,7 +9,7 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
-from geoalloc.allocation.rules import rule_name
+from geoalloc.allocation.rules import read_settings, rule_name
 from geoalloc.cli.settings import job_config
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.root import Config
@@ -54,7 +54,9 @@ def _require_distinct(composed: DictConfig, keys: str, jobs: dict[str, list[str]
         own, name = presets[option], rule_name(rule)
         replaced = own.statistic not in (None, rule.statistic)
         for other in (other for other in rules if presets[other] != own):
-            meant_for_other = rules[other].kind == own.kind and not presets[other].statistic
+            meant_for_other = (
+                "statistic" in read_settings(presets[other]) and not presets[other].statistic
+            )
             require(
                 name != rule_name(rules[other]) and not (replaced and meant_for_other),
                 f"{keys} reaches both {option} and {other}, and turns {option} into {name}. "

@@ -26,7 +26,7 @@ def calibrate(config: Config, inputs: Inputs, presets: Callable[..., list[Alloca
 
     listed = presets("calibrate.rules", config.calibrate.rules)
     rules = [*map(resolve_rule, (Allocation(), *listed)), inputs.rule(config)]
-    stored, out = inputs.calibration(config), console()
+    stored, out = inputs.calibration(config, *listed), console()
     profile, calibration = stored.profile.ensure(), stored.ensure()
     print_calibration(out, calibration, profile)
     figure = save_figure(calibration_panels(calibration, profile), stored.path.with_suffix(""))

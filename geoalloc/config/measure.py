@@ -9,6 +9,8 @@ from geoalloc.system.store import Settings
 from geoalloc.system.user_code import check_target
 
 STATISTICS = ("topo", "gromov", "shift")
+# Measured only for a rule that reads them. No statistic of a user's can have a hyphen in its name.
+BLOCK_INFLUENCE, EFFECTIVE_RANK = ON_DEMAND = ("block-influence", "effective-rank")
 SPACES = ("raw", "sphere", "hyper")
 
 MIN_TOKENS = 16  # of a sequence or a cloud: fewer hold next to no loops

@@ -1,8 +1,9 @@
 """Read the residual stream around each FFN: Z before it, and H = Z + update after it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,12 @@ from geoalloc.probes.sequences import Sample
 from geoalloc.probes.sites import Site, ffn_sites
 from geoalloc.system.errors import require
 
+# What a statistic may ask for beyond Z and H: each is the input of one module of the site.
+FURTHER: dict[str, Callable[[Site], torch.nn.Module]] = {
+    "block_input": lambda site: site.block,
+    "activations": lambda site: site.projection,
+}
+
 
 @dataclass(frozen=True)
 class LayerStates:
@@ -20,6 +27,11 @@ class LayerStates:
     all_z: np.ndarray  # at the sample's `positions`
     z: np.ndarray  # these two at the tokens of its cloud
     h: np.ndarray
+    further: dict[str, np.ndarray] = field(default_factory=dict)  # at those tokens too
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (self.all_z, self.z, self.h, *self.further.values()))
 
 
 @contextmanager
@@ -43,13 +55,13 @@ def observing(model: Any) -> Iterator[None]:
             module.training = training
 
 
-def capture(model: Any, sample: Sample) -> list[LayerStates]:
+def capture(model: Any, sample: Sample, further: Collection[str] = ()) -> list[LayerStates]:
     """Run the model without its output head on one sequence, and check every layer's states."""
     sites = ffn_sites(model)
     states: list[LayerStates] = []
     with observing(model), ExitStack() as hooks:
         for layer, site in enumerate(sites, start=1):
-            _watch(site, f"Layer {layer} of {len(sites)}", sample, hooks, states.append)
+            _watch(site, f"Layer {layer} of {len(sites)}", sample, further, hooks, states.append)
         ids = torch.as_tensor(sample.ids, device=model.device)
         model.base_model(input_ids=ids[None], use_cache=False)
     require(
@@ -60,11 +72,17 @@ def capture(model: Any, sample: Sample) -> list[LayerStates]:
 
 
 def _watch(
-    site: Site, where: str, sample: Sample, hooks: ExitStack, keep: Callable[[LayerStates], None]
+    site: Site,
+    where: str,
+    sample: Sample,
+    further: Collection[str],
+    hooks: ExitStack,
+    keep: Callable[[LayerStates], None],
 ) -> None:
     """Hook one block. What it adds up to H is held only until the block returns."""
     terms: list[torch.Tensor] = []  # of Z
     updates: list[torch.Tensor] = []
+    asked: dict[str, np.ndarray] = {}
 
     def tokens(value: Any) -> torch.Tensor:
         states = value[0] if isinstance(value, tuple) else value
@@ -72,6 +90,9 @@ def _watch(
 
     def read_input(module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         terms.append(tokens(args or kwargs["hidden_states"]))
+
+    def read_further(name: str, module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+        asked[name] = tokens(args or kwargs["hidden_states"]).float().numpy()[sample.cloud]
 
     def read_output(module: Any, args: tuple, output: Any) -> None:
         terms.append(tokens(output))
@@ -83,12 +104,15 @@ def _watch(
         h = tokens(output)
         _check(site, where, [*terms, *updates], h)
         z = torch.stack([term.float() for term in terms]).sum(dim=0).numpy()
-        keep(LayerStates(z, z[sample.cloud], h.float().numpy()[sample.cloud]))
+        keep(LayerStates(z, z[sample.cloud], h.float().numpy()[sample.cloud], dict(asked)))
         terms.clear()
         updates.clear()
 
     first = site.block if site.z is None else site.z
     hooks.enter_context(first.register_forward_pre_hook(read_input, with_kwargs=True))
+    for name in further:
+        module, hook = FURTHER[name](site), partial(read_further, name)
+        hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
     if site.attention is not None:
         hooks.enter_context(site.attention.register_forward_hook(read_output))
     hooks.enter_context(site.update.register_forward_hook(read_update))

@@ -1,6 +1,7 @@
 """A model's profile: the work, dimension and residual norm of every layer, over several clouds."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from numbers import Real
@@ -15,13 +16,13 @@ from geoalloc.config.measure import SPACES, STATISTICS, Measure, check_statistic
 from geoalloc.geometry.dimension import twonn
 from geoalloc.geometry.pool import geometry_pool
 from geoalloc.geometry.work import CloudWork, cloud_work
-from geoalloc.probes.capture import LayerStates, capture
+from geoalloc.probes.capture import FURTHER, LayerStates, capture
 from geoalloc.probes.sequences import Sample, draw_samples
 from geoalloc.probes.sites import ffn_sites
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.store import Settings
 
-Statistic = Callable[[np.ndarray, np.ndarray], float]
+Statistic = Callable[..., float]  # of z, h, and what `further_inputs` finds
 
 HELD_BYTES = 2**29  # of states, beyond which no further sequence is run until they are measured
 
@@ -55,7 +56,8 @@ def measure_profile(
 
     Each of `sequences` sequences of `length` tokens gives one cloud of `points` tokens. `epsilon`
     is Gromov-Wasserstein's entropic weight, and `distinct_tokens` keeps one token for each id.
-    `statistics` maps names to further functions of (z, h), stored as `work[name]["raw"]`.
+    `statistics` maps names to further functions of (z, h), stored as `work[name]["raw"]`. One that
+    also requires an argument named `block_input` or `activations` is given those states.
     The model runs on its own device and in its own dtype, and is left as it was found.
     """
     settings = Measure(sequences, length, points, epsilon, distinct_tokens, seed)
@@ -114,15 +116,28 @@ def survey_statistics(
     *,
     progress: bool = True,
 ) -> dict[str, list[list[float]]]:
-    """The user's own `statistics` on the clouds that `survey` sees, as [name][cloud][layer]."""
+    """Further `statistics` on the clouds that `survey` sees, as [name][cloud][layer]."""
     values: dict[str, list[list[float]]] = {name: [[] for _ in samples] for name in statistics}
+    asked = {name: further_inputs(function) for name, function in statistics.items()}
     with _progress_bar(model, samples, progress) as bar:
-        for clouds in _batches(model, samples):
+        for clouds in _batches(model, samples, set().union(*asked.values())):
             for cloud in clouds:
                 for name, function in statistics.items():
-                    values[name][cloud.sequence].append(_apply(name, function, cloud))
+                    values[name][cloud.sequence].append(_apply(name, function, asked[name], cloud))
                 bar.update()
     return values
+
+
+def further_inputs(function: Statistic) -> list[str]:
+    """The states that it asks for by name. An argument with a default is one of its options."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())[2:]
+    except ValueError:  # compiled functions may have no signature
+        return []
+    named = (
+        each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+    )
+    return [each.name for each in named if each.name in FURTHER and each.default is each.empty]
 
 
 def what_ran(model: Any, samples: Sequence[Sample]) -> Settings:
@@ -138,12 +153,14 @@ def _progress_bar(model: Any, samples: Sequence[Sample], shown: bool) -> tqdm:
     return tqdm(total=clouds, desc="Measuring", unit="cloud", disable=not shown)
 
 
-def _batches(model: Any, samples: Sequence[Sample]) -> Iterator[list[_Cloud]]:
+def _batches(
+    model: Any, samples: Sequence[Sample], further: Collection[str] = ()
+) -> Iterator[list[_Cloud]]:
     """The clouds in order, in lists of bounded size. Each list is emptied to make the next."""
     clouds: list[_Cloud] = []
     for sequence, sample in enumerate(samples):
-        clouds += (_Cloud(sequence, *layer) for layer in enumerate(capture(model, sample)))
-        held = sum(array.nbytes for cloud in clouds for array in vars(cloud.states).values())
+        clouds += (_Cloud(sequence, *layer) for layer in enumerate(capture(model, sample, further)))
+        held = sum(cloud.states.nbytes for cloud in clouds)
         if held >= HELD_BYTES or sequence == len(samples) - 1:
             yield clouds
             clouds.clear()
@@ -158,11 +175,12 @@ def _submit(
     return dimension, work
 
 
-def _apply(name: str, function: Statistic, cloud: _Cloud) -> float:
+def _apply(name: str, function: Statistic, asked: Sequence[str], cloud: _Cloud) -> float:
     # Fresh copies, so a function that works in place changes no other value.
     z, h = cloud.states.z.astype(np.float64), cloud.states.h.astype(np.float64)
+    further = {key: cloud.states.further[key].astype(np.float64) for key in asked}
     try:
-        value: Any = function(z, h)
+        value: Any = function(z, h, **further)
     except Exception as error:
         raise UserError(
             f"{cloud.where}: the statistic {name} raised {type(error).__name__}: {error}"

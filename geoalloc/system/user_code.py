@@ -5,7 +5,7 @@ import inspect
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module, util
@@ -35,11 +35,11 @@ class UserFunction:
             "sources": {module: file.digest for module, file in self.sources.items()},
         }
 
-    def load(self, *arguments: str) -> Callable[..., Any]:
+    def load(self, *arguments: str, by_name: Sequence[str] = ()) -> Callable[..., Any]:
         """The function with its options bound, once it is known to take these `arguments`."""
         try:
             function = self.imported()
-            inspect.signature(function).bind(*arguments, **self.options)
+            inspect.signature(function).bind(*arguments, **dict.fromkeys(by_name), **self.options)
         except TypeError as error:
             call = f"{self.target}({', '.join(arguments)}, **options)"
             raise UserError(f"{self.key}: cannot call {call} ({error}).") from error
