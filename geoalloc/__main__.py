@@ -5,6 +5,7 @@ import sys
 
 VERBS = {
     "train": "Train one rule, size and seed; with -m, a sweep of them.",
+    "search": "Find the best FFN shape, and confirm it on fresh seeds.",
     "prepare": "Fetch and build all that a run or an experiment needs, so that it runs offline.",
     "measure": "Measure a reference model's work profile.",
     "allocate": "Show a rule's widths without training.",

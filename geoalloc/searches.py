@@ -59,6 +59,7 @@ class Choice(Shape):
     fit_delta: float | None  # biased low, since the fit chose it
     on_rim: bool
     predictions: list[Prediction]  # none without a fit
+    reference: str | None = None  # the model behind the widths of the measured rules
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from geoalloc.allocation.calibration import Calibration
 from geoalloc.allocation.profile import Profile, Quantities
+from geoalloc.allocation.shape import basis
 from geoalloc.allocation.solver import layer_values
 from geoalloc.allocation.widths import Budget, solve_schedule, transfer_work
 from geoalloc.config.measure import BLOCK_INFLUENCE, EFFECTIVE_RANK, ON_DEMAND
@@ -66,6 +67,18 @@ def _taper(shape: Callable[[np.ndarray], np.ndarray]) -> Kind:
         return widths
 
     return Kind(tapered, ("taper", *_ORDER))
+
+
+def shaped_widths(asked: np.ndarray, budget: Budget, floor: float) -> np.ndarray:
+    """Widths (..., layers) with weights 1 + tilt·P1 + bow·P2, for (..., 2) tilts and bows."""
+    return budget.share((1 + asked @ basis(budget.layers)).clip(0), floor)
+
+
+def _shape(rule: "Rule", budget: Budget, _: None) -> np.ndarray:
+    tilt, bow, layers = rule.options.tilt, rule.options.bow, budget.layers
+    require(layers >= 2 or not tilt, "allocation.tilt needs two layers or more.")
+    require(layers >= 3 or not bow, "allocation.bow needs three layers or more.")
+    return shaped_widths(np.array([tilt, bow]), budget, rule.options.floor)
 
 
 def _flat_work(rule: "Rule", source: Profile | Quantities) -> Curves:
@@ -174,6 +187,7 @@ KINDS = {
     "uniform": Kind(_uniform, rounded=False),
     "cosine": _taper(lambda t: np.cos(np.pi * t)),
     "linear": _taper(lambda t: 1 - 2 * t),
+    "shape": Kind(_shape, ("tilt", "bow", *_SHARE)),
     "manual": Kind(_manual, ("widths", *_ORDER), requires=_WIDTHS, rounded=False),
     "dimension_only": Kind(_solved, _SOLVER, "profile", curves=_flat_work),
     "calibrated": Kind(_calibrated, ("smoothing", "exponent", "floor", *_ORDER), "calibration"),

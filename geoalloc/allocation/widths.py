@@ -61,7 +61,9 @@ class Budget:
 
     def share(self, weights: np.ndarray, floor: float) -> np.ndarray:
         """Whole widths in proportion to `weights`, but for those that are held at the floor."""
-        cost = (weights / weights.max()) ** 2  # at a = 1 the optimum goes as √c
+        cost = (
+            weights / weights.max(axis=-1, keepdims=True)
+        ) ** 2  # at a = 1 the optimum goes as √c
         return self.round(solve(cost, np.ones_like(cost), self.total, self.floor(floor)))
 
     def cap(self, widths: Sequence[int], limits: Sequence[int]) -> tuple[list[int], list[int]]:

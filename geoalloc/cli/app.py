@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,15 @@ from geoalloc.allocation.kinds import KINDS
 from geoalloc.artefacts.inputs import Inputs
 from geoalloc.cli import sweep
 from geoalloc.cli.presets import require_distinct_rules
-from geoalloc.cli.settings import checked, job_config, one_line, sweep_jobs, typed_overrides
+from geoalloc.cli.settings import (
+    checked,
+    job_config,
+    one_line,
+    runs_here,
+    sweep_jobs,
+    typed_overrides,
+)
+from geoalloc.cli.stages import StageLauncher
 from geoalloc.config.root import Config
 from geoalloc.system.errors import Stopped, UserError, require
 from geoalloc.system.logs import log, log_failure, log_to_file, log_to_terminal
@@ -37,7 +46,11 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 _HELP, _MULTIRUN = ("-h", "--help"), ("-m", "--multirun")
 _CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
-_KEYS_OF_ONE_VERB = {"dry_run": "train", "out": "allocate", "size.like": "allocate"}
+_KEYS_OF_SOME_VERBS = {
+    "dry_run": ("train", "search"),
+    "out": ("allocate",),
+    "size.like": ("allocate",),
+}
 _URL_WITH_CREDENTIALS = re.compile(r"://([^/]*@|.*\?.*=)")
 
 
@@ -51,8 +64,10 @@ class Verb:
     sweep_job: Callable[[Any, Inputs], str | None] | None = None
     # Or takes all the jobs of a sweep in one call, in this process, with or without -m.
     all_jobs: Callable[[list[Any], Inputs], None] | None = None
-    # Stands in for the jobs under dry_run=true.
-    preview: Callable[[list[Any], Inputs], None] | None = None
+    # Or decides on its jobs as it goes, and hands them to `job` through the launcher that it gets.
+    stages: Callable[[Any, Inputs, StageLauncher], None] | None = None
+    # Stands in for the jobs under dry_run=true. It also gets each one's swept settings.
+    preview: Callable[[list[Any], Inputs, list[str]], None] | None = None
     schema: type = Config
     # With another schema: the config groups that it takes, none of them by default.
     groups: Sequence[str] = ()
@@ -88,7 +103,8 @@ def register(verb: Verb) -> None:
     own_logging = [{"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]
     groups = [{group: None} for group in verb.groups]
     base = ["config"] if verb.schema is Config else ["schema", "app", *groups]
-    own = {"job": {"name": verb.name}, "mode": RunMode.MULTIRUN if verb.all_jobs else None}
+    mode = RunMode.MULTIRUN if verb.all_jobs or verb.stages else None
+    own = {"job": {"name": verb.name}, "mode": mode}
     store.store(name=verb.name, node={"defaults": [*base, "_self_", *own_logging], "hydra": own})
     OmegaConf.register_new_resolver("geoalloc_path", os.path.expanduser, replace=True)
 
@@ -210,31 +226,52 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
         experiment != "paper_diagnostics" or verb.name not in ("train", "prepare", "bench"),
         f"experiment={experiment} trains nothing. It is for diagnose or measure, not {verb.name}.",
     )
-    for key, owner in _KEYS_OF_ONE_VERB.items():
-        if verb.schema is Config and verb.name != owner:
-            require(not OmegaConf.select(composed, key), f"{key} is for {owner}, not {verb.name}.")
-    at_once = verb.preview if composed.get("dry_run") else verb.all_jobs
+    for key, owners in _KEYS_OF_SOME_VERBS.items():
+        if verb.schema is Config and verb.name not in owners:
+            refusal = f"{key} is for {' and '.join(owners)}, not {verb.name}."
+            require(not OmegaConf.select(composed, key), refusal)
+    preview = verb.preview if composed.get("dry_run") else None
     if not multirun:
         _launch.config = checked(composed, verb.schema)
-        if at_once:
-            at_once([_launch.config], verb.inputs)
+        if preview:
+            preview([_launch.config], verb.inputs, [""])
             sys.exit(0)
         return
     jobs = sweep_jobs(composed)
     require_distinct_rules(composed, jobs)
-    if at_once:
-        at_once([job_config(composed, job, verb.schema) for job in jobs], verb.inputs)
+    if preview or verb.all_jobs or verb.stages:
+        configs = [job_config(composed, job, verb.schema) for job in jobs]
+        if preview:
+            preview(configs, verb.inputs, sweep.swept(jobs, ("size", "allocation", "seed")))
+        elif verb.all_jobs:
+            verb.all_jobs(configs, verb.inputs)
+        else:
+            _run_stages(verb, composed, jobs, configs)
         sys.exit(0)
     # A fault of one job fails that job, in its turn. A fault of them all stops here.
     first_fault = _fault(verb, composed, jobs[0])
     if first_fault and all(_fault(verb, composed, job) for job in jobs[1:]):
         raise first_fault
-    if verb.schema is Config and "BasicLauncher" not in composed.hydra.launcher._target_:
+    if verb.schema is Config and not runs_here(composed):
         for job in jobs:
             with suppress(UserError, InterpolationResolutionError):
                 verb.inputs.pin(job_config(composed, job, verb.schema))
     _launch.sweep = sweep.Sweep(Path(composed.hydra.sweep.dir), jobs)
     log.info("%d jobs, with logs in %s", len(jobs), _launch.sweep.folder)
+
+
+def _run_stages(
+    verb: Verb, composed: DictConfig, jobs: list[list[str]], configs: list[Config]
+) -> None:
+    assert verb.stages
+    require(
+        not composed.experiment and len({config.seed for config in configs}) == 1,
+        f"{verb.name} plans its own runs, so it takes no experiment and one seed, its first. "
+        "search.explore_seeds and search.confirm_seeds say how many it uses.",
+    )
+    launched, task = sweep.Sweep(Path(composed.hydra.sweep.dir), []), partial(_run_job, verb)
+    for job, config, swept in zip(jobs, configs, sweep.swept(jobs, ("size",)), strict=True):
+        verb.stages(config, verb.inputs, StageLauncher(composed, task, launched, job, swept))
 
 
 def _fault(verb: Verb, composed: DictConfig, job: list[str]) -> UserError | None:

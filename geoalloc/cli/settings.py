@@ -97,6 +97,14 @@ def typed_overrides(hydra: Any) -> list[str]:
     return cast(list[str], OmegaConf.to_container(hydra.overrides.task))
 
 
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
+def runs_here(composed: DictConfig) -> bool:
+    return "BasicLauncher" in composed.hydra.launcher._target_
+
+
 def sweep_jobs(composed: DictConfig) -> list[list[str]]:
     """The overrides of each job, in the order of Hydra's basic sweeper."""
     preset = composed.hydra.sweeper.get("params") or {}

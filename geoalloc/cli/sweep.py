@@ -1,11 +1,13 @@
 """What became of each job of a sweep. Jobs may run on other nodes, so they report by file."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+from geoalloc.cli.settings import key_of
 from geoalloc.system.logs import log
-from geoalloc.system.store import read_json, write_json
+from geoalloc.system.store import Settings, read_json, write_json
 
 FAILED = "failed"
 STOPPED = "stopped"
@@ -23,20 +25,35 @@ def distinguishing(jobs: list[list[str]]) -> list[str]:
     return [" ".join(override for override in job if override not in shared) for job in jobs]
 
 
+def swept(jobs: list[list[str]], shown: Collection[str]) -> list[str]:
+    """For each job, its values of the swept keys, but for those that are `shown` already."""
+    rest = [[each for each in job if key_of(each) not in shown] for job in jobs]
+    return distinguishing(rest) if len(jobs) > 1 else [""]
+
+
 @dataclass
 class Sweep:
     folder: Path
     jobs: list[list[str]]
 
+    def statuses(self) -> list[str]:
+        outcomes = self._outcomes()
+        return [outcomes.get(n, {}).get("status", _NO_WORD) for n in range(len(self.jobs))]
+
+    def complete(self) -> bool:
+        return not {FAILED, STOPPED, _NO_WORD} & set(self.statuses())
+
     def summarise(self) -> bool:
         """Log one line for each job, and say whether all of them ran to their end."""
-        recorded = [read_json(path, format=1) for path in self.folder.rglob("outcome.json")]
-        outcomes = {outcome["job"]: outcome for outcome in recorded}
-        statuses = [outcomes.get(n, {}).get("status", _NO_WORD) for n in range(len(self.jobs))]
+        statuses, outcomes = self.statuses(), self._outcomes()
         counts = ", ".join(f"{count} {status}" for status, count in Counter(statuses).items())
         log.info("\nSweep of %d jobs: %s.", len(statuses), counts)
         for number, label in enumerate(distinguishing(self.jobs)):
             log.info("  %-9s %s", statuses[number], label)
             if statuses[number] == FAILED:
                 log.info("            %(detail)s (log in %(log)s)", outcomes[number])
-        return not {FAILED, STOPPED, _NO_WORD} & set(statuses)
+        return self.complete()
+
+    def _outcomes(self) -> dict[int, Settings]:
+        recorded = (read_json(path, format=1) for path in self.folder.rglob("outcome.json"))
+        return {outcome["job"]: outcome for outcome in recorded}

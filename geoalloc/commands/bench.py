@@ -9,6 +9,7 @@ from geoalloc.artefacts.inputs import Inputs, job_of
 from geoalloc.artefacts.widths import Widths
 from geoalloc.commands.train import Apart, check_machine, measured_widths
 from geoalloc.config.root import Config
+from geoalloc.reporting.tables.search_tables import duration
 from geoalloc.system import hub
 from geoalloc.training.job import Job, Timing
 
@@ -29,7 +30,7 @@ def bench(configs: list[Config], inputs: Inputs, apart: Apart) -> None:
         _show(job, widths.name, timing)
         hours += len(group) * timing.run_hours
     if len(configs) > 1:
-        print(f"All {len(configs)} runs: {_duration(hours)}, in training steps alone.")
+        print(f"All {len(configs)} runs: {duration(hours)}, in training steps alone.")
 
 
 def _speed_key(config: Config) -> str:
@@ -52,11 +53,6 @@ def bench_here(job: Job, widths: list[int], seconds: float) -> Timing:
     return time_training(job, widths, seconds)
 
 
-def _duration(hours: float) -> str:
-    days = f", or {hours / 24:.1f} days" if hours > 48 else ""
-    return f"{hours:,.3g} hours{days}" if hours < 1000 else f"{hours:,.0f} hours{days}"
-
-
 def _show(job: Job, rule: str, timing: Timing) -> None:
     asked = min(job.train.microbatch, job.train.batch_size)
     fits = "fits" if timing.microbatch == asked else f"fits, and {asked} does not"
@@ -67,7 +63,7 @@ def _show(job: Job, rule: str, timing: Timing) -> None:
         "peak memory": f"{timing.peak_memory_gib:.2f} GiB; microbatch {timing.microbatch} {fits}",
         "fast path": f"agrees with the plain one (loss to {timing.loss_error:.0e}, "
         f"gradient to {timing.gradient_error:.0e})",
-        "one run": f"{_duration(timing.run_hours)} for {job.budget:,} tokens",
+        "one run": f"{duration(timing.run_hours)} for {job.budget:,} tokens",
     }
     print(f"size={job.size.name} allocation={rule} on {timing.setup}")
     for label, value in lines.items():

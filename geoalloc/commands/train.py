@@ -1,21 +1,18 @@
 """`geoalloc train`: from settings to a finished run, doing only what is not yet done."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from filelock import Timeout
 
 from geoalloc import runs
 from geoalloc.artefacts.inputs import Inputs, job_of
-from geoalloc.artefacts.run import TrainedRun, note_new_protocol, protocol_settings
+from geoalloc.artefacts.run import TrainedRun
 from geoalloc.artefacts.widths import Allocating, Widths
+from geoalloc.commands.price import list_and_price, plan
 from geoalloc.config.root import Config
-from geoalloc.system import hub
 from geoalloc.system.machine import is_leader
-from geoalloc.system.store import fingerprint
 from geoalloc.training.job import Job
 
 log = logging.getLogger(__name__)
@@ -92,17 +89,7 @@ def _conclude(run: runs.Run) -> str:
     return run.status
 
 
-def preview(configs: list[Config], inputs: Inputs) -> None:
+def preview(configs: list[Config], inputs: Inputs, swept: Sequence[str] = ()) -> None:
     """List each job as finished, diverged, running, resumable or new, and build nothing."""
-    statuses, protocols = [], set()
-    for config in configs:
-        run = inputs.known_run(config)
-        statuses.append(run.status() if run else "new")
-        name = f"size={config.size.name} allocation={inputs.rule(config).name} seed={config.seed}"
-        print(f"{statuses[-1]:<10}{name}  {run.path if run else '(not prepared yet)'}")
-        with suppress(hub.NotRecorded), hub.recorded_only():
-            settings = protocol_settings(job_of(config), inputs.tokens(config))
-            if fingerprint(settings) not in protocols:
-                protocols.add(fingerprint(settings))
-                note_new_protocol(config.root_path, config.size.name, settings)
-    print(", ".join(f"{count} {status}" for status, count in Counter(statuses).items()))
+    labelled = zip(configs, swept or [""] * len(configs), strict=True)
+    list_and_price([plan(config, inputs, label) for config, label in labelled])

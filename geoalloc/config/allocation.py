@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from geoalloc.config.fields import at_least, one_of, positive, unhashed
+from geoalloc.config.fields import at_least, between, one_of, positive, unhashed
 from geoalloc.config.measure import SPACES
 from geoalloc.system.errors import require
 from geoalloc.system.store import Settings
@@ -22,6 +22,8 @@ class Allocation:
     width_unit: str = unhashed("uniform")
     floor: float = unhashed(0.25)  # share of the uniform width
     taper: float = unhashed(0.5)  # from 1 + taper to 1 - taper of the uniform width
+    tilt: float = unhashed(0.0)  # positive: wider late
+    bow: float = unhashed(0.0)  # positive: wider at both ends
     widths: list[int] | None = unhashed(None)
     order: str = unhashed("original")
     seed: int = unhashed(0)  # of the shuffle
@@ -36,6 +38,8 @@ class Allocation:
         positive("allocation.regularity", self.regularity)
         at_least("allocation.floor", self.floor, 0)
         at_least("allocation.seed", self.seed, 0)
+        between("allocation.tilt", self.tilt, -100, 100)
+        between("allocation.bow", self.bow, -100, 100)
         require(
             -1 < self.taper < 1, f"allocation.taper must lie between -1 and 1, not {self.taper}."
         )

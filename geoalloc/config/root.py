@@ -11,6 +11,7 @@ from geoalloc.config.data import Data
 from geoalloc.config.diagnose import Diagnose
 from geoalloc.config.fields import at_least, unhashed
 from geoalloc.config.measure import Measure, Reference
+from geoalloc.config.search import SearchSettings
 from geoalloc.config.size import Size
 from geoalloc.config.train import Logger, Train
 from geoalloc.config.trainer import check_trainer
@@ -32,6 +33,7 @@ class Config:
     measure: Measure = field(default_factory=Measure)
     diagnose: Diagnose = field(default_factory=Diagnose)
     calibrate: Calibrate = field(default_factory=Calibrate)
+    search: SearchSettings = field(default_factory=SearchSettings)
     bench: Bench = field(default_factory=Bench)
     train: Train = field(default_factory=Train)
     trainer: Settings = unhashed(trainer.DEFAULTS)  # the protocol holds the precision

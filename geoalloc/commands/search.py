@@ -1,0 +1,201 @@
+"""`geoalloc search`: explore some shapes, choose the best, and confirm it on fresh seeds."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from geoalloc.allocation.rules import resolve_rule
+from geoalloc.allocation.widths import Budget
+from geoalloc.artefacts.inputs import Inputs
+from geoalloc.artefacts.run import TrainedRun
+from geoalloc.artefacts.search import Choosing, Confirming, ended
+from geoalloc.artefacts.widths import Allocating, Widths
+from geoalloc.commands.price import Planned, list_and_price, plan
+from geoalloc.commands.train import Apart, check_machine
+from geoalloc.config.allocation import Allocation
+from geoalloc.config.root import Config
+from geoalloc.reporting.tables.search_tables import print_search
+from geoalloc.reporting.tables.terminal import console
+from geoalloc.searches import Choice, Shape
+from geoalloc.stats.search_design import Design, Losses
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.store import Settings, locked
+
+log = logging.getLogger(__name__)
+
+Presets = Callable[[str, Sequence[str]], list[Allocation]]  # what `allocation=NAME` gives
+
+
+class Launcher(Protocol):
+    """Trains runs that differ from the command's own settings by some overrides."""
+
+    @property
+    def local(self) -> bool:
+        """Whether they train on this machine."""
+
+    @property
+    def swept(self) -> str:
+        """The settings that tell this search from the others of its command."""
+
+    def launch(self, jobs: list[list[str]]) -> list[str]:
+        """The status of each, once all have returned. If one failed, that is an error."""
+
+    def command(self, overrides: list[str]) -> str:
+        """The `geoalloc train` command of such a job."""
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """One run of a search."""
+
+    base: Config
+    shape: Shape
+    seed: int
+
+    @property
+    def config(self) -> Config:
+        rule = Allocation() if self.shape.is_uniform else Allocation(kind="shape", **self._options)
+        return replace(self.base, allocation=rule, seed=self.seed)
+
+    @property
+    def rule(self) -> list[str]:
+        """The overrides that give `config` its allocation."""
+        if self.shape.is_uniform:
+            return ["allocation=uniform"]
+        return ["allocation=shape", *(f"allocation.{k}={v}" for k, v in self._options.items())]
+
+    @property
+    def _options(self) -> Settings:
+        floor = self.base.allocation.floor
+        own = {"floor": floor} if floor != Allocation().floor else {}
+        return {"tilt": self.shape.asked_tilt, "bow": self.shape.asked_bow, **own}
+
+
+def search(
+    config: Config, inputs: Inputs, launcher: Launcher, apart: Apart, presets: Presets
+) -> None:
+    design, rules = _design(config), presets("search.rules", config.search.rules)
+    if config.dry_run:
+        return _preview(config, inputs, design, launcher.swept)
+    uniform = design.explored[0]
+    first = _named(_Trial(config, uniform, config.seed), inputs)
+    choosing = Choosing(first.identity, first.root, design, config.search)
+    confirming = Confirming(choosing)
+
+    if (result := confirming.find()) is None:
+        if launcher.local and not first.tokens.find():
+            apart(check_machine, first.job)  # one that cannot train must fail before any download
+
+        # 1. Explore, and 2. choose. A choice that is stored is never made again.
+        if (choice := choosing.find()) is None:
+            rivals = _rule_widths(config, inputs, rules, design.budget, apart)
+            log.info("Exploring %d shapes on seeds %s.", len(design.explored), choosing.seeds)
+            losses = _train(config, design.explored, choosing.seeds, inputs, launcher)
+            choice = choosing.ensure(losses, rivals)
+
+        # 3. Confirm, on seeds that had no part in the choice.
+        if seeds := choice.confirmation_seeds:
+            log.info("\nConfirming widths %s on seeds %s.", choice.widths, seeds)
+        result = confirming.ensure(
+            choice, *_train(config, [uniform, choice], seeds, inputs, launcher)
+        )
+
+    command = launcher.command(_Trial(config, result, config.seed).rule)
+    print_search(console(), result, command, len(choosing.others()), confirming.path)
+    return None
+
+
+def _design(config: Config) -> Design:
+    size, rule, own = config.size, config.allocation, config.search
+    require(
+        rule == Allocation(floor=rule.floor),
+        "A search chooses the allocation, and takes only allocation.floor. To see a rule's "
+        "predicted gain, list it in search.rules.",
+    )
+    require(
+        getattr(config.train, "width_scaling", "none") == "none",
+        "Scaled runs stay out of the fit, so a search cannot use train.width_scaling. Leave it "
+        "out, and add it to the command that the search prints.",
+    )
+    return Design(
+        Budget(size.layers, size.width, size.multiple), rule.floor, own.radius, own.shapes
+    )
+
+
+def _named(trial: _Trial, inputs: Inputs) -> TrainedRun:
+    inputs.tokens(trial.config)  # which may have to ask the hub for revisions
+    run = inputs.known_run(trial.config)
+    assert run and run.widths.values == trial.shape.widths
+    return run
+
+
+def _train(
+    config: Config, shapes: Sequence[Shape], seeds: list[int], inputs: Inputs, launcher: Launcher
+) -> list[Losses]:
+    """Each shape's losses by seed. Other processes may be training some of the same runs."""
+    trials = [_Trial(config, shape, seed) for seed in seeds for shape in shapes]
+    named = [(trial, _named(trial, inputs)) for trial in trials]
+    while waiting := [(trial, run) for trial, run in named if not ended(run)]:
+        free = [(trial, run) for trial, run in waiting if run.status() != "running"]
+        if not free:
+            with locked(config.root_path, waiting[0][1].key):
+                continue  # it has ended by now, or its process has died and left it to us
+        statuses = launcher.launch([[*trial.rule, f"seed={trial.seed}"] for trial, _ in free])
+        for (_, run), status in zip(free, statuses, strict=True):
+            require(
+                status == "running" or ended(run),
+                f"A job ended without writing {run.path}. The jobs must share this root, and no "
+                "setting may depend on the seed or the allocation.",
+            )
+    losses = [found.final_loss for _, run in named if (found := ended(run))]
+    return [losses[index :: len(shapes)] for index in range(len(shapes))]
+
+
+def _rule_widths(
+    config: Config, inputs: Inputs, given: list[Allocation], budget: Budget, apart: Apart
+) -> list[Widths]:
+    """The widths of `search.rules`. The search does not rest on them, so a fault only warns."""
+    rules = [resolve_rule(each) for each in given]
+    measurements: dict[str | None, Any] = {None: None}
+    resolvers = {"profile": inputs.profile, "calibration": inputs.calibration}
+    for needs in filter(None, dict.fromkeys(rule.needs for rule in rules)):
+        try:
+            measurement = resolvers[needs](config, *given)
+            if not measurement.find():
+                log.info("Measuring the reference, to predict the gain of search.rules.")
+                apart(measurement.ensure)
+            measurements[needs] = measurement
+        except UserError as fault:
+            log.warning("Warning: rules that need a %s get no prediction. %s", needs, fault)
+    widths = []
+    for rule in (rule for rule in rules if rule.needs in measurements):
+        try:
+            widths.append(Allocating(rule, budget, measurements[rule.needs]).ensure())
+        except UserError as fault:
+            log.warning("Warning: %s gets no prediction. %s", rule.name, fault)
+    return widths
+
+
+def _preview(config: Config, inputs: Inputs, design: Design, swept: str) -> None:
+    own, uniform = config.search, design.explored[0]
+    seeds = list(range(config.seed, config.seed + own.explore_seeds + own.confirm_seeds))
+    explore, fresh = seeds[: own.explore_seeds], seeds[own.explore_seeds :]
+    choice: Choice | None = None
+    if first := inputs.known_run(_Trial(config, uniform, config.seed).config):
+        choosing = Choosing(first.identity, first.root, design, own)
+        choice = choosing.find()
+        fresh = choice.confirmation_seeds if choice else choosing.fresh_seeds()
+
+    def planned(shape: Shape, seed: int) -> Planned:
+        trial = _Trial(config, shape, seed)
+        row = plan(trial.config, inputs, " ".join([*trial.rule[1:], *filter(None, [swept])]))
+        found = row.run and ended(row.run)
+        return replace(row, status=found.status, place=str(found.folder)) if found else row
+
+    rows = [planned(shape, seed) for seed in explore for shape in design.explored]
+    for seed in fresh:
+        rows.append(base := planned(uniform, seed))
+        unchosen = replace(base, rule="shape", run=None, status="new", place="(not chosen yet)")
+        rows.append(planned(choice, seed) if choice else unchosen)
+    list_and_price(rows, confirm_seeds=own.confirm_seeds)
