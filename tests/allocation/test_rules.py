@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from geoalloc.allocation.calibration import Calibration
+from geoalloc.allocation.profile import Profile
 from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.widths import Budget
 from geoalloc.config.allocation import Allocation
@@ -48,3 +49,45 @@ def test_a_cap_passes_its_excess_on_and_keeps_the_total():
         given, capped = budget.cap(asked, limits)
         assert sum(given) == 100 and (given <= limits).all() and min(given) > 0
         assert all(given[layer] == limits[layer] for layer in capped)
+
+
+def weighted(kind, layers, width, multiple=1, profile=None, **settings):
+    rule = resolve_rule(Allocation(kind=kind, **settings))
+    return rule.widths(Budget(layers, width, multiple), profile)
+
+
+@pytest.mark.parametrize(
+    ("tilt", "bow", "expected"),
+    [
+        (0.2, 0.3, [141.8, 95.3, 79.5, 94.4, 140.2, 216.8]),
+        (0, -0.7, [32.0, 142.3, 209.7, 209.7, 142.3, 32.0]),
+    ],
+)
+def test_a_shape_is_held_at_the_floor_and_rescaled(tilt, bow, expected):
+    found = weighted("shape", 6, 128_000, tilt=tilt, bow=bow)
+    assert np.divide(found, 1000) == pytest.approx(expected, abs=0.051)
+
+
+def test_a_bow_of_two_layers_is_refused():
+    with pytest.raises(UserError, match="three layers"):
+        weighted("shape", 2, 128, bow=0.1)
+
+
+def test_openelm_rises_and_middle_starves_the_ends():
+    assert weighted("openelm", 8, 90, floor=0) == [20, 40, 60, 80, 100, 120, 140, 160]
+    assert weighted("openelm", 3, 100, floor=0.5) == [50, 90, 160]
+    assert weighted("middle", 12, 64) == [16, 16, *[88] * 8, 16, 16]
+    assert weighted("middle", 3, 64) == [64] * 3
+
+
+def test_proportional_follows_the_statistic_and_ignores_the_dimension():
+    def proportional(work, layers=4, **settings):
+        profile = Profile(
+            model="toy", work={"mine": {"raw": work}}, dimension=[1, 9, 2, 50], residual_norm=[]
+        )
+        return weighted("proportional", layers, 100, 1, profile, statistic="mine", **settings)
+
+    assert proportional([1, 2, 3, 4], smoothing=0) == [40, 80, 120, 160]
+    assert proportional([1, 2, 3, 6], layers=2, smoothing=0) == [50, 150]
+    assert proportional([0, 1, 1, 1], smoothing=0) == [25, 125, 125, 125]
+    assert proportional([1, 2, 3, 4], smoothing=100) == proportional([0] * 4) == [100] * 4

@@ -9,7 +9,7 @@ from geoalloc.system import machine
 from geoalloc.system.errors import UserError
 from geoalloc.system.user_code import pin_function
 from tests.references import measuring, save_reference
-from tests.resolved import ensure_profile, find_profile, profile_folder
+from tests.resolved import ensure_profile, ensure_widths, find_profile, find_widths, profile_folder
 from tests.running import imported_by, make_config
 
 MOVED = """
@@ -135,3 +135,30 @@ def test_the_example_counts_replaced_neighbours():
     z = at(0, 10, 90, 100)
     assert turnover(z, 7 * z[:, ::-1], k=1) == 0
     assert turnover(z, at(0, 10, 25, 100), k=1) == 0.25
+
+
+@pytest.mark.slow
+def test_a_rival_s_statistic_joins_a_stored_profile_beside_a_user_s_of_the_same_name(
+    overrides, write
+):
+    write("theirs.py", "rows = lambda z, h, activations, block_input: activations.shape[1]")
+    overrides += ["size=tiny", "+measure.statistics.effective_rank._target_=theirs.rows"]
+    ensure_profile(make_config(*overrides))
+    folder = profile_folder(make_config(*overrides))
+    before = {path: path.stat().st_mtime_ns for path in folder.iterdir()}
+    for rule in ("effective_rank", "block_influence"):
+        config = make_config(*overrides, f"allocation={rule}")
+        assert find_profile(config) is None
+        widths, work = ensure_widths(config), find_profile(config).work
+        name = rule.replace("_", "-")
+        assert work["effective_rank"]["raw"] == [48] * 3 != work[name]["raw"]
+        same = make_config(*overrides, "allocation=proportional", f"allocation.statistic={name}")
+        assert (widths.name, widths.values) == (rule, find_widths(same).values)
+    assert {path: path.stat().st_mtime_ns for path in before} == before
+    assert len(list(folder.iterdir())) == len(before) + 2
+
+
+def test_an_option_named_like_further_states_stays_an_option(overrides, write):
+    write("theirs.py", "rows = lambda z, h, block_input, activations=3: block_input * activations")
+    config = make_config(*overrides, "+measure.statistics.rows.block_input=2")
+    assert ensure_profile(config).work["rows"]["raw"] == [6] * 3

@@ -40,12 +40,17 @@ def warnings(caplog, monkeypatch):
     return caplog
 
 
-# calibrated needs a model and function a module, so other files cover them. custom is measured.
-@pytest.mark.parametrize("rule", sorted(set(RULES) - {"calibrated", "function", "measured"}))
+# These need a model or a module, so other files cover them. custom is measured.
+ELSEWHERE = {"calibrated", "block_influence", "effective_rank", "function", "measured"}
+
+
+@pytest.mark.parametrize("rule", sorted(set(RULES) - ELSEWHERE))
 def test_every_rule_has_the_uniform_parameter_count_at_every_size(rule, configure, sizes, warnings):
     needs = {"manual": ["allocation.widths=[1]"], "custom": ["allocation.statistic=shift"]}
+    needs |= {"proportional": needs["custom"], "shape": ["allocation.tilt=0.3"]}
     config = configure(f"allocation={rule}", *needs.get(rule, []))
-    assert rule_name(config.allocation) == {"custom": "shift_raw"}.get(rule, rule.replace("-", "_"))
+    names = {"custom": "shift_raw", "proportional": "proportional_shift_raw"}
+    assert rule_name(config.allocation) == names.get(rule, rule.replace("-", "_"))
     resolve_rule(config.allocation)
     assert "no effect" not in warnings.text
     for size in sizes:

@@ -108,3 +108,17 @@ def test_the_projection_is_a_writable_hidden_by_width_matrix(family):
         site.weight.zero_()
     states = capture(model, sample_for(model))[0]
     assert (states.h - states.z).std(axis=0).max() < 1e-5  # only a bias is left
+
+
+@every_family
+def test_the_further_states_are_the_block_s_input_and_what_the_projection_reads(family):
+    model = tiny_model(family)
+    sample = sample_for(model)
+    first, second, _ = capture(model, sample, ["block_input", "activations"])
+    np.testing.assert_array_equal(second.further["block_input"], first.h)
+    site, activations = ffn_sites(model)[1], torch.as_tensor(second.further["activations"])
+    update = site.projection(activations)
+    if "norm" in site.layout.update:
+        update = site.update(update)
+    np.testing.assert_allclose(update.detach(), second.h - second.z, atol=1e-4)
+    assert not capture(model, sample)[0].further

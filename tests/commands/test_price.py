@@ -1,0 +1,61 @@
+from dataclasses import replace
+
+import pytest
+
+from geoalloc.artefacts.inputs import Inputs
+from geoalloc.commands.train import preview
+from geoalloc.config.allocation import Allocation
+from tests.made_up_runs import write_result
+from tests.resolved import known_run
+from tests.running import geoalloc
+
+pytestmark = pytest.mark.slow
+
+
+def test_an_empty_root_prices_the_paper_s_table_from_stated_assumptions(tmp_path):
+    process = geoalloc("train", "-m", "experiment=paper_440m", "dry_run=true", f"root={tmp_path}")
+    assert len(process.stdout.splitlines()) == 26
+    for part in (
+        "300 hours",
+        "assuming 65 TFLOP/s",
+        "for 4 rules",
+        "is 25%",
+        "sd of 0.015, assumed",
+    ):
+        assert part in process.stderr
+    # 25 models and two checkpoints of three times their size, in float32, and 1e9 tokens.
+    assert f"{(31 * 4 * 440_212_608 + 2e9) / 1e9:.1f} GB more disk" in process.stderr
+
+
+def test_a_swept_key_is_shown_between_the_seed_and_the_folder(toy):
+    arguments = toy.arguments("train.lr=1e-3,2e-3", "seed=0,1", "dry_run=true")
+    *lines, total = geoalloc("train", "-m", *arguments).stdout.splitlines()
+    assert [line.split()[3:-1] for line in lines] == [
+        [f"seed={seed}", f"train.lr={rate}"] for rate in (0.001, 0.002) for seed in (0, 1)
+    ]
+    assert total == "4 new"
+
+
+def test_the_root_s_own_runs_give_the_speed_and_the_spread(toy, caplog):
+    def sweep(seeds, *overrides):
+        config = toy.config(*overrides)
+        rules = (Allocation(), Allocation(kind="cosine"))
+        return [replace(config, seed=seed, allocation=rule) for seed in seeds for rule in rules]
+
+    def price(jobs):
+        caplog.clear()
+        preview(jobs, Inputs())
+        return caplog.text
+
+    for config, loss in zip(sweep(range(3)), [3, 3.1, 4, 4.2, 5, 5.3], strict=True):
+        write_result(known_run(config), loss, seconds=1800.0)
+    (toy.folder("seed=0").with_name("seed9")).mkdir()
+    (toy.folder("seed=0").with_name("seed9") / "result.json").write_text("damaged")
+    shown = price(sweep(range(6)))
+    assert "3 hours of training steps, at the speed of 6 finished runs of this protocol" in shown
+    assert "of 0.14 nats 80% of the time." in shown
+    assert "sd of 0.1, from paired runs of this protocol (degrees of freedom: 2, so only" in shown
+    shown = price(sweep(range(6), "train.steps=20"))
+    assert "12 hours" in shown and "paired runs of this size" in shown
+    assert "TFLOP/s on one GPU" in price(sweep(range(2), "trainer.accelerator=gpu"))
+    assert "one seed gives no interval" in price(sweep([0]))
