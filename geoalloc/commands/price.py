@@ -96,13 +96,13 @@ def list_and_price(jobs: Sequence[Planned], confirm_seeds: int | None = None) ->
 def _sentences(prices: list["_Price"], confirm_seeds: int | None) -> Iterator[str]:
     for price in prices:
         yield f"\nThe price of {price.title}:"
-        yield f"  Time:  {duration(price.hours)} of training steps, {price.speed[1]}."
+        yield f"  Time:  {_time(price.hours)} of training steps, {price.speed[1]}."
         yield f"  Power: {price.power(confirm_seeds)}"
     needed, root = _disk_needed(prices), prices[0].job.root.absolute()
     free = shutil.disk_usage(next(each for each in (root, *root.parents) if each.exists())).free
     hours = sum(price.hours for price in prices)
     yield (
-        f"\nIn all: {duration(hours)} if the runs go one at a time, and about "
+        f"\nIn all: {_time(hours)} if the runs go one at a time, and about "
         f"{size_on_disk(needed)} more disk, of {size_on_disk(free)} free."
     )
     if needed > free:
@@ -230,6 +230,10 @@ def _token_bytes(first: Planned) -> tuple[str, int]:
     manifest = read_manifest(tokens.path)
     written = manifest.train_tokens if manifest else 0
     return tokens.key, each * max(0, (tokens.limit or 0) - written)
+
+
+def _time(hours: float) -> str:
+    return duration(hours) if hours >= 1 else f"{60 * hours:.2g} minutes"
 
 
 def _on_gpu(run: runs.Result) -> bool:

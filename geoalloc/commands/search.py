@@ -138,16 +138,16 @@ def _train(
     named = [(trial, _named(trial, inputs)) for trial in trials]
     while waiting := [(trial, run) for trial, run in named if not ended(run)]:
         free = [(trial, run) for trial, run in waiting if run.status() != "running"]
-        if not free:
-            with locked(config.root_path, waiting[0][1].key):
-                continue  # it has ended by now, or its process has died and left it to us
-        statuses = launcher.launch([[*trial.rule, f"seed={trial.seed}"] for trial, _ in free])
-        for (_, run), status in zip(free, statuses, strict=True):
+        jobs = [[*trial.rule, f"seed={trial.seed}"] for trial, _ in free]
+        for (_, run), status in zip(free, launcher.launch(jobs) if jobs else [], strict=True):
             require(
                 status == "running" or ended(run),
                 f"A job ended without writing {run.path}. The jobs must share this root, and no "
                 "setting may depend on the seed or the allocation.",
             )
+        if held := next((run for _, run in waiting if not ended(run)), None):
+            with locked(held.root, held.key):
+                pass  # it has ended by now, or its process has died and left it to us
     losses = [found.final_loss for _, run in named if (found := ended(run))]
     return [losses[index :: len(shapes)] for index in range(len(shapes))]
 

@@ -11,6 +11,7 @@ from tests.running import geoalloc
     [
         "allocation=topo_hyper,custom allocation.statistic=bi",
         "allocation=custom,topo_hyper allocation.statistic=shift",
+        "allocation=topo_hyper,proportional allocation.statistic=shift",
         "allocation=topo_hyper,cosine allocation.label=mine",
         "allocation=topo_raw,topo_hyper allocation.space=sphere seed=0,1",
         "experiment=paper_screen allocation.statistic=shift dry_run=true",

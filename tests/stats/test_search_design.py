@@ -33,7 +33,7 @@ def share_confirmed(slopes, searches, seed=0):
 @pytest.mark.slow
 def test_a_flat_surface_confirms_a_gain_at_the_stated_rate():
     low, high = stats.binom.interval(0.999, 3000, 0.025)
-    assert 0.7 * low <= 3000 * share_confirmed((0, 0, 0), 3000) <= high
+    assert low <= 3000 * share_confirmed((0, 0, 0), 3000) <= high
 
 
 @pytest.mark.slow
@@ -56,7 +56,7 @@ def test_it_explores_uniform_and_a_circle_that_the_floor_pulls_in():
     [((-0.03, -0.04, 0), (0.24, 0.32), True), ((0.04, -0.02, 0.2), (-0.1, 0.05), False)],
 )
 def test_the_choice_is_the_optimum_and_its_asked_coordinates_give_its_widths(slopes, best, on_rim):
-    pick = STUDY.choose(losses(STUDY.explored, slopes, 4, np.random.default_rng(1), sd=1e-6))
+    pick = STUDY.choose(losses(STUDY.explored, slopes, 4, np.random.default_rng(0), sd=1e-6))
     shape = pick.shape
     assert pick.surface and (shape.tilt, shape.bow) == pytest.approx(best, abs=0.04)
     assert STUDY.on_rim(shape) == on_rim
@@ -65,7 +65,7 @@ def test_the_choice_is_the_optimum_and_its_asked_coordinates_give_its_widths(slo
 
 
 def test_uniform_is_chosen_where_any_departure_costs():
-    table = losses(STUDY.explored, (0, 0, 0.5), 4, np.random.default_rng(1), sd=1e-6)
+    table = losses(STUDY.explored, (0, 0, 0.5), 4, np.random.default_rng(0), sd=1e-6)
     assert STUDY.choose(table).shape.is_uniform
     assert STUDY.choose([[3.0, 3.1]] * 7).shape.is_uniform
 
