@@ -182,7 +182,7 @@ def test_an_unmeasured_reference_gives_none_and_a_mistyped_statistic_an_error(tm
     )
     assert find_widths(config) is None
     config.allocation.statistic = "tpoo"
-    with pytest.raises(UserError, match="one of topo, gromov, shift, .*, not 'tpoo'"):
+    with pytest.raises(UserError, match=r"one of topo, gromov, shift, .*, not 'tpoo'"):
         ensure_widths(config)
 
 
