@@ -112,9 +112,9 @@ def test_states_are_dropped_once_measured(monkeypatch):
     whole = measure(tiny_model(), sequences=4)
     seen, alive = [], []
 
-    def watched(model, sample):
+    def watched(*arguments):
         alive.append(sum(states() is not None for states in seen))
-        layers = capture(model, sample)
+        layers = capture(*arguments)
         seen.extend(map(weakref.ref, layers))
         return layers
 
