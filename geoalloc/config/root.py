@@ -12,6 +12,7 @@ from geoalloc.config.diagnose import Diagnose
 from geoalloc.config.families import FAMILIES
 from geoalloc.config.fields import at_least, unhashed
 from geoalloc.config.measure import Measure, Reference
+from geoalloc.config.search import SearchSettings
 from geoalloc.config.size import Size
 from geoalloc.config.train import Logger, Train
 from geoalloc.config.trainer import check_trainer
@@ -34,6 +35,7 @@ class Config:
     measure: Measure = field(default_factory=Measure)
     diagnose: Diagnose = field(default_factory=Diagnose)
     calibrate: Calibrate = field(default_factory=Calibrate)
+    search: SearchSettings = field(default_factory=SearchSettings)
     bench: Bench = field(default_factory=Bench)
     train: Train = field(default_factory=Train)
     trainer: Settings = unhashed(trainer.DEFAULTS)  # the protocol holds the precision
