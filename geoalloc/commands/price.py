@@ -17,6 +17,7 @@ from geoalloc.artefacts.run import TrainedRun, note_new_protocol
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.root import Config
+from geoalloc.config.trainer import asked_precision
 from geoalloc.data.manifest import read_manifest
 from geoalloc.reporting.tables.search_tables import duration, size_on_disk
 from geoalloc.stats.paired import ALPHA
@@ -37,7 +38,7 @@ PAPER_EFFECT = 0.019
 class Planned:
     job: Job
     rule: str
-    variant: str  # equal in the jobs that the report puts in one row
+    variant: str  # with `rule`, equal in the jobs that the report puts in one row
     swept: str  # the further settings that tell it from other jobs
     status: str
     place: str
@@ -58,13 +59,14 @@ class Planned:
 def plan(config: Config, inputs: Inputs, swept: str = "") -> Planned:
     run, job, rule = inputs.known_run(config), inputs.job(config), inputs.rule(config)
     baseline = inputs.known_run(replace(config, allocation=Allocation()))
-    unnamed = (job.root, config.data, job.size, hashed_settings(job.train), job.steps)
+    training = (hashed_settings(job.train), job.steps, asked_precision(job.trainer))
+    unnamed = (job.root, config.data, job.size, training)
+    uneven = rule.options.kind != "uniform" and (job.size.multiple, job.train.width_scaling)
+    measured = rule.needs and (config.reference, job.measure, config.calibrate)
     return Planned(
         job,
         rule.name,
-        run.identity.variant
-        if run
-        else repr((rule, rule.needs and (config.reference, job.measure))),
+        run.identity.variant if run else repr((rule, uneven, measured)),
         swept,
         run.status() if run else "new",
         str(run.path) if run else "(not prepared yet)",
@@ -83,7 +85,7 @@ def list_and_price(jobs: Sequence[Planned], confirm_seeds: int | None = None) ->
         groups[each.group].append(each)
     sys.stdout.flush()
     stored = {root: _finished_runs(root) for root in {each.job.root for each in jobs}}
-    prices = [_Price(group, stored[group[0].job.root]) for group in groups.values()]
+    prices = [_Price(_distinct(group), stored[group[0].job.root]) for group in groups.values()]
     for price in prices:
         if named := price.jobs[0].baseline:
             note_new_protocol(named.root, named.identity.size, named.identity.protocol_settings)
@@ -91,6 +93,12 @@ def list_and_price(jobs: Sequence[Planned], confirm_seeds: int | None = None) ->
         log.info("%s", line)
     counts = Counter(each.status for each in jobs)
     print(", ".join(f"{count} {status}" for status, count in counts.items()))
+
+
+def _distinct(jobs: list[Planned]) -> list[Planned]:
+    """Two jobs can be one run, as uniform's are with and without width scaling."""
+    by_run = {(each.rule, each.variant, each.job.seed, each.job.replicate): each for each in jobs}
+    return list(by_run.values())
 
 
 def _sentences(prices: list["_Price"], confirm_seeds: int | None) -> Iterator[str]:
@@ -182,6 +190,16 @@ class _Price:
                 return own.sd, f"from {how} of {kind} (degrees of freedom: {own.df}{rough})"
         return PAIRED_SD, "assumed from our study of a far smaller model"
 
+    @property
+    def tests(self) -> int:
+        """The rows that the report will correct for: those of these jobs, and earlier ones."""
+        _, earlier = self.alike[0]
+        seeds = Counter((run.allocation, run.variant) for run in earlier if not run.replicate)
+        rows = {row for row, count in seeds.items() if count > 1}
+        rows |= {(each.rule, each.variant) for each in self.jobs}
+        # Uniform is the baseline, whether it is in this sweep or not.
+        return sum(rule != "uniform" for rule, _ in rows)
+
     def power(self, confirm_seeds: int | None) -> str:
         seeds: dict[str, set[int]] = defaultdict(set)
         for each in self.jobs:
@@ -189,8 +207,7 @@ class _Price:
         count = confirm_seeds or min(map(len, seeds.values()))
         if count < 2:
             return "one seed gives no interval, so it resolves no difference."
-        # Uniform is the baseline, whether it is in this sweep or not.
-        tests = len({each.variant for each in self.jobs if each.rule != "uniform"})
+        tests = self.tests
         alpha = ALPHA if confirm_seeds else ALPHA / max(tests, 1)
         sd, source = self.spread
         effect = f"{detectable_effect(sd, count, alpha):.2g} nats"

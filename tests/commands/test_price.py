@@ -59,3 +59,22 @@ def test_the_root_s_own_runs_give_the_speed_and_the_spread(toy, caplog):
     assert "12 hours" in shown and "paired runs of this size" in shown
     assert "TFLOP/s on one GPU" in price(sweep(range(2), "trainer.accelerator=gpu"))
     assert "one seed gives no interval" in price(sweep([0]))
+
+
+def test_a_scaled_rule_is_a_test_of_its_own_and_uniform_trains_once(tmp_path):
+    sweep = ("allocation=uniform,topo_hyper", "train.width_scaling=none,fan_in", "seed=0,1")
+    shown = geoalloc("train", "-m", *sweep, "dry_run=true", f"root={tmp_path}").stderr
+    assert "with 6 of 6 runs to train" in shown and "correction for 2 rules" in shown
+
+
+def test_the_power_is_corrected_for_the_rules_that_the_protocol_already_holds(toy, caplog):
+    config = toy.config()
+
+    def jobs(kind, seeds):
+        return [replace(config, seed=seed, allocation=Allocation(kind=kind)) for seed in seeds]
+
+    earlier = jobs("uniform", range(3)) + jobs("cosine", range(3)) + jobs("middle", [0])
+    for index, job in enumerate(earlier):
+        write_result(known_run(job), 3 + index**2 / 100)
+    preview(jobs("openelm", range(3)), Inputs())
+    assert "correction for 2 rules" in caplog.text  # one seed of middle gives no test
