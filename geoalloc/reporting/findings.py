@@ -1,5 +1,6 @@
 """All that one report shows, as each of its formats takes it."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -34,5 +35,9 @@ class Findings:
     @cached_property
     def overview(self) -> list[Section]:
         """What belongs to no one protocol's table."""
-        searches = (search_section(*each) for each in self.searches.items())
+        counts = Counter(choice.protocol for choice in self.searches.values())
+        searches = (
+            search_section(folder, choice, counts[choice.protocol])
+            for folder, choice in self.searches.items()
+        )
         return [*map(series_section, self.series), *searches]

@@ -70,7 +70,7 @@ def write_shape(root, name, widths, seeds, slopes=(-0.04, -0.07, 0.05), shift=0,
     return folder
 
 
-def write_search(root, **verdict):
+def write_search(root, name="tiny-0123456789", **verdict):
     """A search of radius 0.25 with its runs. Without a verdict, it has only chosen."""
 
     def shape(tilt, bow):
@@ -96,7 +96,7 @@ def write_search(root, **verdict):
         **{"basis": "fit", "fit_fault": None, "fit_delta": -0.02, "on_rim": False},
         predictions=[],
     )
-    folder = root / "searches" / "tiny-0123456789"
+    folder = root / "searches" / name
     write_own(folder / searches.CHOICE, vars(choice))
     if verdict:
         write_own(folder / searches.SEARCH, vars(searches.Search(**vars(choice), **verdict)))

@@ -93,6 +93,8 @@ def _gaps(comparison: Comparison, row: Row) -> Iterator[str]:
     name = row.name
     if seeds := sorted({run.identity.seed for run in row.variant.diverged}):
         yield f"{DIVERGED} {name} diverged in {_seeds(seeds)}, which its figures leave out."
+    if seeds := comparison.chosen_on(row):
+        yield f"A search chose the widths of {name} on {_seeds(seeds)}, which its figures include."
     for run in row.variant.damaged:
         yield f"{DAMAGED} The files of {run.folder} disagree: {run.disagreement}."
     for key, seeds in comparison.mismatches(row).items():

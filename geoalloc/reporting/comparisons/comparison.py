@@ -100,25 +100,34 @@ class Comparison:
                 planned[tuple(widths)].update(search.confirmation_seeds)
         return dict(planned)
 
+    def _planned_for(self, identity: Identity) -> set[int]:
+        """A search trains no scaled run, whatever its widths."""
+        unscaled = identity.width_scaling == "none"
+        return self._planned.get(tuple(identity.widths), set()) if unscaled else set()
+
     @cached_property
     def _unplanned(self) -> set[int]:
         """The seeds of the runs that no search asked for."""
         identities = (run.identity for row in self.rows for run in row.variant.runs)
-        return {
-            each.seed
-            for each in identities
-            if each.seed not in self._planned.get(tuple(each.widths), ())
-        }
+        return {each.seed for each in identities if each.seed not in self._planned_for(each)}
 
     def missing(self, row: Row) -> list[int]:
         """The seeds that another rule has, and this one has not started.
 
         A search gives each shape its own seeds, so its shapes lack only those that it planned.
         """
-        planned = self._planned.get(tuple(row.variant.identity.widths), set())
+        planned = self._planned_for(row.variant.identity)
         is_searched = planned and row.variant is not self.baseline
         expected = planned if is_searched else planned | self._unplanned
         return sorted(expected - row.variant.by_seed.keys())
+
+    def chosen_on(self, row: Row) -> list[int]:
+        """Those of the row's seeds on which a search chose its widths, and which so flatter it."""
+        own = row.variant.identity
+        if own.width_scaling != "none":
+            return []
+        choices = (e for e in self.searches if e.widths == own.widths and not e.is_uniform)
+        return sorted({seed for e in choices for seed in e.exploration_seeds} & {*row.seeds})
 
     def deltas(self, row: Row) -> list[float]:
         """Rule minus baseline, for each of the row's seeds."""

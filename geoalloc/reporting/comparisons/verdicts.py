@@ -62,6 +62,11 @@ def _reservations(comparison: Comparison, row: Row) -> Iterator[str]:
             yield f"{variant.name} diverged in {len(variant.diverged)} of its {runs} runs."
         if variant.damaged:
             yield f"The files of {len(variant.damaged)} of {variant.name}'s runs disagree."
+    if seeds := comparison.chosen_on(row):
+        yield (
+            f"A search chose these widths on {len(seeds)} of these seeds, which flatters them: go "
+            "by the search's own verdict."
+        )
     tested = sum(each.p_holm is not None for each in comparison.contenders)
     if verdict(comparison, row) != NOT_RESOLVED and tested < len(comparison.contenders):
         yield (

@@ -7,9 +7,10 @@ from geoalloc.reporting.tables.section import Section, interval
 from geoalloc.searches import Choice, Search
 
 
-def search_section(folder: Path, choice: Choice) -> Section:
+def search_section(folder: Path, choice: Choice, searches: int) -> Section:
+    """`searches` is the number of them in its protocol."""
     title = f"Search {folder.name}, in protocol {choice.protocol}"
-    return Section(title, [search_verdict(choice)], notes=list(_notes(choice)))
+    return Section(title, [search_verdict(choice)], notes=list(_notes(choice, searches)))
 
 
 def search_verdict(choice: Choice) -> str:
@@ -31,14 +32,17 @@ def search_verdict(choice: Choice) -> str:
     )
 
 
-def _notes(choice: Choice) -> Iterator[str]:
+def _notes(choice: Choice, searches: int) -> Iterator[str]:
     how = "by the fit" if choice.basis == "fit" else "as the best that was observed"
     yield (
         f"The shape was chosen {how}, within a radius of {choice.radius:g}, on seeds "
         f"{', '.join(map(str, choice.exploration_seeds))}."
     )
     if isinstance(choice, Search) and choice.t_low is not None:
-        yield (
-            "It is one test, chosen beforehand, so it needs no correction. Its interval bounds "
-            "that one shape, not all shapes."
-        )
+        correction = "It is one test, chosen beforehand, so it needs no correction."
+        if searches > 1:
+            correction = (
+                f"It is not corrected for this protocol's {searches} searches, each of which has "
+                "a 2.5% chance of confirming a gain that is not there."
+            )
+        yield f"{correction} Its interval bounds that one shape, not all shapes."

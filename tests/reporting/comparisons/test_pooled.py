@@ -156,3 +156,29 @@ def test_a_search_has_its_own_verdict_and_misses_no_seeds(verdict, said, tmp_pat
     assert f"Search tiny-0123456789, in protocol {rows[0]['protocol']} {said}" in text
     assert said in (tmp_path / "report/report.html").read_text()
     assert not any(row["missing"] for row in rows)
+
+
+def test_a_verdict_says_when_it_includes_the_seeds_that_chose_its_shape(tmp_path, report):
+    write_search(tmp_path, confirmed=False, t_high=0.001, **INTERVAL)
+    assert "A search chose" not in report()[0]
+    write_shape(tmp_path, "shape", shaped(0.1, 0.2), [1, 2])
+    text, _ = report()
+    assert text.count("A search chose these widths on 2 of these seeds, which flatters them") == 1
+    assert "on seeds 1, 2, which its figures include" in (tmp_path / "report/deltas.md").read_text()
+
+
+def test_a_scaled_run_of_the_chosen_widths_is_no_part_of_the_search(tmp_path, report):
+    write_search(tmp_path)
+    write_shape(tmp_path, "shape", shaped(0.1, 0.2), [0, 1], rule={"train.width_scaling": "fan_in"})
+    text, rows = report()
+    assert not any(row["missing"] for row in rows)
+    assert "A search chose" not in text
+
+
+def test_several_searches_of_a_protocol_are_not_each_called_the_one_test(tmp_path, report):
+    write_search(tmp_path, confirmed=True, t_high=-0.012, **INTERVAL)
+    assert "needs no correction" in report()[0]
+    write_search(tmp_path, "tiny-9876543210", confirmed=False, t_high=0.001, **INTERVAL)
+    text, _ = report()
+    assert "needs no correction" not in text
+    assert text.count("not corrected for this protocol's 2 searches") == 2
