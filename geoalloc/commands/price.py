@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 
 from geoalloc import runs
@@ -17,6 +18,7 @@ from geoalloc.artefacts.run import TrainedRun, note_new_protocol
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.root import Config
+from geoalloc.config.size import Size
 from geoalloc.config.trainer import asked_precision
 from geoalloc.data.manifest import read_manifest
 from geoalloc.reporting.tables.search_tables import duration, size_on_disk
@@ -154,9 +156,13 @@ class _Price:
         """The stored runs that can stand for these, the nearest kind first."""
         named = self.jobs[0].baseline
         protocol = named.identity.protocol if named else None
+        shape = attrgetter("layers", "hidden", "width")
         return [
             ("this protocol", [run for run in self.stored if run.protocol == protocol]),
-            ("this size", [run for run in self.stored if run.parameters == self.parameters]),
+            (
+                "this size",
+                [run for run in self.stored if shape(_size_of(run)) == shape(self.job.size)],
+            ),
         ]
 
     @cached_property
@@ -165,13 +171,14 @@ class _Price:
         accelerator = self.job.trainer["accelerator"]
         on_gpu = self.job.size.needs_gpu if accelerator == "auto" else accelerator != "cpu"
         either = accelerator == "auto" and not on_gpu
-        for kind, found in [*self.alike, ("other sizes, scaled by parameters", self.stored)]:
+        for kind, found in [*self.alike, ("other sizes, scaled by FLOPs", self.stored)]:
             timed = [run for run in found if run.seconds and (either or _on_gpu(run) == on_gpu)]
             if timed:
-                rates = (run.tokens / run.seconds * run.parameters for run in timed)
+                rates = (run.tokens / run.seconds * _size_of(run).flops_per_token for run in timed)
                 machine = statistics.mode(run.hardware for run in timed)
                 source = f"at the speed of {len(timed)} finished run{'s' * (len(timed) > 1)}"
-                return statistics.median(rates) / self.parameters, f"{source} of {kind} ({machine})"
+                speed = statistics.median(rates) / self.job.size.flops_per_token
+                return speed, f"{source} of {kind} ({machine})"
         flops, machine = (GPU_FLOPS, "one GPU") if on_gpu else (CPU_FLOPS, "a CPU")
         source = f"assuming {flops / 1e12:g} TFLOP/s on {machine}. `geoalloc bench` measures yours"
         return flops / self.job.size.flops_per_token, source
@@ -204,6 +211,10 @@ class _Price:
         seeds: dict[str, set[int]] = defaultdict(set)
         for each in self.jobs:
             seeds[each.variant].add(each.job.seed)
+        _, earlier = self.alike[0]
+        for run in earlier:  # the report pairs these too
+            if run.variant in seeds:
+                seeds[run.variant].add(run.seed)
         count = confirm_seeds or min(map(len, seeds.values()))
         if count < 2:
             return "one seed gives no interval, so it resolves no difference."
@@ -222,6 +233,12 @@ class _Price:
             f"{power(PAPER_EFFECT, sd, count, alpha):.0%}.\n"
             f"         Both take a paired sd of {sd:.2g}, {source}."
         )
+
+
+def _size_of(run: runs.Result) -> Size:
+    stored = run.protocol_settings
+    own = {key: stored[f"size.{key}"] for key in vars(Size()) if f"size.{key}" in stored}
+    return Size(**own, multiple=1)
 
 
 def _disk_needed(prices: list[_Price]) -> int:

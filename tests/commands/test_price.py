@@ -58,7 +58,11 @@ def test_the_root_s_own_runs_give_the_speed_and_the_spread(toy, caplog):
     shown = price(sweep(range(6), "train.steps=20"))
     assert "12 hours" in shown and "paired runs of this size" in shown
     assert "TFLOP/s on one GPU" in price(sweep(range(2), "trainer.accelerator=gpu"))
-    assert "one seed gives no interval" in price(sweep([0]))
+    assert "one seed gives no interval" in price(sweep([0], "train.steps=20"))
+    assert "4 seeds resolve" in price(sweep([3]))
+    # An output layer of its own adds parameters, and no work.
+    shown = price(sweep(range(6), "size.tied=false"))
+    assert " 6 hours" in shown and "paired runs of this size" in shown
 
 
 def test_a_scaled_rule_is_a_test_of_its_own_and_uniform_trains_once(tmp_path):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from geoalloc.allocation.kinds import KINDS
 from geoalloc.allocation.profile import Profile
@@ -13,6 +13,16 @@ from geoalloc.config.allocation import Allocation
 from geoalloc.reporting.labels import profile_labels
 from geoalloc.system.errors import UserError
 from geoalloc.system.logs import log
+
+# The presets of conf/allocation that are more than a kind, a statistic and a space.
+_TOPO_HYPER = Allocation(kind="measured", statistic="topo", space="hyper")
+_CONTROLS = (
+    replace(_TOPO_HYPER, space="raw", reverse_work=True),
+    replace(_TOPO_HYPER, order="reversed"),
+    replace(_TOPO_HYPER, order="permuted"),
+    replace(_TOPO_HYPER, exponent="mean"),
+    replace(_TOPO_HYPER, width_unit="neurons"),
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,8 @@ def _options(profile: Profile | None) -> Iterator[Allocation]:
                     yield from (Allocation(kind=name, statistic=statistic, space=s) for s in spaces)
         else:
             yield Allocation(kind=name)
+    if profile:
+        yield from _CONTROLS
 
 
 @contextmanager

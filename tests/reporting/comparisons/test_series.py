@@ -91,6 +91,13 @@ def test_a_size_is_one_setting_whatever_its_preset_sets(tmp_path):
     }
 
 
+@pytest.mark.slow
+def test_a_recipe_is_one_setting_whatever_its_preset_sets(tmp_path):
+    for path in CONF.glob("recipe/*.yaml"):
+        write_preset(tmp_path, "size=study", f"recipe={path.stem}")
+    assert series_of(tmp_path) == {"Across recipe": ["adamw", "muon"]}
+
+
 def test_a_grid_gives_a_series_along_each_line(tmp_path):
     for size, layers, rate in (("a", 2, 0.1), ("b", 4, 0.2)):
         for muon in ({}, {"train.optimizer": "muon", "size.tied": False, "train.lr": 3 * rate}):
