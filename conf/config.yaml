@@ -4,7 +4,7 @@ defaults:
   - allocation: uniform
   - size: 128m
   - recipe: adamw
-  - optional recipe/rates: ${recipe}_${size}
+  - optional recipe/rates: ${oc.select:recipe,none}_${oc.select:size,none}  # either may be removed
   - data: openwebtext
   - reference: gpt2
   - logger: wandb

@@ -31,6 +31,11 @@ def test_the_command_line_wins_over_an_experiment_a_recipe_and_a_size_in_that_or
     assert make_config("recipe=muon", "size=440m").train.lr == make_config("size=440m").train.lr
 
 
+@pytest.mark.parametrize("group", ["size", "recipe"])
+def test_a_group_that_chooses_the_rates_can_be_removed(group):
+    assert make_config(f"~{group}").train.optimizer == "adamw"
+
+
 def test_a_recipe_is_the_keys_that_it_sets_and_its_name_does_not_count(toy):
     parts = "size.family=qwen3 size.tied=false train.optimizer=muon train.schedule=wsd "
     parts += "train.warmup=0.02 train.final_lr=0 train.zero_init=true"
