@@ -23,6 +23,7 @@ def execute(name, folder, **parameters):
     return [output.data for output in outputs if "data" in output]
 
 
+@pytest.mark.slow
 def test_the_tour(tmp_path):
     # A small random GPT-2 stands in for the real one, which would add a minute.
     save_reference(tmp_path / "model", "gpt2")
@@ -31,6 +32,7 @@ def test_the_tour(tmp_path):
     assert any("dimension_only" in output.get("text/html", "") for output in shown)
 
 
+@pytest.mark.slow
 def test_the_sweep(tmp_path):
     write_seeds(tmp_path, "uniform", [3.1, 5.1, 4.2])
     write_seeds(tmp_path, "cosine", [2.1, 4.11, 3.19, "diverged"])

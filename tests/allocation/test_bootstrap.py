@@ -20,6 +20,7 @@ def intervals(profile, **settings):
     return width_intervals(resolve_rule(Allocation(**RULE | settings)), BUDGET, profile)
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_true_widths(monkeypatch):
     monkeypatch.setattr(bootstrap, "RESAMPLES", 700)
     truth = np.array(schedule(WORK, DIMENSION, 12, 2176, 1))

@@ -46,6 +46,7 @@ def test_agrees_with_scipys_constrained_optimiser(seed):
     assert optimal_widths(c, a, budget, floor) == pytest.approx(oracle.x, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_random_problems_meet_the_kkt_conditions():
     for seed in range(300):
         assert_optimal(*problem(seed))

@@ -68,6 +68,7 @@ def test_the_floor_is_rounded_up_to_a_multiple():
     assert Budget(2, 100, 1).floor(0.07) == 7
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*lost in the transfer")
 def test_random_schedules_keep_the_budget_the_multiple_and_the_floor():
     rng = np.random.default_rng(0)

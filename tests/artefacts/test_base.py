@@ -57,6 +57,7 @@ def before(monkeypatch, owner, name, action):
     monkeypatch.setattr(owner, name, hooked)
 
 
+@pytest.mark.slow
 def test_a_file_added_while_tokenising_reaches_no_job_of_that_command(toy, monkeypatch):
     clean, added, inputs = toy.train("replicate=1"), toy.text / "added.txt", Inputs()
     shutil.rmtree(toy.root / "tokens")
@@ -102,6 +103,7 @@ def test_a_tokenizer_that_changes_while_it_is_copied_gives_no_tokens(tmp_path, m
     assert not list(tmp_path.glob("out/tokens/*/manifest.json"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["weights", "new file"])
 def test_a_reference_that_changes_meanwhile_gives_no_profile(
     configure, tmp_path, monkeypatch, change
@@ -118,6 +120,7 @@ def test_a_reference_that_changes_meanwhile_gives_no_profile(
     assert not list(folder.glob("*"))
 
 
+@pytest.mark.slow
 def test_a_reference_that_changes_meanwhile_gives_no_diagnosis(configure, tmp_path, monkeypatch):
     stored = diagnosis_of(configure())
     before(monkeypatch, RankRemoval, "rises", lambda: save_reference(tmp_path / "model", seed=1))
@@ -126,6 +129,7 @@ def test_a_reference_that_changes_meanwhile_gives_no_diagnosis(configure, tmp_pa
     assert [path.name for path in stored.path.parent.iterdir()] == ["profile.json"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("resolve", "setting"),
     [(diagnosis_of, "diagnose.seed=1"), (calibration_of, "measure.seed=1")],
@@ -139,6 +143,7 @@ def test_a_measurement_of_other_settings_is_refused(configure, resolve, setting)
         other.ensure()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("setting", "released"), [("measure.seed=1", 0), ("data.seed=1", 1)])
 def test_another_profile_is_refused(configure, setting, released):
     ensure_profile(configure())
@@ -151,6 +156,7 @@ def test_another_profile_is_refused(configure, setting, released):
         find_profile(configure(setting))
 
 
+@pytest.mark.slow
 def test_a_report_refuses_a_profile_in_anothers_folder_but_not_a_backup(configure):
     ensure_profile(config := configure())
     folder = profile_folder(config)
@@ -174,6 +180,7 @@ def test_the_text_or_tokens_of_another_corpus_are_refused(tmp_path, kind, read):
         read(configs[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", ["seed=1", "allocation=cosine", "train.lr=0.01", "replicate=1"])
 def test_another_runs_checkpoint_is_refused_and_both_are_named(toy, other):
     own, foreign = stop_at(toy, 2), stop_at(toy, 4, other)
@@ -187,12 +194,14 @@ def test_another_runs_checkpoint_is_refused_and_both_are_named(toy, other):
     assert toy.train().status == "finished"
 
 
+@pytest.mark.slow
 def test_another_runs_result_is_not_taken_for_this_ones(toy):
     shutil.copytree(toy.train().folder, toy.folder("seed=1"))
     with pytest.raises(UserError, match=r"belongs to .*seed0, not to .*seed1"):
         toy.train("seed=1")
 
 
+@pytest.mark.slow
 def test_runs_of_merged_roots_are_found_under_any_size_name(toy, tmp_path):
     first, elsewhere = toy.train("size.name=a"), f"root={tmp_path / 'elsewhere'}"
     toy.train("size.name=b-c", "seed=1", elsewhere)

@@ -12,6 +12,7 @@ class Enough(Exception):
     pass
 
 
+@pytest.mark.slow
 def test_a_sweep_lists_its_corpus_once(toy, monkeypatch, capsys):
     listings, real = [], files.files_under
     monkeypatch.setattr(files, "files_under", lambda *given: listings.append(1) or real(*given))

@@ -57,6 +57,7 @@ def test_it_is_measured_once_and_equals_the_public_function(configure):
     assert not (config.root_path / "tokens").exists()
 
 
+@pytest.mark.slow
 def test_only_the_text_the_reference_and_measure_settings_name_it(configure):
     idle = (
         "size=tiny seed=4 train.steps=3 allocation=cosine reference.purge=true data.max_tokens=9e5"
@@ -77,6 +78,7 @@ def test_the_fingerprint_is_pinned(tmp_path):
     assert MeasuredProfile(text, model, Measure(), {}).file("x").parent.name == "a_b-697e9ce0ce"
 
 
+@pytest.mark.slow
 def test_the_label_follows_the_source(configure, tmp_path):
     ensure_profile(configure())
     renamed = shutil.copytree(tmp_path / "model", tmp_path / "renamed")
@@ -90,6 +92,7 @@ def test_a_failure_leaves_no_profile(configure):
     assert not profile_folder(config).exists()
 
 
+@pytest.mark.slow
 def test_a_profile_file_needs_neither_text_nor_model(configure, tmp_path, capsys):
     path = tmp_path / "[mine].json"
     curves = {"work": {"topo": {"raw": [3, 1]}}, "dimension": [4, 5], "residual_norm": [1, 2]}
@@ -102,6 +105,7 @@ def test_a_profile_file_needs_neither_text_nor_model(configure, tmp_path, capsys
         pass
 
 
+@pytest.mark.slow
 def test_the_tables_show_each_mean_with_its_error(configure, capsys):
     config = configure("reference.dtype=bfloat16")
     measure(config, Inputs())
@@ -118,6 +122,7 @@ def test_the_tables_show_each_mean_with_its_error(configure, capsys):
         assert (profile_folder(config) / name).exists()
 
 
+@pytest.mark.slow
 def test_the_example_statistic_trains_a_run_that_is_then_the_reference(tmp_path):
     model, root = save_reference(tmp_path / "model"), tmp_path / "root"
     shared = [
@@ -174,6 +179,8 @@ def test_the_example_statistic_trains_a_run_that_is_then_the_reference(tmp_path)
         find_profile(config)
 
 
+@pytest.mark.slow
+@pytest.mark.network
 def test_the_real_gpt2(tmp_path):
     small = ["measure.length=128", "measure.points=32", "measure.sequences=1"]
     profile = ensure_profile(make_config(*measuring(tmp_path, "openai-community/gpt2"), *small))

@@ -21,6 +21,7 @@ def identity(toy, *overrides):
     return known_run(toy.config(*overrides)).identity
 
 
+@pytest.mark.slow
 def test_the_command_line_wins_over_an_experiment_a_recipe_and_a_size_in_that_order():
     node = {"train": {"lr": 0.5, "warmup": 0.3}}
     ConfigStore.instance().store("own_rates", node, group="experiment", package="_global_")
@@ -36,6 +37,7 @@ def test_a_group_that_chooses_the_rates_can_be_removed(group):
     assert make_config(f"~{group}").train.optimizer == "adamw"
 
 
+@pytest.mark.slow
 def test_a_recipe_is_the_keys_that_it_sets_and_its_name_does_not_count(toy):
     parts = "size.family=qwen3 size.tied=false train.optimizer=muon train.schedule=wsd "
     parts += "train.warmup=0.02 train.final_lr=0 train.zero_init=true"
@@ -45,6 +47,7 @@ def test_a_recipe_is_the_keys_that_it_sets_and_its_name_does_not_count(toy):
     assert identity(toy, "recipe=adamw") == identity(toy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("idle", "beside"),
     [
@@ -90,6 +93,7 @@ def test_a_scaled_run_is_a_variant_of_its_own_with_the_same_partner(toy):
         assert float(deltas[run.identity.variant]) == run.final_loss - uniform.final_loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -61,6 +61,7 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_loads_from_a_folder_and_is_freed(tmp_path, configure, family):
     config = configure(save_reference(tmp_path / family, family))
@@ -85,6 +86,7 @@ def test_a_folder_counts_by_content_and_is_labelled_by_name(folder, configure, t
     assert len({first.revision, reweighted, reference_of(configure(copy)).revision}) == 3
 
 
+@pytest.mark.slow
 def test_sources_that_are_no_model_are_refused(folder, configure, tmp_path):
     for config, message in [
         (configure(tmp_path / "absent"), "does not exist"),
@@ -104,6 +106,7 @@ def test_a_damaged_config_is_named(folder, configure):
         reference_of(configure(folder))
 
 
+@pytest.mark.slow
 def test_a_saved_run_loads_at_its_own_widths(toy, configure, tmp_path):
     run = toy.train("allocation=manual", "allocation.widths=[128,48,16]")
     model, saved = load_run(run.folder), tmp_path / "compact"
@@ -115,6 +118,7 @@ def test_a_saved_run_loads_at_its_own_widths(toy, configure, tmp_path):
     torch.testing.assert_close(load(configure(saved)), model.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_exports_padding_is_never_counted(toy, configure, tmp_path):
     def exported(*widths):
         run = toy.train("allocation=manual", f"allocation.widths={list(widths)}")
@@ -144,6 +148,7 @@ def test_weights_that_would_be_left_random_are_refused(folder, configure):
         load(configure(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remote", [False, True])
 def test_pickles_load_only_when_asked(folder, configure, hub, remote):
     weights = tiny_model().state_dict()
@@ -181,6 +186,7 @@ def test_an_unreadable_model_fails_before_its_weights_are_fetched(hub, folder, c
     assert not any("safetensors" in request for request in hub.requests)
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_pinned_and_its_stored_profile_needs_no_network(hub, configure):
     profile = ensure_profile(configure("owner/name"))
     assert (profile.model, profile.revision) == ("owner/name", fake.COMMIT)
@@ -190,6 +196,7 @@ def test_a_hub_model_is_pinned_and_its_stored_profile_needs_no_network(hub, conf
     assert not hub.requests
 
 
+@pytest.mark.slow
 def test_purge_removes_a_fresh_download_whole(hub, configure):
     ensure_profile(configure("owner/name", "reference.purge=true"))
     assert any("model.safetensors" in request for request in hub.requests)

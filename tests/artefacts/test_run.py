@@ -27,6 +27,7 @@ def test_fingerprints_are_pinned(folder_of):
     assert folder_of("allocation=cosine")[1] == "cosine-bc792a20e0"
 
 
+@pytest.mark.slow
 def test_each_setting_that_changes_a_result_opens_a_protocol(folder_of):
     changes = (
         "size.layers=2 size.hidden=32 size.heads=4 size.width=96 size.context=64 size.vocab=512 "
@@ -76,6 +77,7 @@ def test_every_trainer_argument_is_passed_or_refused():
     assert set(trainer.PASSED) <= set(inspect.signature(Trainer).parameters)
 
 
+@pytest.mark.slow
 def test_a_dry_run_tells_each_state_and_a_new_protocol(toy, capsys, caplog):
     toy.train("seed=0")
     stop_at(toy, 2, "seed=1")

@@ -55,6 +55,7 @@ def overrides(tmp_path):
     return measuring(tmp_path, save_reference(tmp_path / "model"), *OWN)
 
 
+@pytest.mark.slow
 def test_an_edit_remeasures_that_statistic_and_nothing_else(overrides, write):
     def measure(*more):
         config = make_config(*overrides, *more)
@@ -88,6 +89,7 @@ def test_an_edit_remeasures_that_statistic_and_nothing_else(overrides, write):
     assert sum(name.startswith("moved-") for name in stored.work) == 4
 
 
+@pytest.mark.slow
 def test_a_stored_statistic_is_found_without_importing_it(overrides):
     ensure_profile(make_config(*overrides))
     rule = ["size=tiny", "allocation=topo_raw", "allocation.statistic=moved"]

@@ -31,6 +31,7 @@ def test_sides_are_pinned_and_take_their_shares():
     assert [s == "validation" for s in wider] == [s == "validation" for s in sides(texts)]
 
 
+@pytest.mark.slow
 def test_the_fingerprint_is_pinned_and_follows_only_the_data(tmp_path):
     path = write_jsonl(tmp_path / "notes.jsonl", ["one", "two"])
 

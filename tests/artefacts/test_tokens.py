@@ -92,6 +92,7 @@ def test_a_file_saved_on_windows_gives_the_same_tokens(tmp_path):
     assert files[0] == files[1]
 
 
+@pytest.mark.slow
 def test_settings_and_tokens_are_pinned(built):
     config = config_for(*built)
     corpus = ensure_tokens(config)
@@ -160,6 +161,7 @@ def test_transformers_loads_our_bpe(built):
     assert ids == stream_of(corpus, "train-*")[-len(ids) :].tolist()
 
 
+@pytest.mark.slow
 def test_a_local_tokenizer_counts_by_content_and_its_large_ids_survive(tmp_path):
     folder = word_tokenizer(tmp_path / "words", [f"w{n}" for n in range(1, 70_000)])
     path = write_jsonl(tmp_path / "a.jsonl", [f"w{n} w65536 w69999" for n in range(1, 400)])
@@ -191,6 +193,7 @@ def test_an_unfit_tokenizer_is_refused(built, tmp_path):
             ensure_tokens(config_for(tmp_path / "out", built[1], f"size.tokenizer={folder}"))
 
 
+@pytest.mark.slow
 def test_a_hub_tokenizer_is_pinned_and_then_needs_no_network(built, tmp_path):
     repo = word_tokenizer(tmp_path / "repo", corpora.WORDS)
     arguments = corpora.overrides(tmp_path / "out", built[1], "size.tokenizer=owner/words")
@@ -224,6 +227,7 @@ def test_a_damaged_file_is_named_and_the_advice_works(built, tmp_path, name, dam
         assert token_files(tmp_path / "out") == token_files(built[0])
 
 
+@pytest.mark.slow
 def test_kills_at_random_times_lose_no_shard_and_change_no_byte(built, tmp_path):
     generator, kept = random.Random(0), {}
     # Slower writes give the kills something to hit, whatever the disk.
@@ -268,6 +272,7 @@ def test_held_out_text_is_saved_on_the_way_so_a_stop_does_not_start_over(
     assert token_files(tmp_path) == token_files(built[0])
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_an_error_and_what_was_written_survives(built, tmp_path):
     ensure_tokens(config_for(tmp_path, built[1], "data.max_tokens=5000"))
     before = token_files(tmp_path)
@@ -280,6 +285,7 @@ def test_a_full_disk_is_an_error_and_what_was_written_survives(built, tmp_path):
     assert token_files(tmp_path) == token_files(built[0])
 
 
+@pytest.mark.slow
 def test_two_processes_build_once_in_one_pass_and_show_progress(built, tmp_path):
     with locked(tmp_path, f"tokens-{next(built[0].glob('tokens/*')).name[-10:]}"):
         processes = [start(corpora.overrides(tmp_path, built[1])) for _ in range(2)]
@@ -291,6 +297,7 @@ def test_two_processes_build_once_in_one_pass_and_show_progress(built, tmp_path)
     assert token_files(tmp_path) == token_files(built[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_memory_does_not_grow_with_the_corpus(tmp_path, name):
     peaks = []

@@ -44,6 +44,7 @@ def warnings(caplog, monkeypatch):
 ELSEWHERE = {"calibrated", "block_influence", "effective_rank", "function", "measured"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", sorted(set(RULES) - ELSEWHERE))
 def test_every_rule_has_the_uniform_parameter_count_at_every_size(rule, configure, sizes, warnings):
     needs = {"manual": ["allocation.widths=[1]"], "custom": ["allocation.statistic=shift"]}

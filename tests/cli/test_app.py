@@ -12,6 +12,7 @@ from tests.running import geoalloc, imported_by, make_config
 HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "matplotlib"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -48,6 +49,7 @@ def test_a_bad_setting_gets_one_line_and_starts_nothing(tmp_path, arguments, mes
     assert {path.name for path in tmp_path.iterdir()} <= {"logs"}
 
 
+@pytest.mark.slow
 def test_every_shipped_config_composes():
     needs = {"files": "data.path=x", "hub": "data.path=x"}
     options = [path for path in CONF.glob("*/*.yaml") if path.parent.name != "allocation"]
@@ -56,6 +58,7 @@ def test_every_shipped_config_composes():
         make_config(f"{path.parent.name}={path.stem}", needs.get(path.stem, "seed=0"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", VERBS)
 def test_help_imports_nothing_heavy(verb):
     assert not imported_by(verb, "--help") & HEAVY
@@ -67,6 +70,7 @@ def test_help_lists_the_options_and_the_settings():
         assert part in shown
 
 
+@pytest.mark.slow
 def test_skipping_a_finished_run_imports_nothing_heavy(toy):
     result = toy.train().folder / "result.json"
     written = result.stat().st_mtime_ns
@@ -74,6 +78,7 @@ def test_skipping_a_finished_run_imports_nothing_heavy(toy):
     assert result.stat().st_mtime_ns == written
 
 
+@pytest.mark.slow
 def test_the_console_script_lists_and_runs_verbs():
     def run(*arguments):
         script = Path(sys.executable).with_name("geoalloc")
@@ -90,6 +95,7 @@ def test_the_public_api_is_lazy_and_whole():
     assert [getattr(package, name).__name__ for name in package.__all__] == package.__all__
 
 
+@pytest.mark.slow
 def test_no_secret_reaches_a_file_or_the_screen(toy):
     secret = "hf_" + "s3cret" * 6
     for arguments in (
@@ -106,6 +112,7 @@ def test_no_secret_reaches_a_file_or_the_screen(toy):
     assert not any(secret in text for text in logs)
 
 
+@pytest.mark.slow
 def test_a_sweep_can_name_files_by_job(tmp_path):
     out = f"out={tmp_path}/${{hydra:job.num}}.json"
     geoalloc("allocate", "-m", "allocation=glob([cos*,lin*])", out, f"root={tmp_path}")

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from geoalloc import runs
 from tests.references import SMALL_OVERRIDES
@@ -24,6 +25,7 @@ def stand_in(folder, name, script):
     return {"PATH": f"{folder}:/usr/bin:/bin"}
 
 
+@pytest.mark.slow
 def test_the_shipped_launcher_asks_slurm_for_a_warning_and_a_requeue(toy, tmp_path):
     stand_in(tmp_path / "bin", "srun", "exit 1")
     path = stand_in(tmp_path / "bin", "sbatch", 'cp "$1" "$0.saw"; exit 1')
@@ -34,6 +36,7 @@ def test_the_shipped_launcher_asks_slurm_for_a_warning_and_a_requeue(toy, tmp_pa
         assert f"#SBATCH {option}" in script
 
 
+@pytest.mark.slow
 def test_submitit_saves_at_the_warning_and_the_requeued_job_finishes(toy):
     toy.train(LONG, "replicate=1")
     folder = toy.folder(LONG)
@@ -50,6 +53,7 @@ def test_submitit_saves_at_the_warning_and_the_requeued_job_finishes(toy):
     assert repeatable(toy.run(LONG)) == repeatable(toy.run(LONG, "replicate=1"))
 
 
+@pytest.mark.slow
 def test_the_sbatch_script_saves_requeues_and_reports(toy, tmp_path):
     folder = toy.folder(LONG)
     slurm = {
@@ -74,6 +78,8 @@ def test_the_sbatch_script_saves_requeues_and_reports(toy, tmp_path):
     assert (toy.root / "report" / "deltas.csv").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.network
 def test_after_prepare_an_experiment_needs_no_network_and_few_libraries(toy, tmp_path, monkeypatch):
     from_the_hub = ("size.tokenizer=openai-community/gpt2", "size.vocab=50304", "reference=gpt2")
     arguments = toy.arguments(

@@ -10,6 +10,8 @@ from tests.running import geoalloc
 CHECKOUT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
+@pytest.mark.network
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains_outside_the_checkout(toy, tmp_path, source):
     def python(*arguments, **options):

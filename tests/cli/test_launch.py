@@ -33,6 +33,7 @@ def launch(tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("experiment", "jobs", "rules"),
     [
@@ -60,6 +61,7 @@ def test_an_experiment_takes_a_size_and_runs_seed_by_seed(toy, launch, experimen
     assert list(seeds) == sorted(seeds)
 
 
+@pytest.mark.slow
 def test_a_script_ends_in_its_reports_even_if_a_job_fails(toy, launch, tmp_path):
     stored(tmp_path / "profile.json", noisy_profile(0))
     reference = f"reference.source={tmp_path / 'profile.json'}"
@@ -73,6 +75,7 @@ def test_a_script_ends_in_its_reports_even_if_a_job_fails(toy, launch, tmp_path)
         assert float(read_sheet(toy.root / folder / "deltas.csv")[1]["delta"]) == expected
 
 
+@pytest.mark.slow
 def test_the_diagnostics_try_all_seven_models(toy, launch, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(toy.root / "empty"))

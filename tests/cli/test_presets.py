@@ -6,6 +6,7 @@ from tests.allocation.profiles import noisy_profile, stored
 from tests.running import geoalloc
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -24,6 +25,7 @@ def test_a_key_that_would_replace_a_rule_stops_the_sweep_before_it_starts(tmp_pa
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_key_that_only_one_rule_reads_is_allowed_and_its_effect_is_told(tmp_path):
     given = [f"root={tmp_path}", stored(tmp_path / "profile.json", noisy_profile())]
     rules = ["allocation=uniform,topo_raw", "allocation.statistic=shift"]

@@ -24,6 +24,7 @@ def kill_in_mid_checkpoint(process, folder):
         os.killpg(process.pid, signal.SIGCONT)
 
 
+@pytest.mark.slow
 def test_sigkill_at_any_moment_changes_no_bit(toy):
     overrides = (*LONG, "train.checkpoint_minutes=0")
     folder, chance = toy.folder(*overrides), random.Random(0)
@@ -44,6 +45,7 @@ def test_sigkill_at_any_moment_changes_no_bit(toy):
     assert not list(folder.glob(".*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "send"), [(signal.SIGTERM, os.kill), (signal.SIGINT, os.killpg)], ids=["term", "^C"]
 )
@@ -63,6 +65,7 @@ def test_a_signal_saves_the_step_and_stops_the_sweep(toy, number, send):
     assert "Traceback" not in process.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_at_a_signal_is_reported(toy):
     endless = "train.steps=100000"
     folder = toy.folder(endless)
@@ -76,6 +79,7 @@ def test_a_save_that_fails_at_a_signal_is_reported(toy):
     assert "checkpoint.ckpt" in process.log.read_text()
 
 
+@pytest.mark.slow
 def test_jobs_keep_their_memory_to_themselves_and_die_with_the_sweep(toy):
     with toy.started("-m", "train.steps=2,100000", "logger=wandb") as process:
         sweep, workers, memory = psutil.Process(process.pid), [], []
@@ -92,6 +96,7 @@ def test_jobs_keep_their_memory_to_themselves_and_die_with_the_sweep(toy):
         wait_until(lambda: all_gone(family))
 
 
+@pytest.mark.slow
 def test_a_failed_job_is_logged_in_full_and_the_rest_go_on(toy):
     toy.folder("seed=0").mkdir(parents=True)
     (toy.folder("seed=0") / runs.CHECKPOINT).write_text("damaged")
@@ -106,6 +111,7 @@ def test_a_failed_job_is_logged_in_full_and_the_rest_go_on(toy):
     assert "BadZipFile" in log.read_text()
 
 
+@pytest.mark.slow
 def test_two_commands_for_one_run_build_and_train_it_once(toy):
     with toy.started(*LONG) as first, toy.started(*LONG) as second:
         assert (first.wait(), second.wait()) == (0, 0)
@@ -115,6 +121,7 @@ def test_two_commands_for_one_run_build_and_train_it_once(toy):
     assert repeatable(toy.run(*LONG)) == repeatable(toy.train(*LONG, "replicate=1"))
 
 
+@pytest.mark.slow
 def test_a_diverged_run_fails_its_command_and_is_in_the_report(toy):
     toy.train("train.lr=1e30")
     assert "Diverged" in geoalloc("train", *toy.arguments("train.lr=1e30"), succeeds=False).output

@@ -26,6 +26,7 @@ def layer_rows(text):
     return [line.split() for line in text.splitlines() if "█" in line]
 
 
+@pytest.mark.slow
 def test_the_table_at_80_columns(arguments):
     rule = ["allocation=topo_hyper", "size=440m"]
     text = geoalloc("allocate", *arguments, *rule, env={"COLUMNS": "80"}).stdout
@@ -43,6 +44,7 @@ def test_the_table_at_80_columns(arguments):
     assert max(map(len, text.splitlines())) <= 80
 
 
+@pytest.mark.slow
 def test_a_stored_profile_needs_no_heavy_library(arguments):
     imported = imported_by("allocate", *arguments, "allocation=topo_hyper")
     assert "rich" in imported
@@ -115,6 +117,7 @@ def test_a_transformers_config_gives_the_budget(settings, width, arguments, tmp_
     assert "parameters" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_local_config_needs_no_heavy_library(arguments, tmp_path):
     like(tmp_path, {"num_hidden_layers": 5, "intermediate_size": 1024})
     out = tmp_path / "new" / "widths.json"
@@ -142,6 +145,7 @@ def test_a_config_without_a_budget_is_refused(settings, message, arguments, tmp_
     assert not (tmp_path / "widths.json").exists()
 
 
+@pytest.mark.slow
 def test_a_hub_id_fetches_the_config_alone_and_only_once(tmp_path):
     like(tmp_path, {"num_hidden_layers": 2, "intermediate_size": 512})
     out = tmp_path / "widths.json"

@@ -88,6 +88,7 @@ def plant(config, **fit):
     path.write_text(json.dumps(stored))
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_stored_numbers_and_repeats_nothing(finished):
     config = make_config(*finished)
     listed = [Allocation(kind="cosine"), Allocation(kind="measured", statistic="topo"), CALIBRATED]
@@ -158,6 +159,7 @@ def test_the_rule_calibrates_on_first_need(copied, capsys):
     assert "calibrated from toy, size 128m: 127,126,272 parameters" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_stored_widths_need_no_heavy_import(finished):
     imported = imported_by("train", *finished, "allocation=calibrated", "dry_run=true")
     assert "numpy" in imported and not {"torch", "scipy", "matplotlib"} & imported
@@ -191,6 +193,7 @@ def test_the_check_takes_your_own_rule_and_reports_its_caps(copied, capsys):
     assert "cosine #2 is capped at the original width in these layers: 1." in printed
 
 
+@pytest.mark.slow
 def test_a_run_of_unequal_widths_calibrates_a_run_that_trains(toy):
     manual = ("allocation=manual", "allocation.widths=[128,48,16]")
     toy.train(*manual)
@@ -206,6 +209,7 @@ def test_a_run_of_unequal_widths_calibrates_a_run_that_trains(toy):
     assert vars(uniform) == {"widths": [40, 40, 16], "capped": [3]}
 
 
+@pytest.mark.slow
 def test_a_profile_alone_is_refused(finished, tmp_path):
     profile = profile_folder(make_config(*finished)) / PROFILE
     config = make_config(f"reference.source={profile}", f"root={tmp_path}", "allocation=calibrated")

@@ -70,6 +70,7 @@ class Passes:
         monkeypatch.setattr(RankRemoval, "rises", rises)
 
 
+@pytest.mark.slow
 def test_the_file_its_tables_and_its_figure(finished, capsys):
     config = make_config(*finished)
     show_diagnosis(config)
@@ -88,10 +89,12 @@ def test_the_file_its_tables_and_its_figure(finished, capsys):
     assert path.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 def test_a_finished_diagnosis_loads_no_model(finished):
     assert not {"torch", "transformers"} & imported_by("diagnose", *finished)
 
 
+@pytest.mark.slow
 def test_a_killed_command_resumes_to_the_same_file(fresh, monkeypatch):
     overrides, path, expected = fresh
     unfinished = path.with_name(f"unfinished-{path.name}")
@@ -109,6 +112,7 @@ def test_a_killed_command_resumes_to_the_same_file(fresh, monkeypatch):
     assert not unfinished.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "repeated"), [(12, 3), (LAYERS * FRACTIONS + 20, 1)])
 def test_an_interrupt_costs_one_layer_or_set(fresh, monkeypatch, tmp_path, limit, repeated):
     overrides, path, expected = fresh
@@ -130,6 +134,7 @@ def test_layers_from_other_weights_are_not_mixed_in(fresh):
     assert path.read_text() == expected
 
 
+@pytest.mark.slow
 def test_the_report_overlays_and_pools(fresh, tmp_path, capsys):
     overrides, path, expected = fresh
     path.write_text(expected)
@@ -149,6 +154,7 @@ def test_a_profile_alone_is_refused(finished, tmp_path):
         show_diagnosis(make_config(f"reference.source={profile}", f"root={tmp_path}"))
 
 
+@pytest.mark.slow
 def test_the_fingerprint_is_pinned_and_holds_every_setting(finished):
     config = make_config(*finished)
 

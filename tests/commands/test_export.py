@@ -65,6 +65,7 @@ def largest_sampled(model, **settings):
     return int(model.generate(torch.full((8, 1), 5), **settings).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3 recipe=muon size.kv_heads=1"])
 def test_each_family_trains_exports_and_loads_again(shop, family, run, tmp_path, monkeypatch):
     run = run if family == "llama" else trained(shop, *family.split())
@@ -104,6 +105,7 @@ def test_no_way_of_generating_emits_a_padding_id(run, tmp_path):
         assert largest_sampled(model, generation_config=own) < TOKENS
 
 
+@pytest.mark.slow
 def test_the_cards_example_runs_where_geoalloc_cannot_be_imported(run, tmp_path):
     out = export(run.folder, tmp_path / "model")
     example = re.search(r"```python\n(.*)```", (out / "README.md").read_text(), re.DOTALL)[1]

@@ -1,3 +1,5 @@
+import pytest
+
 from geoalloc.artefacts.inputs import Inputs
 from geoalloc.commands.prepare import prepare
 from geoalloc.system import machine
@@ -5,6 +7,7 @@ from tests.references import SMALL_OVERRIDES, save_reference
 from tests.resolved import find_profile
 
 
+@pytest.mark.slow
 def test_an_option_may_be_infinite(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 1)
     monkeypatch.syspath_prepend(tmp_path)

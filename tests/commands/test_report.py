@@ -296,6 +296,7 @@ def test_no_file_outlives_its_sources(root, report):
     assert files() == {"diagnostics.md"}
 
 
+@pytest.mark.slow
 def test_the_command_at_80_columns(root):
     write_seeds(root, "[bold]a_rule_with_a_long_name_of_its_own", [13.0, 4.0, "diverged"])
     out = root / "elsewhere"

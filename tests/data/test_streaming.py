@@ -51,6 +51,7 @@ def test_probes_need_only_the_start_of_a_stream_and_no_validation(tmp_path, data
     assert [file.name for file in tmp_path.glob("text/*/*")] == ["probe.jsonl"]
 
 
+@pytest.mark.slow
 def test_the_pool_is_what_the_budget_needs_whatever_is_on_disk(tmp_path, dataset):
     short, long = (streamed(tmp_path / "a", dataset, f"train.steps={n}") for n in (10, 400))
     assert token_settings(short)["data.max_tokens"] == job_of(short).budget + 1
@@ -77,6 +78,7 @@ def test_probes_are_the_same_whether_measuring_or_training_comes_first(tmp_path,
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_dropped_connection_resumes_and_prepared_data_needs_no_network(tmp_path, dataset):
     arguments = corpora.overrides(tmp_path / "a", "owner/webtext", "train.steps=1200", kind="hub")
 
@@ -105,6 +107,7 @@ def test_a_dropped_connection_resumes_and_prepared_data_needs_no_network(tmp_pat
     assert numbers(decoded(unbroken, "train-*"))[-1] > 3500
 
 
+@pytest.mark.slow
 def test_a_hub_dataset_of_compressed_json_is_not_retyped(tmp_path):
     texts = [f"{1000 + n}-01-02" for n in range(2000)]
     (tmp_path / "repo").mkdir()

@@ -37,6 +37,7 @@ def workers():
     return [c.pid for c in children if running(c.pid) and "LokyProcess" in " ".join(c.cmdline())]
 
 
+@pytest.mark.slow
 def test_results_and_errors_are_the_same_on_any_number_of_cores(cores):
     z, h = kept_clouds(11)
     with geometry_pool() as pool:
@@ -60,6 +61,7 @@ def test_tasks_get_one_blas_thread_and_the_caller_keeps_its_own(cores, monkeypat
         }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cores", [2], indirect=True)
 @pytest.mark.parametrize("error", [UserError, KeyboardInterrupt])
 def test_an_error_drops_pending_work_and_ends_the_workers(cores, error):
@@ -72,6 +74,7 @@ def test_an_error_drops_pending_work_and_ends_the_workers(cores, error):
     assert not workers()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cores", [2], indirect=True)
 def test_an_error_spares_the_callers_other_processes(cores):
     own = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(600,), daemon=True)
@@ -87,6 +90,7 @@ def test_an_error_spares_the_callers_other_processes(cores):
     assert own.exitcode == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_workers_need_no_main_guard_or_torch_and_die_with_a_killed_parent(tmp_path):
     script = tmp_path / "unguarded.py"
     script.write_text(

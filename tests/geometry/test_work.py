@@ -99,6 +99,7 @@ def test_unknown_names_are_refused_with_the_choices():
         layer_work(Z, H, "topo", "flat")
 
 
+@pytest.mark.slow
 def test_only_topo_imports_ripser_and_pot():
     script = (
         "import sys, geoalloc; z = [[1, 0], [0, 2], [4, 4]]; geoalloc.twonn(z);"

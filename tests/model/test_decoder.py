@@ -19,6 +19,7 @@ def test_paper_sizes_have_their_parameter_counts(name, expected):
     assert size.parameters([size.width] * size.layers) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tiny", "small", "128m", "256m", "440m"])
 @pytest.mark.parametrize("rule", ["uniform", "cosine"])
 def test_the_parameter_formula_counts_the_real_model(name, rule):

@@ -69,6 +69,7 @@ def stock_model(case):
     return model_class(config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_at_uniform_width_norms_loss_and_gradients_are_the_stock_classs(case):
     ours, stock = decoder([64] * 6, size=size_of(case)), stock_model(case)
@@ -99,6 +100,7 @@ def test_rules_have_equal_parameter_counts_and_share_their_weights(family, shape
     assert type(pickle.loads(pickle.dumps(uneven))) is type(uneven)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "masked"),
     [

@@ -32,6 +32,7 @@ def test_loss_and_gradients_over_several_chunks_match_the_plain_ones(device, bfl
     assert_matches_plain(SummedLoss(), decoder().to(device), rows, bfloat16=bfloat16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "bfloat16"),
     [
@@ -64,6 +65,7 @@ def test_no_tensor_holds_all_the_logits():
     assert 0 < largest.elements < rows[:, 1:].numel() * size.vocab / 4
 
 
+@pytest.mark.slow
 def test_compiling_covers_every_width_once_with_causal_attention_and_no_mask():
     graphs, calls = [], []
 

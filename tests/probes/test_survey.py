@@ -108,6 +108,7 @@ def test_a_compiled_model_is_measured_without_compiling():
     assert measure(model) == measure(tiny_model())
 
 
+@pytest.mark.slow
 def test_states_are_dropped_once_measured(monkeypatch):
     whole = measure(tiny_model(), sequences=4)
     seen, alive = [], []
@@ -124,6 +125,7 @@ def test_states_are_dropped_once_measured(monkeypatch):
     assert len(alive) == 4 and max(alive) <= 1
 
 
+@pytest.mark.slow
 def test_worker_processes_give_the_same_profile(monkeypatch):
     alone = measure(tiny_model())
     monkeypatch.setattr(machine, "cores", lambda: 2)

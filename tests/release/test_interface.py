@@ -10,6 +10,7 @@ def test_every_verb_is_still_listed(tmp_path):
     assert set(usage.verbs(tmp_path)) >= set(RELEASED["defaults"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", RELEASED["defaults"])
 def test_every_key_keeps_its_default(tmp_path, verb):
     assert_holds(usage.defaults(tmp_path, verb), RELEASED["defaults"][verb])

@@ -11,12 +11,14 @@ from tests.release.usage import only, read_json, read_table, run
 MODEL = "outputs/runs/*/topo_hyper-*/seed0"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["prepare", "measure", "diagnose", "calibrate"])
 def test_a_stored_result_is_opened_without_a_model(folder, verb):
     with untouched(folder):
         run(folder, verb, *usage.RUN, "allocation=topo_hyper", without_torch=True)
 
 
+@pytest.mark.slow
 def test_finished_runs_are_skipped_and_the_stopped_one_is_found(folder):
     runs = folder / "outputs/runs"
     expected = {
@@ -29,6 +31,7 @@ def test_finished_runs_are_skipped_and_the_stopped_one_is_found(folder):
     assert found == expected and len(found) == 5
 
 
+@pytest.mark.slow
 def test_allocate_takes_the_released_file_for_its_own_and_writes_the_same(folder):
     path = folder / "widths.json"
     released, written = read_json(path), path.stat().st_mtime_ns
@@ -37,15 +40,18 @@ def test_allocate_takes_the_released_file_for_its_own_and_writes_the_same(folder
     assert_holds(read_json(path), released)
 
 
+@pytest.mark.slow
 def test_every_rule_gives_the_released_widths(folder):
     with untouched(folder):
         assert usage.widths(folder, RELEASED["options"]["allocation"]) == RELEASED["widths"]
 
 
+@pytest.mark.slow
 def test_every_size_names_the_released_folder(folder):
     assert usage.folder_names(folder, RELEASED["options"]["size"]) == RELEASED["folder_names"]
 
 
+@pytest.mark.slow
 def test_the_report_gives_the_released_deltas_in_the_released_columns(folder):
     with untouched(folder):
         rows = usage.deltas(folder)

@@ -71,6 +71,7 @@ def written(tmp_path_factory):
     return root / "report"
 
 
+@pytest.mark.slow
 def test_the_page_holds_its_figures_and_fetches_nothing(written):
     page = Page((written / "report.html").read_text())
     links = [own[key] for _, own in page.elements for key in ("src", "href") if key in own]
@@ -223,6 +224,7 @@ def test_checks_are_read_from_a_growing_or_resaved_file(content, tmp_path):
     assert read_metrics(tmp_path).checks == {20: 3.5}
 
 
+@pytest.mark.slow
 def test_widths_share_a_panel_across_protocols_and_surplus_panels_are_counted(tmp_path):
     for rate in (1, 2):
         write_run(tmp_path, "uniform", 0, 3.0, widths=[24, 24], settings={"train.lr": rate})

@@ -21,6 +21,7 @@ def test_three_seeds_against_the_closed_form():
     assert astuple(found) == pytest.approx((-0.3, sd, *bounds, *p_values))
 
 
+@pytest.mark.slow
 def test_the_t_interval_covers_95_percent_and_the_papers_does_not():
     rng = np.random.default_rng(0)
     baselines = rng.normal(3.449, 0.022, (2000, 3))

@@ -10,6 +10,7 @@ from tests.decoders import SIZE, decoder, random_rows
 from tests.running import geoalloc
 
 
+@pytest.mark.slow
 def test_bench_times_an_experiment_once_a_size_by_its_most_uneven_rule(toy):
     arguments = toy.arguments("experiment=paper_440m", "allocation=uniform,cosine")
     output = geoalloc("bench", *arguments, "bench.seconds=0").stdout

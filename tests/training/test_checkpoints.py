@@ -32,6 +32,7 @@ def stop_at(toy, step, *overrides):
     return toy.folder(*overrides) / runs.CHECKPOINT
 
 
+@pytest.mark.slow
 def test_resuming_before_at_and_after_a_validation_changes_no_bit(toy):
     unbroken = toy.train("train.val_every=3", "replicate=1")
     for step in (1, 2, 3, 4, 9):
@@ -47,6 +48,7 @@ def flip_a_bit(data):
     return data[:middle] + bytes(byte ^ 1 for byte in data[middle:][:300]) + data[middle + 300 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip_a_bit, lambda data: data[:-100], lambda data: b""])
 def test_a_damaged_checkpoint_is_named_and_kept(toy, damage):
     checkpoint = stop_at(toy, 2)
@@ -56,6 +58,7 @@ def test_a_damaged_checkpoint_is_named_and_kept(toy, damage):
     assert checkpoint.read_bytes() == damaged
 
 
+@pytest.mark.slow
 def test_a_checkpoint_cannot_run_code(toy, tmp_path):
     class Trap:
         def __reduce__(self):
@@ -67,6 +70,7 @@ def test_a_checkpoint_cannot_run_code(toy, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_failed_write_is_an_error_and_the_last_checkpoint_survives(toy):
     checkpoint = stop_at(toy, 4)
     good, before = checkpoint.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -83,6 +87,7 @@ def test_a_failed_write_is_an_error_and_the_last_checkpoint_survives(toy):
     assert repeatable(toy.train()) == repeatable(toy.train("replicate=1"))
 
 
+@pytest.mark.slow
 def test_an_unwritable_folder_is_an_error(toy, monkeypatch):
     # Permissions do not bind root, who may be running the tests, so the refusal is raised here.
     def refuse(*_):
@@ -95,6 +100,7 @@ def test_an_unwritable_folder_is_an_error(toy, monkeypatch):
     assert checkpoint.read_bytes() == good
 
 
+@pytest.mark.slow
 def test_a_run_resumed_on_other_code_names_both(toy, monkeypatch):
     monkeypatch.setattr("geoalloc.training.provenance.git_commit", lambda: "old")
     stop_at(toy, 4)

@@ -21,6 +21,7 @@ def assert_same_losses(run, expected):
         assert row == pytest.approx(other, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_two_processes_train_as_one_does_from_the_start_or_from_its_checkpoint(toy):
     alone = toy.train(*UNEVEN, "replicate=2")
     stop_at(toy, 4, *UNEVEN, "replicate=1")
@@ -32,6 +33,7 @@ def test_two_processes_train_as_one_does_from_the_start_or_from_its_checkpoint(t
     assert_same_losses(resumed, alone)
 
 
+@pytest.mark.slow
 def test_a_signal_saves_both_processes_and_one_resumes(toy):
     long = (*UNEVEN, "train.steps=100", "train.lr=1e-4")
     folder = toy.folder(*long)
@@ -45,6 +47,7 @@ def test_a_signal_saves_both_processes_and_one_resumes(toy):
     assert_same_losses(toy.train(*long), toy.train(*long, "replicate=1"))
 
 
+@pytest.mark.slow
 def test_the_strategy_is_used_on_one_device_too(toy):
     def strategy(name):
         job = job_of(toy.config(f"trainer.strategy={name}"))

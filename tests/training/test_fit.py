@@ -18,6 +18,7 @@ from tests.resolved import ensure_tokens
 from tests.toy_runs import metric_rows, repeatable
 
 
+@pytest.mark.slow
 def test_the_loop_is_the_textbook_one(toy):
     run, config = toy.train("allocation=cosine", "seed=3"), toy.config()
     corpus = ensure_tokens(config)
@@ -46,6 +47,7 @@ def test_the_loop_is_the_textbook_one(toy):
     assert run.result.parameters == sum(weight.numel() for weight in model.parameters())
 
 
+@pytest.mark.slow
 def test_the_loss_falls_on_real_text(toy):
     run = toy.train("train.steps=300", "train.batch_size=32", "train.microbatch=32")
     checks = [row["val_loss"] for row in metric_rows(run) if row["val_loss"] is not None]
@@ -56,6 +58,7 @@ def test_the_loss_falls_on_real_text(toy):
     assert run.result.val_loss < entropy < checks[0] < math.log(400)
 
 
+@pytest.mark.slow
 def test_rules_see_the_same_batches_within_a_seed(toy, monkeypatch):
     seen, step = [], PairedTraining.training_step
     monkeypatch.setattr(
@@ -68,6 +71,7 @@ def test_rules_see_the_same_batches_within_a_seed(toy, monkeypatch):
     assert not torch.equal(uniform, other_seed)
 
 
+@pytest.mark.slow
 def test_a_replicate_has_its_own_folder_and_the_same_bits(toy):
     first, again = toy.train(), toy.train("replicate=1")
     assert (first.folder.name, again.folder.name) == ("seed0", "seed0-replicate1")
@@ -75,12 +79,14 @@ def test_a_replicate_has_its_own_folder_and_the_same_bits(toy):
     assert first.result.weights_sha256 == again.result.weights_sha256
 
 
+@pytest.mark.slow
 def test_the_microbatch_changes_neither_training_nor_validation(toy):
     whole, uneven = toy.train(), toy.train("replicate=1", "train.microbatch=3")
     for row, other in zip(repeatable(whole), repeatable(uneven), strict=True):
         assert row == pytest.approx(other, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_validation_does_not_depend_on_the_batch_size(toy):
     losses = [
         toy.train("train.lr=1e-30", f"train.batch_size={n}", f"train.microbatch={n}").result
@@ -91,6 +97,7 @@ def test_validation_does_not_depend_on_the_batch_size(toy):
     )
 
 
+@pytest.mark.slow
 def test_checks_read_a_fixed_part_and_the_endpoint_reads_all(toy):
     overrides = ("size.context=8", "train.val_tokens=2000")
     run, rows = toy.train(*overrides), ensure_tokens(toy.config(*overrides)).validation_rows()
@@ -102,6 +109,7 @@ def test_checks_read_a_fixed_part_and_the_endpoint_reads_all(toy):
     assert last["final_val_loss"] == run.result.val_loss
 
 
+@pytest.mark.slow
 def test_bfloat16_keeps_float32_weights_and_is_recorded(toy):
     full, mixed = toy.train(), toy.train("trainer.precision=bf16-mixed")
     assert (full.result.precision, mixed.result.precision) == ("32-true", "bf16-mixed")
@@ -109,6 +117,7 @@ def test_bfloat16_keeps_float32_weights_and_is_recorded(toy):
     assert {w.dtype for w in load_file(mixed.folder / runs.WEIGHTS).values()} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_a_non_finite_loss_ends_the_run_as_diverged(toy):
     run = toy.train("train.lr=1e30", "train.checkpoint_minutes=0")
     assert (run.status, run.result.val_loss) == ("diverged", None)
@@ -117,6 +126,7 @@ def test_a_non_finite_loss_ends_the_run_as_diverged(toy):
         geoalloc.load_run(run.folder)
 
 
+@pytest.mark.slow
 def test_a_finished_run_keeps_its_optimizer_only_if_asked(toy):
     dropped = toy.train("train.checkpoint_minutes=0")
     assert (dropped.folder / runs.WEIGHTS).exists()
@@ -131,6 +141,7 @@ def test_a_finished_run_keeps_its_optimizer_only_if_asked(toy):
     assert repeatable(again) == repeatable(dropped)
 
 
+@pytest.mark.slow
 def test_the_run_folder_alone_loads_the_model(toy, tmp_path):
     run = toy.train("allocation=cosine")
     moved = shutil.move(run.folder, tmp_path / "elsewhere")
@@ -144,6 +155,7 @@ def test_the_run_folder_alone_loads_the_model(toy, tmp_path):
     assert torch.equal(geoalloc.load_run(tmp_path / "saved")(tokens).logits, model(tokens).logits)
 
 
+@pytest.mark.slow
 def test_load_run_names_what_is_wrong(toy, tmp_path):
     with pytest.raises(ValueError, match="holds no model"):
         geoalloc.load_run(tmp_path)
@@ -164,6 +176,7 @@ def test_load_run_names_what_is_wrong(toy, tmp_path):
         geoalloc.load_run(folder)
 
 
+@pytest.mark.slow
 def test_measuring_during_training_changes_no_bit(toy):
     small = ("measure.sequences=2", "measure.points=24", "train.geometry_every=4")
     plain, measured = toy.train(), toy.train("replicate=1", "train.geometry=true", *small)

@@ -75,6 +75,7 @@ def surveys(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_training_is_bitwise_the_same_with_dropout(tmp_path, monkeypatch, precision):
     if precision == "32-true":
@@ -87,6 +88,7 @@ def test_training_is_bitwise_the_same_with_dropout(tmp_path, monkeypatch, precis
     assert all(map(torch.equal, plain.parameters(), watched.parameters()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "expected"), [(5, [2, 4, 5]), (4, [2, 4]), (1, [1])])
 def test_each_step_is_measured_once_under_accumulation(tmp_path, surveys, steps, expected):
     module = fit(callback(tmp_path), steps=steps, accumulate_grad_batches=3)
@@ -96,6 +98,7 @@ def test_each_step_is_measured_once_under_accumulation(tmp_path, surveys, steps,
     assert profiles[steps]["work"] == final["work"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [3, 4])
 def test_drift_survives_a_resume_into_a_new_log_folder(tmp_path, surveys, stop):
     saver = ModelCheckpoint(tmp_path, filename="saved", every_n_train_steps=stop)
@@ -110,6 +113,7 @@ def test_drift_survives_a_resume_into_a_new_log_folder(tmp_path, surveys, stop):
     assert after[6]["drift"]["topo_hyper"] == pytest.approx(drift) and drift > 0
 
 
+@pytest.mark.slow
 def test_a_resume_makes_up_the_measurement_that_its_checkpoint_missed(tmp_path):
     fit(ModelCheckpoint(tmp_path, filename="saved", every_n_train_steps=2), steps=2)
     fit(callback(tmp_path), steps=3, resume=tmp_path / "saved.ckpt")
@@ -143,6 +147,7 @@ def test_faults_of_the_set_up_stop_training_before_its_first_step(tmp_path):
     assert len(written(tmp_path)[1]["dimension"]) == 3
 
 
+@pytest.mark.slow
 def test_wandb_gets_curves_and_drift(tmp_path, monkeypatch):
     for name in ("CACHE", "DATA", "CONFIG"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
@@ -168,6 +173,7 @@ def test_wandb_gets_curves_and_drift(tmp_path, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_only_rank_zero_measures_and_no_rank_hangs(tmp_path):
     script = [sys.executable, "-m", "tests.training.test_geometry", tmp_path]
     subprocess.run(script, check=True, timeout=300, cwd=Path(__file__).parents[2])

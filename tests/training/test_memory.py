@@ -35,6 +35,7 @@ def assert_same_training(run, other):
         assert row == pytest.approx(other_row, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["backward", "validation"])
 def test_out_of_memory_halves_the_microbatch_and_keeps_the_gradient(toy, monkeypatch, when):
     gradients, clip = [], torch.nn.utils.clip_grad_norm_
@@ -53,6 +54,7 @@ def test_out_of_memory_halves_the_microbatch_and_keeps_the_gradient(toy, monkeyp
     assert (gradients[0] - gradients[10]).norm() / gradients[0].norm() < 1e-5
 
 
+@pytest.mark.slow
 def test_a_real_failure_to_allocate_is_survived(toy, monkeypatch):
     large = ("train.steps=1", "train.batch_size=2048", "size.layers=4")
     roomy = toy.train(*large, "train.microbatch=64")
@@ -72,12 +74,14 @@ def test_a_real_failure_to_allocate_is_survived(toy, monkeypatch):
     assert_same_training(roomy, cramped)
 
 
+@pytest.mark.slow
 def test_out_of_memory_at_microbatch_one_gives_advice(toy, monkeypatch):
     limit_rows(monkeypatch, 0, when="backward")
     with pytest.raises(ValueError, match=r"train\.microbatch=1.*smaller size"):
         toy.train()
 
 
+@pytest.mark.slow
 def test_out_of_memory_under_ddp_gives_advice(toy, monkeypatch):
     limit_rows(monkeypatch, 3, when="backward")
     monkeypatch.setattr("lightning.Trainer.world_size", 2)

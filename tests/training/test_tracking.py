@@ -50,6 +50,7 @@ def checks(run):
     return {row["tokens"]: row["val_loss"] for row in metric_rows(run) if row["val_loss"]}
 
 
+@pytest.mark.slow
 def test_each_job_is_one_run_that_holds_the_csvs_numbers(toy, monkeypatch, caplog):
     monkeypatch.delenv("WANDB_MODE")
     trained = [toy.train("logger=wandb", f"allocation={rule}") for rule in ("uniform", "cosine")]
@@ -78,6 +79,7 @@ def test_each_job_is_one_run_that_holds_the_csvs_numbers(toy, monkeypatch, caplo
     assert not logged["tiny-uniform-seed0"].points("tokens", "paired_delta")
 
 
+@pytest.mark.slow
 def test_only_the_same_seed_and_protocol_make_a_partner(toy):
     toy.train("seed=1")
     toy.train("train.lr=1e-3")
@@ -85,6 +87,7 @@ def test_only_the_same_seed_and_protocol_make_a_partner(toy):
     assert not read_back(toy.root)["tiny-cosine-seed0"].points("tokens", "paired_delta")
 
 
+@pytest.mark.slow
 def test_a_partner_that_is_late_or_damaged_costs_no_check(toy, monkeypatch, caplog):
     uniform = toy.train("train.val_every=4")
     metrics = uniform.folder / "metrics.csv"
@@ -105,6 +108,7 @@ def test_a_partner_that_is_late_or_damaged_costs_no_check(toy, monkeypatch, capl
     assert len(found) == 3
 
 
+@pytest.mark.slow
 def test_a_resumed_online_job_asks_for_the_same_run(toy, online, caplog):
     place = ("logger=wandb", "logger.project=tapers", "logger.entity=lab")
     stop_at(toy, 4, *place)
@@ -118,6 +122,7 @@ def test_a_resumed_online_job_asks_for_the_same_run(toy, online, caplog):
     }
 
 
+@pytest.mark.slow
 def test_a_dead_network_leaves_training_alone_and_the_key_unwritten(toy, monkeypatch, caplog):
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.setenv("WANDB_API_KEY", KEY)
@@ -129,6 +134,7 @@ def test_a_dead_network_leaves_training_alone_and_the_key_unwritten(toy, monkeyp
     assert not any(KEY.encode() in p.read_bytes() for p in toy.root.rglob("*") if p.is_file())
 
 
+@pytest.mark.slow
 def test_training_outlives_wandbs_own_process(toy):
     with toy.started("logger=wandb", "train.steps=200") as process:
         wait_until(lambda: any(toy.root.glob("runs/*/*/*/metrics.csv")), process)
@@ -140,6 +146,7 @@ def test_training_outlives_wandbs_own_process(toy):
     assert toy.run("train.steps=200").status == "finished"
 
 
+@pytest.mark.slow
 def test_the_report_logs_a_summary_and_every_panels_key_is_logged(toy, monkeypatch):
     uniform, cosine = (
         toy.train("logger=wandb", "logger.project=tapers", f"allocation={rule}")
@@ -212,6 +219,7 @@ def shows(panel, run):
             return f"{panel.table_name}.path" in keys
 
 
+@pytest.mark.slow
 def test_a_report_uses_wandb_only_if_its_runs_did_or_it_is_told_to(tmp_path):
     write_seeds(tmp_path, "uniform", [3.0])
     write_report(ReportConfig(root=str(tmp_path)))

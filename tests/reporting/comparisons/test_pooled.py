@@ -59,6 +59,7 @@ def test_fitted_deltas_share_the_baseline_of_the_paired_ones(root, report):
     assert "Fitted deltas are against equal widths" in text
 
 
+@pytest.mark.slow
 def test_scaled_runs_copies_and_replicates_leave_the_fit_as_it_was(root, report):
     report()
     before = [row["estimate"] for row in sheet(root, "surface")]
@@ -167,6 +168,7 @@ def test_a_verdict_says_when_it_includes_the_seeds_that_chose_its_shape(tmp_path
     assert "on seeds 1, 2, which its figures include" in (tmp_path / "report/deltas.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_scaled_run_of_the_chosen_widths_is_no_part_of_the_search(tmp_path, report):
     write_search(tmp_path)
     write_shape(tmp_path, "shape", shaped(0.1, 0.2), [0, 1], rule={"train.width_scaling": "fan_in"})

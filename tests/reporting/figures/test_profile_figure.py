@@ -21,6 +21,7 @@ def test_each_panel_shows_its_curve_at_unit_mean_within_its_band():
     assert top == pytest.approx((work + clouds.std(axis=0, ddof=1) / np.sqrt(8)).max())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_odd_profiles_are_drawn(tmp_path):
     work = {"topo": {"raw": [[0, 0]]}, "mine": {"raw": [[1, 2]]}}

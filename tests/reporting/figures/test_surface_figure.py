@@ -20,7 +20,9 @@ def test_rules_stand_at_their_coordinates_on_the_fitted_colours(tmp_path):
     assert trained == pytest.approx(
         np.array([coordinates(shaped(*at))[:2] for at in places.values()])
     )
-    assert outside[:, 0].max() < -0.3
+    cosine, linear, middle, openelm = sorted(outside.tolist())
+    assert cosine[0] < linear[0] < -0.3
+    assert middle[1] < -0.3 < 0.3 < openelm[0]
     assert "d:  c\n" in axes.texts[-1].get_text()
     assert "linear‡" in axes.texts[-1].get_text()
     (filled,) = axes.collections
