@@ -17,6 +17,7 @@ from geoalloc.artefacts.inputs import Inputs
 from geoalloc.artefacts.run import TrainedRun, note_new_protocol
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.fields import hashed_settings
+from geoalloc.config.report import PAPER_EFFECT
 from geoalloc.config.root import Config
 from geoalloc.config.size import Size
 from geoalloc.config.trainer import asked_precision
@@ -33,7 +34,6 @@ log = logging.getLogger(__name__)
 GPU_FLOPS = 65e12  # about 40% of an RTX A6000's peak in bfloat16
 CPU_FLOPS = 30e9
 PAIRED_SD = 0.015  # that of docs/study.md
-PAPER_EFFECT = 0.019
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,12 @@ class Planned:
     group: str  # equal in the jobs of one protocol, even before that has a fingerprint
 
     @property
+    def has_ended(self) -> bool:
+        return self.status in ("finished", "diverged")
+
+    @property
     def steps_left(self) -> int:
-        if self.status in ("finished", "diverged"):
+        if self.has_ended:
             return 0
         if self.run and self.status != "new":
             with suppress(UserError):
@@ -133,7 +137,7 @@ class _Price:
 
     @cached_property
     def left(self) -> list[Planned]:
-        return [each for each in self.jobs if each.status not in ("finished", "diverged")]
+        return [each for each in self.jobs if not each.has_ended]
 
     @property
     def title(self) -> str:

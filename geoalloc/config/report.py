@@ -7,6 +7,8 @@ from geoalloc.config.fields import between, unhashed
 from geoalloc.config.train import Logger
 from geoalloc.system.errors import require
 
+PAPER_EFFECT = 0.019  # nats: the gain that the paper reports
+
 
 @dataclass
 class Filters:
@@ -51,7 +53,7 @@ class ReportConfig:
     out: str | None = unhashed(None)  # by default, report/ under the root
     table: str | None = unhashed(None)  # a CSV file of runs, to report instead of the root's
     baseline: str = unhashed("uniform")  # a rule's name, or NAME-FP for one of its variants
-    effect: float = unhashed(0.019)  # nats, for the seeds needed; this is the paper's gain
+    effect: float = unhashed(PAPER_EFFECT)  # nats, for the seeds needed
     only: Filters = field(default_factory=Filters)
     logger: ReportLogger = field(default_factory=ReportLogger)
     dashboard: bool = unhashed(False)  # create or update the project's W&B dashboard
