@@ -49,6 +49,8 @@ class Inputs:
 
     def __init__(self) -> None:
         self._resolved: dict[str, Any] = {}
+        # The rules of the sweep in hand, so that a job can allow for the widest of them.
+        self.sweep_rules: list[Allocation] = []
 
     def _once(self, resolve: Callable[..., T], *arguments: object) -> T:
         key = f"{resolve.__name__}{arguments!r}"
