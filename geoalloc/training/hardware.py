@@ -2,7 +2,6 @@
 
 import logging
 import os
-import platform
 import shutil
 import sysconfig
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from pathlib import Path
 import torch
 
 from geoalloc.config.trainer import asked_precision
+from geoalloc.model.device import choose_device, device_name, has_bfloat16, usable_gpus
 from geoalloc.system.errors import require
 from geoalloc.system.machine import cores
 from geoalloc.training.job import Job
@@ -40,12 +40,14 @@ class Hardware:
         return torch.bfloat16 if self.precision == "bf16-mixed" else torch.float32
 
     @property
+    def first_device(self) -> torch.device:
+        if self.accelerator == "cpu":
+            return torch.device("cpu")
+        return torch.device("cuda", 0 if isinstance(self.devices, int) else self.devices[0])
+
+    @property
     def name(self) -> str:
-        first = 0 if isinstance(self.devices, int) else self.devices[0]
-        if self.accelerator == "cuda":
-            device = torch.cuda.get_device_name(first)
-        else:
-            device = f"{_processor()}, {self.threads} thread{'s' * (self.threads > 1)}"
+        device = device_name(self.first_device, self.threads)
         return device if self.processes == 1 else f"{self.processes} x {device}"
 
     def activate(self) -> None:
@@ -56,18 +58,13 @@ class Hardware:
 
 
 def choose_hardware(job: Job) -> Hardware:
-    asked = job.trainer["accelerator"]
-    gpus = 0 if asked == "cpu" else torch.cuda.device_count() * torch.cuda.is_available()
-    require(
-        gpus or asked in ("auto", "cpu"),
-        f"trainer.accelerator={asked}, but torch {torch.__version__} finds no CUDA GPU.",
-    )
-    require(
-        gpus or asked == "cpu" or not job.size.needs_gpu,
-        f"size={job.size.name} needs a GPU, and torch {torch.__version__} finds none. Try "
-        "launch/quickstart.sh (size=tiny data=sample), or insist with trainer.accelerator=cpu.",
-    )
     devices = job.trainer["devices"]
+    first = choose_device(
+        job.trainer["accelerator"],
+        card=devices[0] if isinstance(devices, list) else 0,
+        needs_gpu=f"size={job.size.name}" if job.size.needs_gpu else "",
+    )
+    gpus = usable_gpus() if first.type == "cuda" else 0
     if devices in ("auto", -1):
         devices = gpus or 1
     indices = range(devices) if isinstance(devices, int) else devices
@@ -79,8 +76,7 @@ def choose_hardware(job: Job) -> Hardware:
         len(indices) <= job.train.batch_size,
         f"train.batch_size={job.train.batch_size} cannot be split over {len(indices)} devices.",
     )
-    # Older cards only emulate bfloat16, slowly; float32 is right on all of them.
-    has_bf16 = gpus and all(torch.cuda.get_device_capability(index)[0] >= 8 for index in indices)
+    has_bf16 = gpus and all(has_bfloat16(torch.device("cuda", index)) for index in indices)
     precision = asked_precision(job.trainer)
     require(
         precision != "bf16-mixed" or has_bf16 or not gpus,
@@ -115,10 +111,3 @@ def _should_compile(job: Job, gpu: int | None) -> bool:
         return True
     log.warning("Training uncompiled, which is slower. Install %s to compile.", missing)
     return False
-
-
-def _processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
