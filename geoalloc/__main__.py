@@ -12,7 +12,7 @@ VERBS = {
     "diagnose": "Test the method's assumptions on a reference model.",
     "calibrate": "Fit each layer's error-width curve, and test a rule's widths without training.",
     "report": "Compare the finished runs, seed by seed.",
-    "export": "Write a run as a folder that stock transformers loads.",
+    "export": "Write a run's model for transformers or llama.cpp.",
     "bench": "Time the training step on this machine, and check it.",
 }
 

@@ -10,24 +10,49 @@ from geoalloc.system.store import Settings
 
 @dataclass
 class Allocation:
-    label: str | None = unhashed(None)  # your own name for the rule
-    kind: str = unhashed("uniform")  # a row of the rule table
-    statistic: str | None = unhashed(None)  # topo, gromov, shift, or one of measure.statistics
-    space: str = unhashed("raw")
-    reverse_work: bool = unhashed(False)  # the dimensions stay in place
-    smoothing: float = unhashed(0.08)  # σ, in relative depth
-    sensitivity: list[float] | None = unhashed(None)  # λ by reference layer; by default 1
-    regularity: float = unhashed(3.0)  # s, in the exponent s/d
-    exponent: str = unhashed("layer")
-    width_unit: str = unhashed("uniform")
-    floor: float = unhashed(0.25)  # share of the uniform width
-    taper: float = unhashed(0.5)  # from 1 + taper to 1 - taper of the uniform width
-    tilt: float = unhashed(0.0)  # positive: wider late
-    bow: float = unhashed(0.0)  # positive: wider at both ends
-    widths: list[int] | None = unhashed(None)
-    order: str = unhashed("original")
-    seed: int = unhashed(0)  # of the shuffle
-    function: Settings = unhashed({"_target_": None})  # module.function, and its options
+    label: str | None = unhashed(None, "Your own name for the rule, in folders and reports.")
+    kind: str = unhashed("uniform", "How the widths are found. Choosing allocation=NAME sets it.")
+    statistic: str | None = unhashed(
+        None,
+        "The work that a measured rule reads: topo, gromov, shift, or one of measure.statistics.",
+    )
+    space: str = unhashed("raw", "Where that work is measured: raw, sphere or hyper.")
+    reverse_work: bool = unhashed(False, "Reverse the work in depth. The dimensions stay in place.")
+    smoothing: float = unhashed(
+        0.08, "σ of the Gaussian that smooths the work, as a share of the depth. 0 turns it off."
+    )
+    sensitivity: list[float] | None = unhashed(
+        None, "λ, a factor on the work of each of the reference's layers. By default 1."
+    )
+    regularity: float = unhashed(
+        3.0, "s, in the exponent s/d by which a layer of dimension d loses error with width."
+    )
+    exponent: str = unhashed(
+        "layer", "layer gives each layer its own exponent, and mean gives all the same."
+    )
+    width_unit: str = unhashed(
+        "uniform", "What the solver counts width in: uniform (widths) or neurons."
+    )
+    floor: float = unhashed(0.25, "The least width of a layer, as a share of the uniform width.")
+    taper: float = unhashed(
+        0.5, "cosine and linear run from 1 + taper to 1 - taper times the uniform width."
+    )
+    tilt: float = unhashed(
+        0.0,
+        "For shape: above 0 widens late layers. Root mean square, as a share of the uniform width.",
+    )
+    bow: float = unhashed(
+        0.0, "For shape: above 0 widens both ends against the middle, in the unit of tilt."
+    )
+    widths: list[int] | None = unhashed(
+        None, "For manual: each layer's FFN width, in neurons. They must sum to the budget."
+    )
+    order: str = unhashed("original", "Reorder the final widths: original, reversed or permuted.")
+    seed: int = unhashed(0, "Chooses the shuffle of order=permuted.")
+    function: Settings = unhashed(
+        {"_target_": None},
+        "For function: your module.name in _target_, and its options as further keys.",
+    )
 
     def __post_init__(self) -> None:
         one_of("allocation.space", self.space, SPACES)

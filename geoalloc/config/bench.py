@@ -7,7 +7,9 @@ from geoalloc.config.fields import at_least, unhashed
 
 @dataclass
 class Bench:
-    seconds: float = unhashed(20.0)  # after the warm-up; at least three steps are timed
+    seconds: float = unhashed(
+        20.0, "Seconds of timing after the warm-up. At least three steps are timed."
+    )
 
     def __post_init__(self) -> None:
         at_least("bench.seconds", self.seconds, 0)

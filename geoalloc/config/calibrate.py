@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from geoalloc.config.fields import at_least, hashed, unhashed
+from geoalloc.config.fields import MAX_SEQUENCE, MAX_SEQUENCES, at_least, at_most, hashed, unhashed
 from geoalloc.system.errors import require
 
 # Held-out error is inflated by at least 1 + w/(n - w) on n tokens, which flattens the curve.
@@ -16,16 +16,29 @@ _RULES = "uniform cosine topo_hyper topo_hyper_reversed gromov_sphere dimension_
 
 @dataclass
 class Calibrate:
-    widths: list[float] = hashed([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])  # shares of a layer's own
-    spliced: list[float] = hashed([1 / 8, 1 / 2])  # the widths at which the loss is read, for λ
-    tokens_per_neuron: int = hashed(MIN_TOKENS_PER_NEURON)  # of the widest refit
-    sequences: int = hashed(16)  # that are scored
-    length: int = hashed(128)  # tokens a sequence
-    seed: int = hashed(0)
+    widths: list[float] = hashed(
+        [1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2],
+        "The widths at which each FFN is refitted, as shares of its own.",
+    )
+    spliced: list[float] = hashed(
+        [1 / 8, 1 / 2],
+        "Those of these widths at which the model's loss is read too, for the sensitivity λ.",
+    )
+    tokens_per_neuron: int = hashed(
+        MIN_TOKENS_PER_NEURON, "Tokens that a refit sees, for each neuron of the widest one."
+    )
+    sequences: int = hashed(16, "Sequences on which the refits are scored.")
+    length: int = hashed(128, "Tokens in each sequence.")
+    seed: int = hashed(0, "Chooses the sequences.")
     # The check has a fingerprint of its own, which holds these three in a resolved form.
-    rules: list[str] = unhashed(_RULES.split())  # options of `allocation`; none turns it off
-    budget: float = unhashed(0.25)  # share of the reference's FFN neurons
-    check_sequences: int = unhashed(32)
+    rules: list[str] = unhashed(
+        _RULES.split(),
+        "Options of allocation= to try on the reference without training. [] turns that off.",
+    )
+    budget: float = unhashed(
+        0.25, "The share of the reference's FFN neurons that those rules keep."
+    )
+    check_sequences: int = unhashed(32, "Sequences on which those rules are scored.")
 
     def __post_init__(self) -> None:
         require(
@@ -52,3 +65,6 @@ class Calibrate:
             0 < self.budget < 1, f"calibrate.budget must lie between 0 and 1, not {self.budget}."
         )
         at_least("calibrate.check_sequences", self.check_sequences, 2)
+        for key in ("tokens_per_neuron", "sequences", "check_sequences"):
+            at_most(f"calibrate.{key}", getattr(self, key), MAX_SEQUENCES)
+        at_most("calibrate.length", self.length, MAX_SEQUENCE)

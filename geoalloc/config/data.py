@@ -3,7 +3,16 @@
 import re
 from dataclasses import dataclass
 
-from geoalloc.config.fields import at_least, between, hashed, one_of, positive, unhashed
+from geoalloc.config.fields import (
+    MAX_TOKENS,
+    at_least,
+    at_most,
+    between,
+    hashed,
+    one_of,
+    positive,
+    unhashed,
+)
 from geoalloc.system.errors import require
 
 # A URL, user:password@host, or a query such as ?token=...
@@ -12,17 +21,25 @@ _ADDRESS = re.compile(r"://|^[^/]*:[^/]*@|\?[\w-]+=")
 
 @dataclass
 class Data:
-    kind: str = hashed("sample")
-    path: str | None = unhashed(None)  # files count by content, a hub dataset by id and commit
-    subset: str | None = hashed(None)
-    split: str = hashed("train")
-    revision: str | None = unhashed(None)
-    column: str = hashed("text")
-    document_chars: int = hashed(4000)  # plain text is cut at the next blank line after this
-    seed: int = hashed(0)
-    validation_share: float = hashed(0.05)
-    probe_share: float = hashed(0.03)
-    max_tokens: float | None = unhashed(None)  # in the protocol, as the size of the training pool
+    kind: str = hashed("sample", "Where the text comes from. Choosing data=NAME sets it.")
+    # Files count by content, a hub dataset by id and commit.
+    path: str | None = unhashed(None, "A local file or folder, or the id of a hub dataset.")
+    subset: str | None = hashed(None, "For a hub dataset: its configuration.")
+    split: str = hashed("train", "For a hub dataset: the split to read.")
+    revision: str | None = unhashed(None, "For a hub dataset: a branch, tag or commit.")
+    column: str = hashed("text", "The column or key that holds the text.")
+    document_chars: int = hashed(
+        4000, "Plain text is cut into documents at the next blank line after this many characters."
+    )
+    seed: int = hashed(0, "Chooses which documents are held out.")
+    validation_share: float = hashed(
+        0.05, "The share of the documents held out for the validation loss."
+    )
+    probe_share: float = hashed(0.03, "The share of the documents held out for measuring geometry.")
+    # In the protocol, as the size of the training pool.
+    max_tokens: float | None = unhashed(
+        None, "The most training tokens to prepare. By default all, or the budget for a stream."
+    )
 
     def __post_init__(self) -> None:
         one_of("data.kind", self.kind, ("sample", "files", "hub"))
@@ -49,3 +66,4 @@ class Data:
             "data.validation_share and data.probe_share leave nothing to train on.",
         )
         at_least("data.max_tokens", self.max_tokens, 1)
+        at_most("data.max_tokens", self.max_tokens, MAX_TOKENS)

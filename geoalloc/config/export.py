@@ -9,9 +9,9 @@ from geoalloc.system.errors import require
 
 @dataclass
 class ExportConfig:
-    run: str = unhashed("")  # one seed's folder
-    out: str = unhashed("")  # a new or empty folder
-    root: str = unhashed("outputs")  # only the command's log goes there
+    run: str = unhashed("", "The folder of one finished run.")
+    out: str = unhashed("", "A new or empty folder to write.")
+    root: str = unhashed("outputs", "The folder that takes this command's log.")
 
     def __post_init__(self) -> None:
         require(self.run, "Name the run to export: run=outputs/runs/SIZE/RULE/seed0.")

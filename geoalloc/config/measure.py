@@ -3,7 +3,16 @@
 import re
 from dataclasses import dataclass
 
-from geoalloc.config.fields import at_least, hashed, one_of, positive, unhashed
+from geoalloc.config.fields import (
+    MAX_SEQUENCE,
+    MAX_SEQUENCES,
+    at_least,
+    at_most,
+    hashed,
+    one_of,
+    positive,
+    unhashed,
+)
 from geoalloc.system.errors import require
 from geoalloc.system.store import Settings
 from geoalloc.system.user_code import check_target
@@ -14,17 +23,26 @@ BLOCK_INFLUENCE, EFFECTIVE_RANK = ON_DEMAND = ("block-influence", "effective-ran
 SPACES = ("raw", "sphere", "hyper")
 
 MIN_TOKENS = 16  # of a sequence or a cloud: fewer hold next to no loops
+_MAX_POINTS = 2**14  # a cloud's distances then take 2 GiB, and its loops far more
 
 
 @dataclass
 class Reference:
-    source: str = unhashed("openai-community/gpt2")  # counts by commit or by content
-    revision: str | None = unhashed(None)
-    dtype: str = hashed("auto")  # bfloat16 on a GPU that has it, else float32
-    device: str = unhashed("auto")
-    trust_remote_code: bool = unhashed(False)
-    allow_pickle: bool = unhashed(False)
-    purge: bool = unhashed(False)
+    # Counts by commit or by content.
+    source: str = unhashed(
+        "openai-community/gpt2",
+        "The model to measure, as a hub id or a folder, or a stored profile file.",
+    )
+    revision: str | None = unhashed(None, "A hub branch, tag or commit.")
+    dtype: str = hashed("auto", "auto, float32 or bfloat16. auto is bfloat16 on a GPU that has it.")
+    device: str = unhashed(
+        "auto", "auto, cpu, cuda or cuda:N. auto takes a GPU unless trainer.accelerator=cpu."
+    )
+    trust_remote_code: bool = unhashed(False, "Allow the model's own Python code to run.")
+    allow_pickle: bool = unhashed(
+        False, "Allow weights in pytorch_model.bin, if there are no safetensors."
+    )
+    purge: bool = unhashed(False, "Afterwards, delete the files that this command downloaded.")
 
     def __post_init__(self) -> None:
         require(self.source, "reference.source must name a hub id, a folder or a profile file.")
@@ -37,18 +55,26 @@ class Reference:
 
 @dataclass
 class Measure:
-    sequences: int = hashed(8)
-    length: int = hashed(512)  # tokens a sequence
-    points: int = hashed(256)  # tokens a cloud
-    epsilon: float = hashed(1e-4)
-    distinct_tokens: bool = hashed(False)
-    seed: int = hashed(0)
-    statistics: Settings = unhashed({})  # the user's own; each has its own fingerprint
+    sequences: int = hashed(
+        8, "Held-out sequences. Each gives one cloud of token states in each layer."
+    )
+    length: int = hashed(512, "Tokens in each sequence, or the model's context if that is shorter.")
+    points: int = hashed(256, "Tokens in each cloud.")
+    epsilon: float = hashed(1e-4, "The entropic weight of the Gromov-Wasserstein solver.")
+    distinct_tokens: bool = hashed(False, "Keep only the first token of each id in a cloud.")
+    seed: int = hashed(0, "Chooses the documents and the tokens.")
+    # The user's own; each has its own fingerprint.
+    statistics: Settings = unhashed(
+        {}, "Your own statistics: +measure.statistics.NAME._target_=module.function."
+    )
 
     def __post_init__(self) -> None:
         at_least("measure.sequences", self.sequences, 1)
         at_least("measure.length", self.length, MIN_TOKENS + 1)
         at_least("measure.points", self.points, MIN_TOKENS)
+        at_most("measure.sequences", self.sequences, MAX_SEQUENCES)
+        at_most("measure.length", self.length, MAX_SEQUENCE)
+        at_most("measure.points", min(self.points, self.length), _MAX_POINTS)
         positive("measure.epsilon", self.epsilon)
         at_least("measure.seed", self.seed, 0)
         for name, entry in self.statistics.items():

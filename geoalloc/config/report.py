@@ -14,10 +14,11 @@ PAPER_EFFECT = 0.019  # nats: the gain that the paper reports
 class Filters:
     """Each is a list with commas. On the command line, `only.` may be left out."""
 
-    size: str | None = unhashed(None)
-    protocol: str | None = unhashed(None)
-    seed: str | None = unhashed(None)
-    allocation: str | None = unhashed(None)  # last, so that no other filter empties it unnoticed
+    size: str | None = unhashed(None, "Only these sizes, with commas.")
+    protocol: str | None = unhashed(None, "Only the protocols with these fingerprints.")
+    seed: str | None = unhashed(None, "Only these seeds.")
+    # Last, so that no other filter empties it unnoticed.
+    allocation: str | None = unhashed(None, "Only these rules.")
 
     def __post_init__(self) -> None:
         for key, values in self.chosen.items():
@@ -39,9 +40,15 @@ class Filters:
 class ReportLogger:
     """What is left unset follows the newest run that was logged to W&B, if any was."""
 
-    kind: str | None = unhashed(None)
-    project: str | None = unhashed(None)
-    entity: str | None = unhashed(None)
+    kind: str | None = unhashed(
+        None, "wandb or csv. By default wandb, if a reported run was logged there."
+    )
+    project: str | None = unhashed(
+        None, "The W&B project. By default that of the newest logged run."
+    )
+    entity: str | None = unhashed(
+        None, "The W&B user or team. By default that of the newest logged run."
+    )
 
     def __post_init__(self) -> None:
         Logger(self.kind or "wandb", self.project or "")  # refuses what training would
@@ -49,14 +56,19 @@ class ReportLogger:
 
 @dataclass
 class ReportConfig:
-    root: str = unhashed("outputs")
-    out: str | None = unhashed(None)  # by default, report/ under the root
-    table: str | None = unhashed(None)  # a CSV file of runs, to report instead of the root's
-    baseline: str = unhashed("uniform")  # a rule's name, or NAME-FP for one of its variants
-    effect: float = unhashed(PAPER_EFFECT)  # nats, for the seeds needed
+    root: str = unhashed("outputs", "The folder that the runs were trained under.")
+    out: str | None = unhashed(None, "The folder to write. By default report/ under the root.")
+    table: str | None = unhashed(None, "A CSV file of runs, to report instead of the root's.")
+    baseline: str = unhashed(
+        "uniform",
+        "The rule that the others are compared with: its name, or NAME-FP for one variant.",
+    )
+    effect: float = unhashed(
+        PAPER_EFFECT, "The difference in nats for which the seeds needed are counted."
+    )
     only: Filters = field(default_factory=Filters)
     logger: ReportLogger = field(default_factory=ReportLogger)
-    dashboard: bool = unhashed(False)  # create or update the project's W&B dashboard
+    dashboard: bool = unhashed(False, "Create or update the project's W&B dashboard.")
 
     def __post_init__(self) -> None:
         require(self.baseline, "baseline must name a rule, such as uniform.")

@@ -1,4 +1,4 @@
-"""The settings that every verb but `report` and `export` takes."""
+"""The settings that the verbs which train or measure take."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,7 @@ from geoalloc.config.calibrate import Calibrate
 from geoalloc.config.data import Data
 from geoalloc.config.diagnose import Diagnose
 from geoalloc.config.families import FAMILIES
-from geoalloc.config.fields import at_least, unhashed
+from geoalloc.config.fields import MAX_STEPS, MAX_TOKENS, at_least, at_most, unhashed
 from geoalloc.config.measure import Measure, Reference
 from geoalloc.config.search import SearchSettings
 from geoalloc.config.size import Size
@@ -22,12 +22,22 @@ from geoalloc.system.store import Settings
 
 @dataclass
 class Config:
-    root: str = unhashed("outputs")
-    seed: int = unhashed(0)  # names the run's folder, as `replicate` does
-    replicate: int = unhashed(0)
-    dry_run: bool = unhashed(False)
-    experiment: str | None = unhashed(None)
-    out: str | None = unhashed(None)  # a JSON file, to which allocate writes the widths
+    root: str = unhashed("outputs", "The folder under which everything is stored.")
+    # Names the run's folder, as `replicate` does.
+    seed: int = unhashed(
+        0, "Chooses the initial weights and the order of batches. Runs of one seed are paired."
+    )
+    replicate: int = unhashed(
+        0, "Above 0, trains the same seed again, to measure the noise of the hardware."
+    )
+    dry_run: bool = unhashed(
+        False,
+        "For train and search: list the runs with their hours, disk and power, and train nothing.",
+    )
+    experiment: str | None = unhashed(
+        None, "The name of the preset sweep. Choose it with experiment=NAME."
+    )
+    out: str | None = unhashed(None, "For allocate: a JSON file to write the widths to.")
     allocation: Allocation = field(default_factory=Allocation)
     size: Size = field(default_factory=Size)
     data: Data = field(default_factory=Data)
@@ -38,12 +48,22 @@ class Config:
     search: SearchSettings = field(default_factory=SearchSettings)
     bench: Bench = field(default_factory=Bench)
     train: Train = field(default_factory=Train)
-    trainer: Settings = unhashed(trainer.DEFAULTS)  # the protocol holds the precision
+    # The protocol holds the precision.
+    trainer: Settings = unhashed(
+        trainer.DEFAULTS,
+        "Arguments of Lightning's Trainer. Add one that has no value here with a plus.",
+        inner=trainer.PASSED,
+    )
     logger: Logger = field(default_factory=Logger)
 
     def __post_init__(self) -> None:
         at_least("seed", self.seed, 0)
         at_least("replicate", self.replicate, 0)
+        per_step = self.train.batch_size * self.size.context
+        if self.train.steps:
+            at_most("The budget in tokens", self.train.steps * per_step, MAX_TOKENS)
+        else:
+            at_most("train.tokens, counted in steps,", self.train.tokens // per_step, MAX_STEPS)
         check_trainer(self.trainer)
         require(
             not (self.train.zero_init and FAMILIES[self.size.family].normed_updates),

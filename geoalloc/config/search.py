@@ -14,11 +14,13 @@ _RULES = [
 
 @dataclass
 class SearchSettings:
-    radius: float = hashed(0.4)  # of the circle in (tilt, bow)
-    shapes: int = hashed(6)  # on that circle
-    explore_seeds: int = hashed(4)  # how many, counted up from `seed`
-    confirm_seeds: int = hashed(6)
-    rules: list[str] = unhashed(_RULES)  # options of `allocation=` whose gain is predicted
+    radius: float = hashed(
+        0.4, "The radius of the circle of shapes in tilt and bow, as a share of the uniform width."
+    )
+    shapes: int = hashed(6, "How many shapes on that circle are trained.")
+    explore_seeds: int = hashed(4, "How many seeds train each of them, counted up from seed.")
+    confirm_seeds: int = hashed(6, "How many fresh seeds test the chosen shape against uniform.")
+    rules: list[str] = unhashed(_RULES, "The options of allocation= whose gain is predicted.")
 
     def __post_init__(self) -> None:
         between("search.radius", self.radius, 0.01, 2)

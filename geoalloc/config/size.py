@@ -5,40 +5,79 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from geoalloc.config.families import FAMILIES
-from geoalloc.config.fields import at_least, hashed, one_of, positive, unhashed
+from geoalloc.config.fields import (
+    MAX_SEQUENCE,
+    at_least,
+    at_most,
+    hashed,
+    one_of,
+    positive,
+    unhashed,
+)
 from geoalloc.system.errors import require
 
 OWN_BPE = "bpe"
+_LIMITS = {
+    "layers": 2**10,
+    "hidden": 2**16,
+    "heads": 2**12,
+    "width": 2**20,
+    "context": MAX_SEQUENCE,
+    "vocab": 2**22,
+}
 _STOCK_WINDOW = 4096  # transformers' default for both Mistral and Gemma 3
 
 
 @dataclass
 class Size:
-    name: str = unhashed("128m")
-    family: str = hashed("llama", added=True)
-    layers: int = hashed(12)
-    hidden: int = hashed(768)
-    heads: int = hashed(12)
-    kv_heads: int | None = hashed(None, added=True)  # of keys and values; by default, `heads`
-    width: int = hashed(2176)  # the uniform FFN width
-    multiple: int = unhashed(64)  # shapes the widths, which have their own fingerprint
-    context: int = hashed(1024)
-    vocab: int = hashed(50304)  # rows of the embedding, padding included
-    tied: bool = hashed(True, added=True)  # the output layer is the embedding
-    # A hub id, a folder, or OWN_BPE to train one. It counts through the token files.
-    tokenizer: str = unhashed("openai-community/gpt2")
-    rope_theta: float = hashed(10000.0)
-    norm_eps: float = hashed(1e-5)
-    window: int = hashed(_STOCK_WINDOW, added=True)  # tokens that a sliding-window layer sees
-    logit_cap: float | None = hashed(None, added=True)  # logits become cap × tanh(logits / cap)
-    needs_gpu: bool = unhashed(True)
-    # For allocate only: a transformers config, whose depth and FFN width replace those above.
-    like: str | None = unhashed(None)
+    name: str = unhashed("128m", "A label for folders and reports.")
+    family: str = hashed(
+        "llama", "The transformers architecture to train, such as llama or qwen3.", added=True
+    )
+    layers: int = hashed(12, "Transformer blocks.")
+    hidden: int = hashed(768, "The width of the residual stream, in features.")
+    heads: int = hashed(12, "Attention heads in each block.")
+    kv_heads: int | None = hashed(
+        None, "Heads of keys and values. By default as many as heads.", added=True
+    )
+    width: int = hashed(
+        2176, "The uniform FFN width, in neurons. Every rule spends layers × width."
+    )
+    # Shapes the widths, which have their own fingerprint.
+    multiple: int = unhashed(64, "Each FFN width is rounded to a multiple of this many neurons.")
+    context: int = hashed(1024, "Tokens in a training sequence.")
+    vocab: int = hashed(50304, "Rows of the embedding, padding included.")
+    tied: bool = hashed(
+        True, "Whether the output layer shares the embedding's weights.", added=True
+    )
+    # Counts through the token files.
+    tokenizer: str = unhashed(
+        "openai-community/gpt2", "A hub id, a folder, or bpe to train one on the corpus."
+    )
+    rope_theta: float = hashed(10000.0, "The base of the rotary position embedding.")
+    norm_eps: float = hashed(1e-5, "The ε inside each norm.")
+    window: int = hashed(
+        _STOCK_WINDOW,
+        "Tokens that a sliding-window layer sees, in families that have one.",
+        added=True,
+    )
+    logit_cap: float | None = hashed(
+        None, "If set, logits become cap × tanh(logits / cap).", added=True
+    )
+    needs_gpu: bool = unhashed(
+        True, "Refuse to train on a CPU, unless trainer.accelerator=cpu asks for it."
+    )
+    like: str | None = unhashed(
+        None,
+        "For allocate: a transformers model or config, whose depth and FFN widths give the budget.",
+    )
 
     def __post_init__(self) -> None:
         one_of("size.family", self.family, FAMILIES)
         for key in ("layers", "hidden", "heads", "width", "multiple"):
             at_least(f"size.{key}", getattr(self, key), 1)
+        for key, limit in _LIMITS.items():
+            at_most(f"size.{key}", getattr(self, key), limit)
         at_least("size.context", self.context, 2)
         at_least("size.vocab", self.vocab, 257)
         positive("size.rope_theta", self.rope_theta)

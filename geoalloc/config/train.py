@@ -4,7 +4,18 @@ import re
 from dataclasses import dataclass, replace
 from typing import Self
 
-from geoalloc.config.fields import at_least, between, hashed, one_of, positive, unhashed
+from geoalloc.config.fields import (
+    MAX_SEQUENCES,
+    MAX_STEPS,
+    MAX_TOKENS,
+    at_least,
+    at_most,
+    between,
+    hashed,
+    one_of,
+    positive,
+    unhashed,
+)
 from geoalloc.system.errors import require
 
 OPTIMIZERS = ("adamw", "muon")
@@ -12,35 +23,64 @@ OPTIMIZERS = ("adamw", "muon")
 
 @dataclass
 class Train:
-    tokens: float = unhashed(1e9)  # the protocol holds the resolved number of steps
-    steps: int | None = unhashed(None)
-    batch_size: int = hashed(256)  # sequences an optimizer step
-    microbatch: int = unhashed(16)  # sequences a forward pass
-    optimizer: str = hashed("adamw", added=True)  # adamw, muon, or your own module.function
-    lr: float = hashed(6e-4)
-    muon_lr_scale: float = hashed(1.0, added=True)  # Muon's rate as a multiple of lr
-    schedule: str = hashed("cosine", added=True)
-    warmup: float = hashed(0.05)  # share of the steps
-    decay: float = hashed(0.6, added=True)  # share of the steps over which wsd falls
-    final_lr: float = hashed(0.1)  # share of the peak rate
-    beta1: float = hashed(0.9)
-    beta2: float = hashed(0.95)
-    weight_decay: float = hashed(0.1)
-    clip: float = hashed(1.0)
-    init_std: float = hashed(0.02)
-    zero_init: bool = hashed(False, added=True)  # of the two projections into the residual stream
-    width_scaling: str = unhashed("none")  # it belongs to the variant, if the widths are uneven
-    val_tokens: float = hashed(5e6)
-    val_every: int | None = unhashed(None)  # steps; by default a tenth of the run
-    checkpoint_minutes: float = unhashed(30.0)
-    keep_optimizer: bool = unhashed(False)
-    compile: bool | None = unhashed(None)  # by default, where it pays
-    geometry: bool = unhashed(False)
-    geometry_every: int | None = unhashed(None)  # steps
+    # The protocol holds the resolved number of steps.
+    tokens: float = unhashed(1e9, "Tokens to train on, rounded up to whole steps.")
+    steps: int | None = unhashed(None, "Optimiser steps. If set, it replaces tokens.")
+    batch_size: int = hashed(256, "Sequences in an optimiser step.")
+    microbatch: int = unhashed(
+        16,
+        "Sequences in a forward pass. It changes memory and speed, and only rounding in results.",
+    )
+    runs_per_card: int = unhashed(
+        1, "Runs of a sweep or search that train side by side on one card."
+    )
+    optimizer: str = hashed("adamw", "adamw, muon, or your own module.function.", added=True)
+    lr: float = hashed(6e-4, "The peak learning rate.")
+    muon_lr_scale: float = hashed(1.0, "Muon's rate, as a multiple of lr.", added=True)
+    schedule: str = hashed(
+        "cosine",
+        "After the warm-up: cosine, or wsd for a flat rate and then a straight fall.",
+        added=True,
+    )
+    warmup: float = hashed(0.05, "The share of the steps over which the rate rises.")
+    decay: float = hashed(0.6, "The share of the steps over which wsd falls.", added=True)
+    final_lr: float = hashed(0.1, "The last step's rate, as a share of the peak.")
+    beta1: float = hashed(0.9, "AdamW's decay of the mean gradient, per step.")
+    beta2: float = hashed(0.95, "AdamW's decay of the mean squared gradient, per step.")
+    weight_decay: float = hashed(0.1, "Matrices shrink each step by this times the rate.")
+    clip: float = hashed(1.0, "The largest norm of the gradient.")
+    init_std: float = hashed(0.02, "The standard deviation of the initial weights.")
+    zero_init: bool = hashed(
+        False, "Start the two projections into the residual stream at zero.", added=True
+    )
+    # It belongs to the variant, if the widths are uneven.
+    width_scaling: str = unhashed(
+        "none", "none, or fan_in to scale each FFN's initial weights and rate by its width."
+    )
+    val_tokens: float = hashed(
+        5e6, "Tokens of the final validation, or all that the corpus holds out."
+    )
+    val_every: int | None = unhashed(
+        None, "Steps between checks of the validation loss. By default a tenth of the run."
+    )
+    checkpoint_minutes: float = unhashed(30.0, "Minutes between checkpoints.")
+    keep_optimizer: bool = unhashed(False, "Keep a last checkpoint beside the final weights.")
+    compile: bool | None = unhashed(
+        None, "Whether to use torch.compile. By default, where it pays."
+    )
+    geometry: bool = unhashed(False, "Measure the model's work profile as it trains.")
+    geometry_every: int | None = unhashed(
+        None, "Steps between those measurements. By default a quarter of the run."
+    )
 
     def __post_init__(self) -> None:
         for key in ("tokens", "steps", "batch_size", "microbatch", "val_tokens", "val_every"):
             at_least(f"train.{key}", getattr(self, key), 1)
+        at_most("train.tokens", self.tokens, MAX_TOKENS)
+        at_most("train.val_tokens", self.val_tokens, MAX_TOKENS)
+        at_most("train.steps", self.steps, MAX_STEPS)
+        at_most("train.batch_size", self.batch_size, MAX_SEQUENCES)
+        between("train.runs_per_card", self.runs_per_card, 1, 64)
         for key in ("lr", "muon_lr_scale", "clip", "init_std"):
             positive(f"train.{key}", getattr(self, key))
         for key in ("warmup", "decay", "final_lr"):
@@ -93,9 +133,9 @@ class Train:
 
 @dataclass
 class Logger:
-    kind: str = unhashed("wandb")
-    project: str = unhashed("geoalloc")
-    entity: str | None = unhashed(None)
+    kind: str = unhashed("wandb", "wandb or csv. Choosing logger=NAME sets it.")
+    project: str = unhashed("geoalloc", "The W&B project.")
+    entity: str | None = unhashed(None, "The W&B user or team. By default your own.")
 
     def __post_init__(self) -> None:
         one_of("logger.kind", self.kind, ("wandb", "csv"))

@@ -1,21 +1,31 @@
 """Which of Lightning's Trainer arguments `trainer.*` may set, checked without importing it."""
 
-from geoalloc.config.fields import one_of
+from geoalloc.config.fields import at_most, one_of
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.store import Settings
 
 DEFAULTS = {"accelerator": "auto", "devices": 1, "strategy": "auto", "precision": "auto"}
 
-SWITCHES = (
-    "benchmark",
-    "detect_anomaly",
-    "enable_autolog_hparams",
-    "enable_model_summary",
-    "enable_progress_bar",
-    "inference_mode",
-    "sync_batchnorm",
-)
-PASSED = (*DEFAULTS, *SWITCHES, "deterministic", "log_every_n_steps", "num_nodes", "profiler")
+SWITCHES = {
+    "benchmark": "Let cuDNN time its kernels.",
+    "detect_anomaly": "Have autograd name the operation that gives a NaN. It is slow.",
+    "enable_autolog_hparams": "Let Lightning log the module's arguments.",
+    "enable_model_summary": "Print the model's modules at the start.",
+    "enable_progress_bar": "Show the progress bar.",
+    "inference_mode": "Validate under torch.inference_mode.",
+    "sync_batchnorm": "Has no effect on these models, which have no batch norm.",
+}
+PASSED = {
+    "accelerator": "auto, cpu or cuda.",
+    "devices": "A count of cards, or a list such as [1]. More than one means DDP.",
+    "strategy": "auto, or ddp to use DDP on one device too.",
+    "precision": "auto, bf16-mixed or 32-true. auto is bf16-mixed on a GPU that has it.",
+    "deterministic": "true, false or warn: whether to use only deterministic kernels.",
+    "log_every_n_steps": "Steps between the points sent to W&B.",
+    "num_nodes": "Must be 1.",
+    "profiler": "simple, advanced or pytorch.",
+    **SWITCHES,
+}
 
 _INSTEAD = {
     "train.steps or train.tokens": "max_steps min_steps max_epochs min_epochs max_time "
@@ -60,6 +70,7 @@ def check_trainer(trainer: Settings) -> None:
         is_count or (is_list and len(set(devices)) == len(devices)) or devices == "auto",
         f"trainer.devices must be a count, a list of distinct GPUs or auto, not {devices!r}.",
     )
+    at_most("trainer.devices", devices if is_count else None, 256)
 
 
 def asked_precision(trainer: Settings) -> str:

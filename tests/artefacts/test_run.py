@@ -62,8 +62,8 @@ def test_an_added_key_stays_out_at_its_default():
 
     @dataclass
     class Section:
-        old: int = hashed(1)
-        new: int = hashed(0, added=True)
+        old: int = hashed(1, "Old.")
+        new: int = hashed(0, "New.", added=True)
 
     assert hashed_settings(Section()) == {"old": 1}
     assert hashed_settings(Section(new=2)) == {"old": 1, "new": 2}
