@@ -14,6 +14,16 @@
 #SBATCH --open-mode=append
 set -uo pipefail
 python="${GEOALLOC_PYTHON:-.venv/bin/python}"
+attempt=$((${SLURM_RESTART_COUNT:-0} + 1))
+most_attempts=100
+
+# From Slurm 22.05, an srun inside GEOALLOC_PYTHON would get one CPU without this.
+[ -z "${SLURM_CPUS_PER_TASK:-}" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"
+echo "Slurm job ${SLURM_JOB_ID:-}, attempt $attempt, on $HOSTNAME. Log: $(readlink /proc/$$/fd/1)"
+if ! command -v "$python" > /dev/null; then
+  echo "There is no $python. Submit from the checkout, or set GEOALLOC_PYTHON." >&2
+  exit 1
+fi
 
 "$python" -m geoalloc.train --multirun "$@" &
 sweep=$!
@@ -29,8 +39,12 @@ until
 do :; done
 
 if "$warned" && [ "$status" -gt 1 ]; then
-  scontrol requeue "$SLURM_JOB_ID"
-elif [ "$status" -le 1 ]; then
+  if [ "$attempt" -lt "$most_attempts" ]; then
+    scontrol requeue "$SLURM_JOB_ID"
+  else
+    echo "Not requeued after $attempt attempts. Submit it again, with a longer --time." >&2
+  fi
+elif [ "$status" -le 1 ] && [[ " $* " != *" dry_run=true "* ]]; then
   root=outputs
   for argument in "$@"; do
     case "$argument" in root=*) root="${argument#root=}" ;; esac

@@ -11,3 +11,6 @@ signal_delay_s: 300  # time to end a step and save
 max_num_timeout: 100
 additional_parameters:
   requeue: true
+setup:
+  # From Slurm 22.05, srun gives a task one CPU whatever sbatch was asked for, unless this is set.
+  - '[ -z "$SLURM_CPUS_PER_TASK" ] || export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"'
