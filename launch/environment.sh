@@ -1,18 +1,7 @@
-# Sourced by the other scripts: enters the checkout and its .venv, which it makes if need be.
-# PYTHON chooses the interpreter (3.11 to 3.13), and EXTRAS the optional dependencies.
+# Sourced by the other scripts: enters the checkout and its .venv, which install.sh makes if need be.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-[ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
+EXTRAS="${EXTRAS:-}" launch/install.sh || return
 source .venv/bin/activate
-
-wanted="$PWD $(cat pyproject.toml constraints.txt | cksum)"
-stamp=".venv/installed${EXTRAS:+-$EXTRAS}"
-if [ ! -f "$stamp" ] || [ "$(cat "$stamp")" != "$wanted" ]; then
-  echo "Installing geoalloc into .venv, which takes a few minutes." >&2
-  pip install --quiet --no-compile --constraint constraints.txt --editable ".${EXTRAS:+[$EXTRAS]}"
-  # pip would compile on one core, tests and all. Some packages ship files that are not valid Python.
-  python -m compileall -qq -j 0 -x '/tests/' .venv/lib || true
-  echo "$wanted" > "$stamp"
-fi
 
 # Prints the root that these arguments set, or else the default.
 root_in() {

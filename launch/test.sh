@@ -4,6 +4,16 @@ set -euo pipefail
 EXTRAS=test
 source "$(dirname "$0")/environment.sh"
 
+# The GGUF tests run the real llama.cpp, and are skipped without it. It goes last on PATH, so that
+# the other programs that come with it shadow none.
+if ! command -v llama-perplexity > /dev/null && command -v micromamba > /dev/null; then
+  llama="$PWD/.venv/llama.cpp"
+  [ -x "$llama/bin/llama-perplexity" ] ||
+    micromamba create --yes --quiet --prefix "$llama" --override-channels -c conda-forge 'llama.cpp=*=cpu*' ||
+    echo "llama.cpp could not be installed, so its tests will be skipped." >&2
+  export PATH="$PATH:$llama/bin"
+fi
+
 ruff check .
 ruff format --check .
 lint-imports
