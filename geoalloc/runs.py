@@ -77,6 +77,22 @@ class Identity:
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """Consecutive steps of a run that one process trained in one way."""
+
+    first_step: int
+    last_step: int
+    hardware: str
+    precision: str
+    git_commit: str | None
+    # A checkpoint from before stretches were recorded does not give the rest.
+    microbatch: int | None = None
+    compiled: bool | None = None
+    runs_per_card: int | None = None
+    versions: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
 class Result(Identity):
     """result.json, written last."""
 
@@ -94,6 +110,7 @@ class Result(Identity):
     weights_sha256: str | None = None
     compiled: bool | None = None
     tokens_per_second: float | None = None
+    stretches: list[Stretch] | None = None  # None in a result from before they were recorded
 
     def __post_init__(self) -> None:
         finite = self.val_loss is not None and math.isfinite(self.val_loss)
