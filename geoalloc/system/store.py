@@ -1,23 +1,31 @@
 """Fingerprints, locks and atomic writes: how files are kept under `root`."""
 
+import fcntl
+import glob
 import hashlib
 import json
 import logging
 import os
+import platform
 import re
+import shutil
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import psutil
 from filelock import FileLock, Timeout
 
 from geoalloc.system.errors import UserError, require
 
 log = logging.getLogger(__name__)
+
+_DAY = 24 * 3600
 
 T = TypeVar("T")
 Settings = dict[str, Any]  # by key, where the keys depend on the user's choices
@@ -47,11 +55,32 @@ def artefact_folder(parent: Path, name: str, fingerprint: str, *wanted: str) -> 
     return [*holding, *existing, parent / f"{slug(name)}-{fingerprint}"][0]
 
 
+def partial_of(path: Path) -> Path:
+    """A new name beside `path`, to write it under. What killed writers left there is removed."""
+    for left in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        with suppress(OSError):  # another process may be clearing it too
+            if is_abandoned(left):
+                shutil.rmtree(left) if left.is_dir() else left.unlink()
+    return path.with_name(f".{path.name}.{_host()}-{os.getpid()}-{uuid.uuid4().hex[:4]}.partial")
+
+
+def is_abandoned(partial: Path) -> bool:
+    """Whether the process that was writing it is gone."""
+    writer = re.search(r"\.(\w+)-(\d+)-\w+\.partial$", partial.name)
+    if writer and writer[1] != _host():  # we cannot ask another machine
+        return time.time() - partial.stat().st_mtime > _DAY
+    return not (writer and psutil.pid_exists(int(writer[2])))
+
+
+def _host() -> str:
+    return fingerprint({"host": platform.node()})[:6]
+
+
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a temporary path to fill. It replaces `path` whole, or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = partial_of(path)
     try:
         yield partial
         with partial.open("rb") as written:
@@ -142,12 +171,24 @@ def lock_file(root: Path, key: str) -> FileLock:
     return FileLock(root / "cache" / "locks" / f"{key}.lock")
 
 
+def is_locked(root: Path, key: str) -> bool:
+    """Whether a process holds that lock. Asking writes nothing, and turns nobody away."""
+    try:
+        with Path(lock_file(root, key).lock_file).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
 @contextmanager
 def locked(root: Path, key: str, *, wait: bool = True) -> Iterator[None]:
     """Hold the lock named `key`, such as `tokens-FP`. If it is taken, wait or raise `Timeout`."""
     lock = lock_file(root, key)
     try:
-        lock.acquire(timeout=0 if wait else 1)  # a dry run holds it for an instant
+        lock.acquire(timeout=1)  # `is_locked` may hold it for an instant
     except Timeout:
         if not wait:
             raise
