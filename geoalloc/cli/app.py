@@ -1,79 +1,63 @@
 """Run a verb as a Hydra app: checked settings in, one-line errors and an exit code out."""
 
+import io
 import os
 import re
 import signal
 import sys
-import textwrap
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import InterpolationResolutionError, OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError
 
 from geoalloc.allocation.kinds import KINDS
-from geoalloc.artefacts.inputs import Inputs
 from geoalloc.cli import sweep
+from geoalloc.cli.arguments import for_hydra
+from geoalloc.cli.help import help_text
+from geoalloc.cli.jobs import log_file, run_in_sweep
+from geoalloc.cli.lanes import LANES
 from geoalloc.cli.presets import require_distinct_rules
 from geoalloc.cli.settings import (
+    JobConfigs,
     checked,
-    job_config,
-    one_line,
+    describe,
+    key_of,
     runs_here,
     sweep_jobs,
     typed_overrides,
 )
+from geoalloc.cli.slurm import announce_slurm_jobs
 from geoalloc.cli.stages import StageLauncher
+from geoalloc.cli.verb import TRAINING_VERBS, Verb
 from geoalloc.config.root import Config
 from geoalloc.system.errors import Stopped, UserError, require
-from geoalloc.system.logs import log, log_failure, log_to_file, log_to_terminal
+from geoalloc.system.logs import log, log_to_file, log_to_terminal
 from geoalloc.system.machine import collect_garbage_rarely
+from geoalloc.system.streams import outlive_readers
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds conf/ inside the package; a checkout holds it beside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-_HELP, _MULTIRUN = ("-h", "--help"), ("-m", "--multirun")
-_CONFIG_ERRORS = (HydraException, OmegaConfBaseException)
+_HELP = ("-h", "--help")
+_FLAGS = (*_HELP, "-m", "--multirun")
 _KEYS_OF_SOME_VERBS = {
-    "dry_run": ("train", "search"),
+    "dry_run": TRAINING_VERBS,
     "out": ("allocate",),
     "size.like": ("allocate",),
 }
 _URL_WITH_CREDENTIALS = re.compile(r"://([^/]*@|.*\?.*=)")
-
-
-@dataclass
-class Verb:
-    name: str
-    about: str | None
-    # Does one job. What it returns, if anything, is the job's status in a sweep's summary.
-    job: Callable[[Any, Inputs], str | None] | None = None
-    # Stands in for `job` under -m.
-    sweep_job: Callable[[Any, Inputs], str | None] | None = None
-    # Or takes all the jobs of a sweep in one call, in this process, with or without -m.
-    all_jobs: Callable[[list[Any], Inputs], None] | None = None
-    # Or decides on its jobs as it goes, and hands them to `job` through the launcher that it gets.
-    stages: Callable[[Any, Inputs, StageLauncher], None] | None = None
-    # Stands in for the jobs under dry_run=true. It also gets each one's swept settings.
-    preview: Callable[[list[Any], Inputs, list[str]], None] | None = None
-    schema: type = Config
-    # With another schema: the config groups that it takes, none of them by default.
-    groups: Sequence[str] = ()
-    # Keys under `only.` that take a list, and that may be given without that prefix.
-    filters: Sequence[str] = ()
-    inputs: Inputs = field(default_factory=Inputs)  # shared by all the jobs of one command
 
 
 class _Failed(SystemExit):
@@ -112,85 +96,56 @@ def register(verb: Verb) -> None:
 def run(verb: Verb) -> None:
     global _launch
     _launch = _Launch(verb)
+    outlive_readers()
     log_to_terminal()
     register(verb)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit
     collect_garbage_rarely()
-    sys.argv[1:] = _for_hydra(sys.argv[1:], verb)
+    given = sys.argv[1:]
+    rest = [for_hydra(each, verb.schema, verb.filters) for each in given if each not in _FLAGS]
 
     def task(composed: DictConfig) -> None:
-        _run_job(verb, composed)
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            return run_in_sweep(verb, composed)
+        return _run_alone(verb)
 
+    main = hydra.main(config_path=str(CONF), config_name=verb.name, version_base="1.3")(task)
     try:
-        hydra.main(config_path=str(CONF), config_name=verb.name, version_base="1.3")(task)()
+        if any(flag in given for flag in _HELP):
+            sys.argv[1:] = ["--cfg", "job", *rest]
+            _print_help(verb, main)
+        else:
+            # argparse rejects overrides on both sides of a flag.
+            sys.argv[1:] = ["--multirun", *rest] if len(rest) < len(given) else rest
+            try:
+                main()
+            finally:
+                LANES.finish()
     except KeyboardInterrupt:
         raise Stopped(signal.SIGINT) from None
     except Exception as error:
-        raise _Failed(_describe(error, verb)) from None
+        raise _Failed(describe(error, verb.schema)) from None
     finally:
         complete = _launch.sweep is None or _launch.sweep.summarise()
     sys.exit(0 if complete else 1)
 
 
-def _for_hydra(arguments: list[str], verb: Verb) -> list[str]:
-    rest = [_as_filter(each, verb) for each in arguments if each not in (*_HELP, *_MULTIRUN)]
-    # A function's options are the user's own, so Hydra must not ask whether they exist.
-    rest = [re.sub(r"^\+*(?=allocation\.function\.)", "++", each) for each in rest]
-    if any(flag in arguments for flag in _HELP):
-        # Hydra's own help takes seconds, since it copies every config once for each option.
-        print(_introduction(verb))
-        return ["--cfg", "job", *rest]
-    # argparse rejects overrides on both sides of a flag.
-    return ["--multirun", *rest] if len(rest) < len(arguments) else rest
+def _print_help(verb: Verb, print_settings: Callable[[], None]) -> None:
+    with redirect_stdout(io.StringIO()) as printed:
+        print_settings()
+    every_group = {path.parent for path in CONF.glob("*/*.yaml")}
+    groups = every_group if verb.schema is Config else [CONF / group for group in verb.groups]
+    print(help_text(verb.about or "", groups, verb.schema, yaml.safe_load(printed.getvalue())))
 
 
-def _as_filter(argument: str, verb: Verb) -> str:
-    """Hydra would take `size=` for a config group, `a,b` for a sweep and `12e34` for a number."""
-    key, equals, value = argument.removeprefix("only.").partition("=")
-    if not equals or key not in verb.filters:
-        return argument
-    return f"only.{key}={QuotedString(value, Quote.single).with_quotes()}"
-
-
-def _introduction(verb: Verb) -> str:
-    lines = [(verb.about or "").strip(), ""]
-    if verb.schema is Config:
-        lines.append("Choose with GROUP=OPTION:\n")
-        for group in sorted({path.parent for path in CONF.glob("*/*.yaml")}):
-            names = {path.stem for path in group.glob("*.yaml")}
-            options = ", ".join(sorted({*names, *KINDS} if group.name == "allocation" else names))
-            lines.append(textwrap.fill(f"{group.name}: {options}", 100, subsequent_indent="  "))
-        lines.append("")
-    return "\n".join([*lines, "Set with KEY=VALUE. With -m, KEY=A,B sweeps over the values.\n"])
-
-
-def _describe(error: Exception, verb: Verb) -> str:
-    return one_line(error, verb.schema) if isinstance(error, _CONFIG_ERRORS) else log_failure(error)
-
-
-def _run_job(verb: Verb, composed: DictConfig) -> None:
-    log_to_terminal()
-    settings = HydraConfig.get()
-    folder = Path(settings.runtime.output_dir)
-    in_sweep = settings.mode == RunMode.MULTIRUN
-    job = (in_sweep and verb.sweep_job) or verb.job
-    assert job is not None
-    status, detail = sweep.STOPPED, ""
-    with log_to_file(folder / f"{verb.name}.log"):
+def _run_alone(verb: Verb) -> None:
+    assert verb.job
+    with log_to_file(log_file(verb)):
         try:
-            if in_sweep:
-                log.info("\nJob %d: %s", settings.job.num + 1, " ".join(typed_overrides(settings)))
-            config = checked(composed, verb.schema) if in_sweep else _launch.config
-            status = job(config, verb.inputs) or "done"
+            status = verb.job(_launch.config, verb.inputs)
         except Exception as error:
-            status, detail = sweep.FAILED, _describe(error, verb)
-            if not in_sweep:
-                raise _Failed(detail) from None
-            log.error("Error: %s", detail)
-        finally:
-            if in_sweep:
-                sweep.record_outcome(folder, settings.job.num, status, detail)
-    if status == "diverged" and not in_sweep:
+            raise _Failed(describe(error, verb.schema)) from None
+    if status == "diverged":
         sys.exit(1)
 
 
@@ -207,7 +162,7 @@ class Preflight(Callback):
         try:
             _preflight(_launch.verb, composed, multirun)
         except Exception as error:
-            raise _Failed(_describe(error, _launch.verb)) from None
+            raise _Failed(describe(error, _launch.verb.schema)) from None
 
 
 def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
@@ -223,7 +178,7 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
         f"experiment={experiment} is a sweep of many jobs. Add -m.",
     )
     require(
-        experiment != "paper_diagnostics" or verb.name not in ("train", "prepare", "bench"),
+        experiment != "paper_diagnostics" or verb.name not in ("train", "bench"),
         f"experiment={experiment} trains nothing. It is for diagnose or measure, not {verb.name}.",
     )
     for key, owners in _KEYS_OF_SOME_VERBS.items():
@@ -233,14 +188,17 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
     preview = verb.preview if composed.get("dry_run") else None
     if not multirun:
         _launch.config = checked(composed, verb.schema)
+        _place_logs(composed, _launch.config)
         if preview:
             preview([_launch.config], verb.inputs, [""])
             sys.exit(0)
         return
-    jobs = sweep_jobs(composed)
-    require_distinct_rules(composed, jobs)
+    announce_slurm_jobs(composed)
+    jobs, config_of = sweep_jobs(composed), JobConfigs(composed, verb.schema)
+    require_distinct_rules(config_of, jobs)
     if preview or verb.all_jobs or verb.stages:
-        configs = [job_config(composed, job, verb.schema) for job in jobs]
+        configs = [config_of(job) for job in jobs]
+        _prepare_jobs(verb, composed, configs)
         if preview:
             preview(configs, verb.inputs, sweep.swept(jobs, ("size", "allocation", "seed")))
         elif verb.all_jobs:
@@ -248,14 +206,7 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
         else:
             _run_stages(verb, composed, jobs, configs)
         sys.exit(0)
-    # A fault of one job fails that job, in its turn. A fault of them all stops here.
-    first_fault = _fault(verb, composed, jobs[0])
-    if first_fault and all(_fault(verb, composed, job) for job in jobs[1:]):
-        raise first_fault
-    if verb.schema is Config and not runs_here(composed):
-        for job in jobs:
-            with suppress(UserError, InterpolationResolutionError):
-                verb.inputs.pin(job_config(composed, job, verb.schema))
+    _prepare_jobs(verb, composed, _sound_configs(config_of, jobs))
     _launch.sweep = sweep.Sweep(Path(composed.hydra.sweep.dir), jobs)
     log.info("%d jobs, with logs in %s", len(jobs), _launch.sweep.folder)
 
@@ -269,16 +220,45 @@ def _run_stages(
         f"{verb.name} plans its own runs, so it takes no experiment and one seed, its first. "
         "search.explore_seeds and search.confirm_seeds say how many it uses.",
     )
-    launched, task = sweep.Sweep(Path(composed.hydra.sweep.dir), []), partial(_run_job, verb)
+    launched, task = sweep.Sweep(Path(composed.hydra.sweep.dir), []), partial(run_in_sweep, verb)
     for job, config, swept in zip(jobs, configs, sweep.swept(jobs, ("size",)), strict=True):
-        verb.stages(config, verb.inputs, StageLauncher(composed, task, launched, job, swept))
+        launcher = StageLauncher(composed, task, launched, job, swept)
+        verb.stages(config, verb.inputs, launcher)
 
 
-def _fault(verb: Verb, composed: DictConfig, job: list[str]) -> UserError | None:
-    try:
-        job_config(composed, job, verb.schema)
-    except UserError as fault:
-        return fault
-    except InterpolationResolutionError:
-        pass  # ${hydra:job.num} and the like have a value only inside the job
-    return None
+def _sound_configs(config_of: JobConfigs, jobs: list[list[str]]) -> list[Any]:
+    """A fault of one job fails that job, in its turn. A fault of them all stops here."""
+    configs, faults = [], []
+    for job in jobs:
+        try:
+            configs.append(config_of(job))
+        except UserError as fault:
+            faults.append(fault)
+        except InterpolationResolutionError:
+            pass  # ${hydra:job.num} and the like have a value only inside the job
+    if len(faults) == len(jobs):
+        raise faults[0]
+    return configs
+
+
+def _prepare_jobs(verb: Verb, composed: DictConfig, configs: list[Any]) -> None:
+    """Tell the inputs what all the jobs share."""
+    if verb.schema is not Config:
+        return
+    rules = {repr(config.allocation): config.allocation for config in configs}
+    verb.inputs.sweep_rules = list(rules.values())
+    if not runs_here(composed.hydra):
+        for config in configs:
+            require(
+                verb.runs_per_card(config) == 1,
+                "This launcher gives each run a card of its own, so train.runs_per_card must be "
+                "1. To share a card on Slurm, use launch/sweep.sbatch.",
+            )
+            verb.inputs.pin(config)
+
+
+def _place_logs(composed: DictConfig, config: Any) -> None:
+    """A verb that only reads the root may keep its log elsewhere."""
+    typed = [key_of(each) for each in composed.hydra.overrides.hydra]
+    if (logs := getattr(config, "logs_path", None)) and "hydra.run.dir" not in typed:
+        composed.hydra.run.dir = str(logs / Path(composed.hydra.run.dir).name)

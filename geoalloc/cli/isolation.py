@@ -8,8 +8,9 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Self, cast
 
 import cloudpickle
 
@@ -22,6 +23,7 @@ from geoalloc.system.machine import (
     is_leader,
 )
 from geoalloc.system.store import T
+from geoalloc.system.streams import outlive_readers
 
 log = logging.getLogger("geoalloc.cli.isolation")  # __name__ is __main__ in the worker
 
@@ -34,61 +36,95 @@ def run_isolated(function: Callable[..., T], *arguments: Any) -> T:
 
     A stop signal is passed on. Once the worker has saved and left, `Stopped` is raised.
     """
-    with tempfile.TemporaryDirectory(prefix="geoalloc-") as scratch:
-        Path(scratch, "request").write_bytes(cloudpickle.dumps((function, arguments)))
-        worker = ["-m", __name__, scratch, current_log_file() or os.devnull, str(os.getpid())]
-        code, signals = _supervise([sys.executable, *worker])
-        replies = [pickle.loads(path.read_bytes()) for path in sorted(Path(scratch).glob("reply*"))]
-    failure = next((reply["error"] for reply in replies if "error" in reply), None)
-    if signals:
-        if failure:
-            log.error("Error while stopping: %s", failure)
-        for number in dict.fromkeys(signals):
+    with Relay() as relay:
+        worker = relay.start(function, *arguments)
+        worker.process.wait()
+    if relay.received:
+        if worker.failure:
+            log.error("Error while stopping: %s", worker.failure)
+        relay.stop()
+    return cast(T, worker.result())
+
+
+class Worker:
+    """One call in a process of its own."""
+
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._scratch = tempfile.TemporaryDirectory(prefix="geoalloc-")
+        Path(self._scratch.name, "request").write_bytes(cloudpickle.dumps((function, arguments)))
+        command = [self._scratch.name, current_log_file() or os.devnull, str(os.getpid())]
+        environment = {k: v for k, v in os.environ.items() if k not in _RANK_VARIABLES}
+        self.process = subprocess.Popen([sys.executable, "-m", __name__, *command], env=environment)
+
+    @cached_property
+    def _replies(self) -> list[dict[str, Any]]:
+        with self._scratch as scratch:
+            files = sorted(Path(scratch).glob("reply*"))
+            return [pickle.loads(file.read_bytes()) for file in files]
+
+    @property
+    def failure(self) -> str | None:
+        """What the call raised, once the process has ended."""
+        return next((reply["error"] for reply in self._replies if "error" in reply), None)
+
+    def result(self) -> Any:
+        code = self.process.wait()
+        if self.failure:
+            raise UserError(self.failure)
+        for number in STOP_SIGNALS:
+            if code in (-number, 128 + number):
+                raise Stopped(number)
+        if code == -signal.SIGKILL:
+            raise UserError(
+                "The job was killed (SIGKILL), most likely for using too much host memory. Give "
+                "it more, or on a CPU lower train.microbatch, and run the command again."
+            )
+        if code != 0 or not self._replies:
+            raise UserError(f"The job's process ended with status {code}.")
+        return self._replies[0]["value"]
+
+
+class Relay:
+    """While it is entered, stop signals go to its workers, and are noted in `received`."""
+
+    def __init__(self, send: int | None = None) -> None:
+        self.send = send  # in place of the signal that came
+        self.workers: list[Worker] = []
+        self.received: list[int] = []
+
+    def __enter__(self) -> Self:
+        self._previous = {number: signal.signal(number, self._relay) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def start(self, function: Callable[..., Any], *arguments: Any) -> Worker:
+        self.workers.append(worker := Worker(function, arguments))
+        if self.received:
+            worker.process.terminate()
+        return worker
+
+    def _relay(self, number: int, frame: Any) -> None:
+        impatient = number == signal.SIGINT and number in self.received
+        self.received.append(number)
+        for worker in self.workers:
+            worker.process.send_signal(signal.SIGKILL if impatient else self.send or number)
+
+    def stop(self) -> NoReturn:
+        """End as the signals asked. Call it once the workers have left."""
+        for number in dict.fromkeys(self.received):
             # submitit requeues from its handler, which must wait until the checkpoint is safe.
             if callable(handler := signal.getsignal(number)):
                 handler(number, None)
-        raise Stopped(signals[0])
-    if failure:
-        raise UserError(failure)
-    for number in STOP_SIGNALS:
-        if code in (-number, 128 + number):
-            raise Stopped(number)
-    if code == -signal.SIGKILL:
-        raise UserError(
-            "The job was killed (SIGKILL), most likely for using too much host memory. Give it "
-            "more, or on a CPU lower train.microbatch, and run the command again."
-        )
-    if code != 0 or not replies:
-        raise UserError(f"The job's process ended with status {code}.")
-    return replies[0]["value"]
-
-
-def _supervise(command: list[str]) -> tuple[int, list[int]]:
-    """The command's exit status, and the stop signals that were passed on to it."""
-    received: list[int] = []
-    worker: subprocess.Popen[bytes] | None = None
-
-    def relay(number: int, frame: Any) -> None:
-        impatient = number == signal.SIGINT and number in received
-        received.append(number)
-        if worker is not None:
-            worker.send_signal(signal.SIGKILL if impatient else number)
-
-    previous = {number: signal.signal(number, relay) for number in STOP_SIGNALS}
-    try:
-        environment = {k: v for k, v in os.environ.items() if k not in _RANK_VARIABLES}
-        worker = subprocess.Popen(command, env=environment)
-        if received:
-            worker.terminate()
-        return worker.wait(), received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        raise Stopped(self.received[0])
 
 
 def _work(scratch: str, log_file: str, parent: str) -> int:
     exit_with_parent(int(parent) if is_leader() else os.getppid())
     collect_garbage_rarely()
+    outlive_readers()
     log_to_terminal()
     if not is_leader():
         logging.getLogger("geoalloc").setLevel(logging.ERROR)

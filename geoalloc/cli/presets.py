@@ -6,13 +6,12 @@ from typing import cast
 
 from hydra import compose
 from hydra.core.global_hydra import GlobalHydra
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from geoalloc.allocation.rules import read_settings, rule_name
-from geoalloc.cli.settings import job_config
+from geoalloc.cli.settings import JobConfigs
 from geoalloc.config.allocation import Allocation
-from geoalloc.config.root import Config
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.logs import warn_once
 
@@ -32,7 +31,7 @@ def named_rules(key: str, names: Sequence[str]) -> list[Allocation]:
     return [preset(name) for name in names]
 
 
-def require_distinct_rules(composed: DictConfig, jobs: list[list[str]]) -> None:
+def require_distinct_rules(config_of: JobConfigs, jobs: list[list[str]]) -> None:
     """An `allocation.*` key reaches every rule of a sweep, though it may be meant for one."""
     groups: dict[str, dict[str, list[str]]] = {}
     for job in jobs:
@@ -42,14 +41,14 @@ def require_distinct_rules(composed: DictConfig, jobs: list[list[str]]) -> None:
             groups.setdefault(keys, {}).setdefault(option, job)
     for keys, by_option in groups.items():
         if len(by_option) > 1:
-            _require_distinct(composed, keys, by_option)
+            _require_distinct(config_of, keys, by_option)
 
 
-def _require_distinct(composed: DictConfig, keys: str, jobs: dict[str, list[str]]) -> None:
+def _require_distinct(config_of: JobConfigs, keys: str, jobs: dict[str, list[str]]) -> None:
     presets, rules = {option: preset(option) for option in jobs}, {}
     for option, job in jobs.items():
         with suppress(UserError, InterpolationResolutionError):  # such a job fails in its turn
-            rules[option] = job_config(composed, job, Config).allocation
+            rules[option] = config_of(job).allocation
     for option, rule in rules.items():
         own, name = presets[option], rule_name(rule)
         replaced = own.statistic not in (None, rule.statistic)

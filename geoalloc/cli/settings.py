@@ -1,23 +1,31 @@
 """From Hydra's composed config to checked dataclasses, and from a sweep to its jobs."""
 
+import copy
 import difflib
+import functools
 import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from typing import Any, cast
 
 from hydra import compose
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import MissingConfigException
+from hydra.core.override_parser.types import Override, RangeSweep
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from geoalloc.allocation.rules import check_rule
 from geoalloc.config.root import Config
 from geoalloc.config.trainer import check_trainer
-from geoalloc.system.errors import UserError
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.logs import log_failure
+
+MAX_JOBS = 10_000  # of one sweep
+_OPTION_OF_GROUP = re.compile(r"\w+=[\w-]+")
 
 
 def checked(composed: DictConfig, schema: type) -> Any:
@@ -47,22 +55,32 @@ def _unknown_keys(values: Mapping[Any, Any], schema: Any, prefix: str = "") -> I
             yield from _unknown_keys(values[key], types[key], f"{prefix}{key}.")
 
 
-def _all_keys(schema: Any, prefix: str = "") -> Iterator[str]:
+@functools.cache
+def declared_keys(schema: Any, prefix: str = "") -> dict[str, Field[Any]]:
+    """Every section and setting, by its dotted key."""
+    declared = {}
     for key in fields(schema):
-        yield prefix + key.name
+        declared[prefix + key.name] = key
         if is_dataclass(key.type):
-            yield from _all_keys(key.type, f"{prefix}{key.name}.")
+            declared |= declared_keys(key.type, f"{prefix}{key.name}.")
+    return declared
 
 
 def _unknown(key: str, schema: type) -> str:
-    known = list(_all_keys(schema))
+    known = list(declared_keys(schema))
     close = [name for name in known if name.endswith(f".{key}")]
     close += difflib.get_close_matches(key, known, n=1, cutoff=0.75)
     advice = f"Did you mean {close[0]}?" if close else "--help lists the keys."
     return f"Unknown key {key}. {advice}"
 
 
-def one_line(error: Exception, schema: type) -> str:
+def describe(error: Exception, schema: type) -> str:
+    """Any failure as one line."""
+    is_of_settings = isinstance(error, HydraException | OmegaConfBaseException)
+    return _one_line(error, schema) if is_of_settings else log_failure(error)
+
+
+def _one_line(error: Exception, schema: type) -> str:
     """Hydra's or OmegaConf's complaint, which spans lines and may advise a harmful `+`."""
     text = str(error)
     if isinstance(error, MissingConfigException) and error.options:
@@ -101,8 +119,8 @@ def key_of(override: str) -> str:
     return override.lstrip("+~").partition("=")[0]
 
 
-def runs_here(composed: DictConfig) -> bool:
-    return "BasicLauncher" in composed.hydra.launcher._target_
+def runs_here(hydra: Any) -> bool:
+    return "BasicLauncher" in hydra.launcher._target_
 
 
 def sweep_jobs(composed: DictConfig) -> list[list[str]]:
@@ -113,14 +131,60 @@ def sweep_jobs(composed: DictConfig) -> list[list[str]]:
     parser = OverridesParser.create(GlobalHydra.instance().config_loader())  # for glob(...)
     for override in parser.parse_overrides([*arguments, *typed_overrides(composed.hydra)]):
         key = override.get_key_element()
-        values = (
-            override.sweep_string_iterator()
-            if override.is_sweep_override()
-            else [override.get_value_element_as_str()]
-        )
-        axes[key] = [f"{key}={value}" for value in values]
+        axes[key] = [f"{key}={value}" for value in _values(override)]
+    _require_few_enough(math.prod(map(len, axes.values())), "This sweep")
     return [list(job) for job in itertools.product(*axes.values())]
 
 
-def job_config(composed: DictConfig, overrides: list[str], schema: type) -> Any:
-    return checked(compose(composed.hydra.job.config_name, overrides), schema)
+def _values(override: Override) -> list[str]:
+    if not override.is_sweep_override():
+        return [override.get_value_element_as_str()]
+    if isinstance(span := override.value(), RangeSweep):
+        require(span.step, f"{override.input_line} has a step of 0.")
+        _require_few_enough((span.stop - span.start) / span.step, str(override.input_line))
+    values = list(override.sweep_string_iterator())
+    require(values, f"{override.input_line} gives no value, so there is no job to run.")
+    return values
+
+
+def _require_few_enough(jobs: float, cause: str) -> None:
+    require(
+        jobs <= MAX_JOBS,
+        f"{cause} makes {jobs:,.0f} jobs, and geoalloc's limit is {MAX_JOBS:,} for one command.",
+    )
+
+
+class JobConfigs:
+    """The checked config of each job of one command.
+
+    Composing is most of the cost, so jobs that differ only in plain values share it.
+    """
+
+    def __init__(self, composed: DictConfig, schema: type) -> None:
+        self.name, self.schema = composed.hydra.job.config_name, schema
+        self._composed: dict[tuple[str, ...], DictConfig] = {}
+
+    def __call__(self, overrides: list[str]) -> Any:
+        plain = [each for each in overrides if self._is_plain(each, overrides)]
+        rest = tuple(each for each in overrides if each not in plain)
+        if rest not in self._composed:
+            self._composed[rest] = compose(self.name, list(rest))
+        config = copy.deepcopy(self._composed[rest])
+        for override in plain:
+            OmegaConf.update(config, key_of(override), _value_of(override))
+        return checked(config, self.schema)
+
+    def _is_plain(self, override: str, overrides: list[str]) -> bool:
+        """Whether it sets one number that nothing else on the line sets or removes."""
+        key = override.partition("=")[0]
+        touching = [each for each in overrides if f"{key}.".startswith(f"{key_of(each)}.")]
+        return (
+            key in declared_keys(self.schema)
+            and isinstance(_value_of(override), int | float)
+            and all(each == override or _OPTION_OF_GROUP.fullmatch(each) for each in touching)
+        )
+
+
+@functools.cache
+def _value_of(override: str) -> object:
+    return OverridesParser.create().parse_override(override).value()

@@ -10,6 +10,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
+from geoalloc.cli.lanes import LANES
 from geoalloc.cli.settings import key_of, runs_here
 from geoalloc.cli.sweep import Sweep
 from geoalloc.system.errors import require
@@ -25,7 +26,7 @@ class StageLauncher:
 
     @property
     def local(self) -> bool:
-        return runs_here(self.composed)
+        return runs_here(self.composed.hydra)
 
     def launch(self, jobs: list[list[str]]) -> list[str]:
         context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(self.composed))
@@ -34,6 +35,7 @@ class StageLauncher:
         self.sweep.jobs += whole
         for returned in launcher.launch(whole, first):
             _ = returned.return_value  # raises what the job did
+        LANES.finish()
         require(
             self.sweep.complete() or self.sweep.summarise(),
             "Some runs did not end. Remove the cause, and run the same command again.",

@@ -10,7 +10,11 @@ import threading
 import time
 
 # Slurm warns of its time limit with SIGUSR1 (launch/sweep.sbatch) or SIGUSR2 (submitit).
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+STOP_SIGNALS = (
+    *(signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2),
+    # nohup has the hang-up ignored, and a handler of ours would undo that.
+    *([] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]),
+)
 
 
 def is_leader() -> bool:

@@ -1,13 +1,17 @@
+import re
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
+import yaml
 
 import geoalloc as package
 from geoalloc.__main__ import VERBS
 from geoalloc.cli.app import CONF
-from tests.running import geoalloc, imported_by, make_config
+from tests.running import command, geoalloc, imported_by, make_config
 
 HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "matplotlib"}
 
@@ -38,7 +42,13 @@ HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "ma
         ("-m experiment=paper_diagnostics", "is for diagnose or measure"),
         ("logger.project=team/name", "A team goes in logger.entity"),
         ("data=files", "needs data.path="),
-        ("data.path=a[1].txt", "quote"),
+        ("allocation.widths=[1,2", "quote"),
+        ("train.steps=1.5", "train.steps: Value '1.5'"),
+        ("size.layers=100000", "size.layers is 100000, and geoalloc's limit is 1,024."),
+        ("-m seed=range(1000000000)", "makes 1,000,000,000 jobs, and geoalloc's limit is 10,000"),
+        ("-m seed=range(101) replicate=range(100)", "This sweep makes 10,100 jobs"),
+        ("-m seed=range(3,3)", "gives no value"),
+        ("-m train.runs_per_card=2 hydra/launcher=slurm", "use launch/sweep.sbatch"),
     ],
 )
 def test_a_bad_setting_gets_one_line_and_starts_nothing(tmp_path, arguments, message):
@@ -66,8 +76,17 @@ def test_help_imports_nothing_heavy(verb):
 
 def test_help_lists_the_options_and_the_settings():
     shown = geoalloc("train", "-m", "size=440m", "--help").stdout
-    for part in ("Train one rule", "size: 128m, 256m, 440m, small, study, tiny", "layers: 24"):
+    for part in ("Train one rule", "size: 128m, 256m, 440m, small, study, tiny"):
         assert part in shown
+    assert re.search(r"width: 3072 +# The uniform FFN width, in neurons", shown)
+    assert yaml.safe_load(shown[shown.index("\nroot:") :]) == asdict(make_config("size=440m"))
+
+
+def test_help_into_a_closed_pipe_is_quiet():
+    with subprocess.Popen(command("train", "--help"), stdout=PIPE, stderr=PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 0
 
 
 @pytest.mark.slow

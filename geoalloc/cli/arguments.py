@@ -1,0 +1,73 @@
+"""Arguments as people type them, rewritten so that Hydra's grammar reads what they mean."""
+
+import re
+from collections.abc import Collection
+from decimal import Decimal
+from types import NoneType
+from typing import Any, get_args
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from geoalloc.cli.settings import declared_keys, key_of
+
+_FLOAT = re.compile(r"(?<![\w.])\d+(\.\d*(e\+?\d{1,2})?|e\+?\d{1,2})(?![\w.])", re.I)
+
+
+def for_hydra(argument: str, schema: type, filters: Collection[str] = ()) -> str:
+    name, equals, value = argument.partition("=")
+    if not equals or name.startswith("-"):
+        return argument
+    if (key := name.removeprefix("only.")) in filters:
+        # Hydra would take `size=` for a config group, `a,b` for a sweep and `12e34` for a number.
+        return f"only.{key}={_quoted(value)}"
+    key = key_of(name)
+    if key.startswith("allocation.function.") and not name.startswith("~"):
+        name = f"++{key}"  # the user's own options, so Hydra must not ask whether they exist
+    declared = declared_keys(schema).get(key)
+    annotation = declared.type if declared else None
+    types = _plain_types(annotation)
+    if int in types:
+        value = _FLOAT.sub(_as_integer, value)
+    elif types == {str} or not value.isascii():
+        value = _as_text(value, is_list=annotation not in (str, str | None))
+    return f"{name}={value}"
+
+
+def _plain_types(annotation: Any) -> set[Any]:
+    """{int} for `int`, `int | None` and `list[int]` alike."""
+    inner = get_args(annotation)
+    return set().union(*map(_plain_types, inner)) - {NoneType} if inner else {annotation}
+
+
+def _as_integer(match: re.Match[str]) -> str:
+    number = Decimal(match[0])
+    return str(int(number)) if number == int(number) else match[0]
+
+
+def _as_text(value: str, is_list: bool) -> str:
+    """Quote what Hydra cannot parse, such as `données/`, or would retype, such as `007`."""
+    if "${" in value or (re.search(r"""(^|,) *['"]""", value) and _parsed(value) is not None):
+        return value
+    if is_list and value.startswith("[") and value.endswith("]"):
+        return f"[{_as_text(value[1:-1], is_list=False)}]"
+    if re.match(r"\w+\(", value) and _parsed(value) is not None:
+        return value  # a sweep, such as glob(*)
+    parts = [part.strip() for part in value.split(",")] if "," in value else [value]
+    return ",".join(part if _is_kept(part) else _quoted(part) for part in parts)
+
+
+def _is_kept(part: str) -> bool:
+    return part.lower() in ("", "null") or isinstance(_parsed(part), str)
+
+
+def _parsed(value: str) -> object:
+    try:
+        return OverridesParser.create().parse_override(f"key={value}").value()
+    except HydraException:
+        return None
+
+
+def _quoted(value: str) -> str:
+    return QuotedString(value, Quote.single).with_quotes()

@@ -1,0 +1,72 @@
+from operator import attrgetter
+
+import pytest
+from hydra import compose, initialize_config_dir
+
+from geoalloc.cli import app
+from geoalloc.cli.arguments import for_hydra
+from geoalloc.cli.settings import JobConfigs, checked
+from geoalloc.config.root import Config
+from tests.running import make_config
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("données/", "语料", "~/my texts (2)/a[1].txt", "007", "1e3", "1.10", "true"),
+        *("it's", "<|endoftext|>", "a=b#c", "{x}", "\\n\\n", "\n\n", "text(1)", "é\\"),
+    ],
+)
+def test_text_arrives_as_it_was_typed(text):
+    assert make_config(for_hydra(f"size.name={text}", Config)).size.name == text
+
+
+@pytest.mark.parametrize(
+    ("argument", "value"),
+    [
+        ("train.steps=1e1", 10),
+        ("train.val_every=2.5E+3", 2500),
+        ("size.layers=6.0", 6),
+        ("allocation.widths=[1e2,64]", [100, 64]),
+        ("search.rules=[é,cosine]", ["é", "cosine"]),
+        ("allocation.function.note=é", {"_target_": None, "note": "é"}),
+    ],
+)
+def test_a_value_takes_the_type_of_its_key(argument, value):
+    key = argument.partition("=")[0].removesuffix(".note")
+    rule = ["allocation=manual", "size.layers=2"] if "widths" in key else []
+    config = make_config(*rule, for_hydra(argument, Config))
+    assert attrgetter(key)(config) == value
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        *("size=440m", "data.path=null", "data.path='a,b'", "data.path=a,'b,c'", "~size"),
+        *("size.name=choice(a,b)", "root=${oc.env:HOME}/é", "train.lr=1e-3", "seed=range(1,9)"),
+        *("train.steps=1e-1", "--config-dir=é", "data.path=", r"data.path=a\,b"),
+    ],
+)
+def test_what_hydra_reads_rightly_is_left_alone(argument):
+    assert for_hydra(argument, Config) == argument
+
+
+def test_each_value_of_a_sweep_is_rewritten():
+    assert for_hydra("data.path=é,b, 7", Config) == "data.path='é',b,'7'"
+    assert for_hydra("seed=range(1e1),2e1", Config) == "seed=range(10),20"
+
+
+@pytest.mark.slow
+def test_jobs_that_share_a_composition_get_what_hydra_would_give_each():
+    jobs = [
+        ["seed=1", "size=tiny", "data.seed=${seed}"],
+        ["seed=2", "size=tiny", "data.seed=${seed}"],
+        ["size.layers=2", "size=tiny", "recipe=muon", "train.lr=1", "dry_run=true"],
+        ["train.lr=0.5", "train={lr:0.25}"],
+        ["train.steps=3", "++train.steps=4"],
+    ]
+    app.register(app.Verb("train", None))
+    with initialize_config_dir(str(app.CONF), version_base="1.3"):
+        config_of = JobConfigs(compose("train", return_hydra_config=True), Config)
+        for job in jobs:
+            assert config_of(job) == checked(compose("train", job), Config)
