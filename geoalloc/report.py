@@ -3,6 +3,7 @@
 Example: python -m geoalloc.report root=outputs baseline=cosine size=128m,256m seed=0,1,2
 
 size=, protocol=, allocation= and seed= choose the runs. logger=csv leaves W&B out.
+metric=NAME compares the scores of `geoalloc evaluate`, and writes report-NAME/.
 table=FILE reports runs trained elsewhere: a CSV file with allocation, seed, val_loss and widths.
 """
 

@@ -132,6 +132,17 @@ class Run:
     def final_loss(self) -> float | None:
         return self.result.val_loss if self.result and self.status == "finished" else None
 
+    @property
+    def value(self) -> float | None:
+        """What a report compares."""
+        return self.final_loss
+
+    @property
+    def circumstances(self) -> dict[str, object]:
+        """What should be equal within a pair, and that no fingerprint holds."""
+        keys = ("git_commit", "versions", "hardware", "precision")
+        return {key: getattr(self.result, key, None) for key in keys}
+
     @cached_property
     def metrics(self) -> "Metrics":
         return read_metrics(self.folder)

@@ -8,9 +8,11 @@ from geoalloc.allocation.profile import Profile
 from geoalloc.artefacts.diagnosis import stored_diagnoses
 from geoalloc.artefacts.profile import stored_profiles
 from geoalloc.config.report import ReportConfig
+from geoalloc.evaluations import RATE
 from geoalloc.reporting.comparisons.comparison import compare
 from geoalloc.reporting.comparisons.curves import delta_curves, loss_curves
 from geoalloc.reporting.comparisons.filters import select
+from geoalloc.reporting.comparisons.metric import Metric, with_metric
 from geoalloc.reporting.comparisons.pooled import PooledFit, pooled_fits
 from geoalloc.reporting.comparisons.series import find_series
 from geoalloc.reporting.elsewhere.table import read_table
@@ -18,12 +20,12 @@ from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.page import FIGURES, page
 from geoalloc.reporting.publish import publish
 from geoalloc.reporting.tables.delta_table import legend, print_comparison
-from geoalloc.reporting.tables.fit_section import LEGEND
+from geoalloc.reporting.tables.fit_section import fit_legend
 from geoalloc.reporting.tables.markup import latex, markdown
 from geoalloc.reporting.tables.section import print_section
-from geoalloc.reporting.tables.sheets import result_sheets, runs_sheet, write_sheet
+from geoalloc.reporting.tables.sheets import reported_metric, result_sheets, runs_sheet, write_sheet
 from geoalloc.reporting.tables.terminal import console, print_notes
-from geoalloc.runs import find_runs, preload_metrics
+from geoalloc.runs import Run, find_runs, preload_metrics
 from geoalloc.searches import find_choices
 from geoalloc.stats.diagnostics import Diagnosis
 from geoalloc.system.errors import require
@@ -38,9 +40,11 @@ _OPTIONAL = ("diagnostics.csv", *(f"{name}.{kind}" for name in FIGURES for kind 
 def report(config: ReportConfig, _: object = None) -> None:
     root, folder, table = config.root_path, config.out_path, config.table_path
     found = read_table(table, config.baseline) if table else find_runs(root)
+    metric, found = with_metric(root, config.metric, found)
     searches = {} if table else find_choices(root)
     reported, unreported = select(found, config.only, config.baseline)
-    comparisons = compare(reported, unreported, config, searches.values())
+    reported, unscored = _scored_protocols(reported, metric)
+    comparisons = compare(reported, unreported, config, searches.values(), metric)
     profiles = stored_profiles(root)
     require(
         comparisons or profiles,
@@ -48,16 +52,21 @@ def report(config: ReportConfig, _: object = None) -> None:
     )
     left_out = {run.identity.protocol for run in unreported} - {c.protocol for c in comparisons}
     fits = pooled_fits(comparisons, list(profiles.values()))
+    if metric.is_evaluation:  # these say nothing of it
+        searches, profiles = {}, {}
     findings = Findings(
         comparisons,
         fits,
         find_series(comparisons),
         {path: search for path, search in searches.items() if search.protocol not in left_out},
-        _footer(config, fits.values()),
+        _footer(config, metric, fits.values(), unscored),
+        metric,
     )
     if not table:
         preload_metrics(reported)
+    if not table and not metric.is_evaluation:
         _curves(findings)
+    _note_replaced(folder, metric)
     _write_tables(folder, findings, table)
     _print(findings)
     drawn = _draw(folder, findings, list(profiles.values()))
@@ -71,10 +80,41 @@ def report(config: ReportConfig, _: object = None) -> None:
     publish(config, findings)
 
 
-def _footer(config: ReportConfig, fits: Collection[PooledFit]) -> list[str]:
-    notes = [legend(config.effect)]
+def _scored_protocols(runs: list[Run], metric: Metric) -> tuple[list[Run], list[str]]:
+    """The runs of the protocols that the metric's evaluation has reached, and the others' names."""
+    if not metric.is_evaluation:
+        return runs, []
+    scored = {run.identity.protocol for run in runs if run.value is not None}
+    require(
+        scored,
+        f"No run to report has a score for {metric.name}. Run `geoalloc evaluate` on them: a run "
+        "that was trained again needs a new score.",
+    )
+    others = (run.identity for run in runs if run.identity.protocol not in scored)
+    names = sorted({f"{each.size}-{each.protocol}" for each in others})
+    return [run for run in runs if run.identity.protocol in scored], names
+
+
+def _note_replaced(folder: Path, metric: Metric) -> None:
+    if (old := reported_metric(folder / "deltas.csv")) not in (None, metric.name):
+        log.warning(
+            "Warning: this report on %s replaces one on %s in %s.", metric.name, old, folder
+        )
+
+
+def _footer(
+    config: ReportConfig, metric: Metric, fits: Collection[PooledFit], unscored: list[str]
+) -> list[str]:
+    notes = [legend(metric, metric.effect(config.effect))]
     if any(fit.region for fit in fits):
-        notes.append(LEGEND)
+        notes.append(fit_legend(metric))
+    if metric.measure.unit == RATE:
+        notes.append(
+            "These rates were timed one after another, so Δ holds any change in the machine's "
+            f"load. metric={metric.name}_ratio does not."
+        )
+    if unscored:
+        notes.append(f"Protocols in which no run has a score are left out: {', '.join(unscored)}.")
     if config.only.chosen:
         notes.append(f"Only runs with {config.only} are reported, and corrected for.")
     return notes if fits else ["There are no runs yet, only profiles."]
@@ -82,7 +122,7 @@ def _footer(config: ReportConfig, fits: Collection[PooledFit]) -> list[str]:
 
 def _write_tables(folder: Path, findings: Findings, source: Path | None) -> None:
     """Written even when empty, so that no older table outlives its runs."""
-    sheets = result_sheets(findings) | {"runs": runs_sheet(findings.comparisons)}
+    sheets = result_sheets(findings) | {"runs": runs_sheet(findings.comparisons, findings.metric)}
     for name, sheet in sheets.items():
         path = folder / f"{name}.csv"
         if source and path.exists() and path.samefile(source):

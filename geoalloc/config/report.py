@@ -1,13 +1,16 @@
 """The settings of `geoalloc.report`."""
 
+import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from geoalloc.config.fields import between, unhashed
 from geoalloc.config.train import Logger
 from geoalloc.system.errors import require
+from geoalloc.system.store import slug
 
 PAPER_EFFECT = 0.019  # nats: the gain that the paper reports
+VAL_LOSS = "val_loss"
 
 
 @dataclass
@@ -18,7 +21,7 @@ class Filters:
     protocol: str | None = unhashed(None, "Only the protocols with these fingerprints.")
     seed: str | None = unhashed(None, "Only these seeds.")
     # Last, so that no other filter empties it unnoticed.
-    allocation: str | None = unhashed(None, "Only these rules.")
+    allocation: str | None = unhashed(None, "Only these rules, and the baseline.")
 
     def __post_init__(self) -> None:
         for key, values in self.chosen.items():
@@ -57,22 +60,33 @@ class ReportLogger:
 @dataclass
 class ReportConfig:
     root: str = unhashed("outputs", "The folder that the runs were trained under.")
-    out: str | None = unhashed(None, "The folder to write. By default report/ under the root.")
+    out: str | None = unhashed(
+        None, "The folder to write. By default report/ or report-METRIC/ under the root."
+    )
     table: str | None = unhashed(None, "A CSV file of runs, to report instead of the root's.")
     baseline: str = unhashed(
         "uniform",
         "The rule that the others are compared with: its name, or NAME-FP for one variant.",
     )
     effect: float = unhashed(
-        PAPER_EFFECT, "The difference in nats for which the seeds needed are counted."
+        PAPER_EFFECT,
+        "The difference for which the seeds needed are counted. For a metric that is not in "
+        "nats, the default stands for 1% of its values.",
     )
     only: Filters = field(default_factory=Filters)
     logger: ReportLogger = field(default_factory=ReportLogger)
     dashboard: bool = unhashed(False, "Create or update the project's W&B dashboard.")
+    metric: str = unhashed(VAL_LOSS, "What to compare: an evaluation's NAME, or NAME.MEASURE.")
 
     def __post_init__(self) -> None:
         require(self.baseline, "baseline must name a rule, such as uniform.")
-        between("effect", self.effect, 1e-6, 100)
+        between("effect", self.effect, 1e-6, 100 if self.metric == VAL_LOSS else 1e12)
+        require(self.metric, "metric must be val_loss, or the name of an evaluation.")
+        for key in ("table", "dashboard"):
+            require(
+                self.metric == VAL_LOSS or not getattr(self, key),
+                f"{key}= is for val_loss, so it cannot go with metric={self.metric}.",
+            )
         require(
             not (self.dashboard and self.logger.kind == "csv"),
             "dashboard=true needs W&B, which logger=csv turns off.",
@@ -88,6 +102,10 @@ class ReportConfig:
             f"root={self.root} is not a folder. Give the root= that the runs were trained with.",
         )
         require(not self.out_path.is_file(), f"out={self.out_path} is a file. Give a folder.")
+        require(
+            _is_writable(self.out_path),
+            f"{self.out_path} cannot be written. Give another folder with out=.",
+        )
 
     @property
     def root_path(self) -> Path:
@@ -99,4 +117,21 @@ class ReportConfig:
 
     @property
     def out_path(self) -> Path:
-        return Path(self.out).expanduser() if self.out else self.root_path / "report"
+        name = "report" if self.metric == VAL_LOSS else f"report-{slug(self.metric)}"
+        return Path(self.out).expanduser() if self.out else self.root_path / name
+
+    @property
+    def home_path(self) -> Path:
+        """Takes the log and W&B's files: the root, or `out` if the root is read-only."""
+        folders = (self.root_path / name for name in ("", "logs", "wandb"))
+        return self.root_path if all(map(_is_writable, folders)) else self.out_path
+
+    @property
+    def logs_path(self) -> Path:
+        return self.home_path / "logs"
+
+
+def _is_writable(folder: Path) -> bool:
+    """Or, if it is not there yet, whether it can be made."""
+    there = (each for each in (folder, *folder.absolute().parents) if os.access(each, os.F_OK))
+    return os.access(next(there), os.W_OK | os.X_OK)

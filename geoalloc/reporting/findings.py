@@ -7,6 +7,7 @@ from pathlib import Path
 
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.curves import Curve
+from geoalloc.reporting.comparisons.metric import Metric
 from geoalloc.reporting.comparisons.pooled import PooledFit
 from geoalloc.reporting.comparisons.series import Series
 from geoalloc.reporting.tables.fit_section import fit_section
@@ -23,6 +24,7 @@ class Findings:
     series: list[Series]
     searches: dict[Path, Choice]  # by folder
     footer: list[str]
+    metric: Metric
     curves: dict[str, list[Curve]] = field(default_factory=dict)  # of the paired difference
     loss_curves: dict[str, list[Curve]] = field(default_factory=dict)
     curve_notes: list[str] = field(default_factory=list)

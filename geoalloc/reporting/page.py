@@ -10,7 +10,7 @@ from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.verdicts import BETTER, WORSE, sentence, verdict
 from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.labels import setting_text
-from geoalloc.reporting.tables.delta_table import HEADINGS, VERDICTS, table_cells
+from geoalloc.reporting.tables.delta_table import HEADINGS, VERDICTS, delta_table
 from geoalloc.system.store import Settings
 
 # By the name of the figure's files, in the page's order: a heading and a caption.
@@ -21,7 +21,7 @@ FIGURES = {
         "corrected for the number of rules, so one can miss 0 while its rule is not resolved.",
     ),
     "surface": (
-        "Fitted loss over tilt and bow",
+        "The fit over tilt and bow",
         "Blue is better. The colours are for shapes made of tilt and bow alone, so a rule with a "
         "low share can differ from the colour under it. Outside the dashed line they are "
         "extrapolated.",
@@ -47,7 +47,7 @@ _HOW_TO_GET = {"profiles": "geoalloc measure", "diagnostics": "geoalloc diagnose
 
 
 def page(findings: Findings) -> str:
-    figures = findings.figures
+    figures, metric = findings.figures, findings.metric
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("geoalloc.reporting", "."),
         autoescape=True,
@@ -62,7 +62,7 @@ def page(findings: Findings) -> str:
         ],
         overview=findings.overview,
         stressed=VERDICTS,
-        headings=HEADINGS,
+        metric=metric.name if metric.is_evaluation else "",
         footer=findings.footer,
         figures=[
             (*FIGURES[name], base64.b64encode(figures[name].read_bytes()).decode())
@@ -70,7 +70,9 @@ def page(findings: Findings) -> str:
             if name in figures
         ],
         absent=[
-            (FIGURES[name][0], how) for name, how in _HOW_TO_GET.items() if name not in figures
+            (FIGURES[name][0], how)
+            for name, how in _HOW_TO_GET.items()
+            if name not in figures and not metric.is_evaluation
         ],
         curve_notes=findings.curve_notes,
     )
@@ -92,7 +94,7 @@ def _section(comparison: Comparison) -> dict[str, Any]:
         "verdicts": [
             (_tone(comparison, row), sentence(comparison, row)) for row in comparison.contenders
         ],
-        "cells": table_cells(comparison, HEADINGS),
+        "table": delta_table(comparison, HEADINGS),
         "notes": caveats(comparison),
         "shared": _pairs(shared),
         "rules": [

@@ -24,15 +24,22 @@ def publish(config: ReportConfig, findings: Findings) -> None:
     from geoalloc.reporting.wandb_summary import log_summary
 
     theirs = Logger(**tracked.command.get("logger", {})) if tracked else Logger()
+    metric = findings.metric
+    subject = f"report of {metric.name}" if metric.is_evaluation else "report"
     with wandb_run(
-        config.root_path,
+        config.home_path,
         project=config.logger.project or theirs.project,
         entity=config.logger.entity or theirs.entity,
-        name=f"report against {config.baseline}, {time.strftime('%F %T')} {config.only}".strip(),
+        name=f"{subject} against {config.baseline}, {time.strftime('%F %T')} {config.only}".strip(),
         group="reports",
         job_type="report",
         tags=["report"],
-        config={"baseline": config.baseline, "effect": config.effect, "only": config.only.chosen},
+        config={
+            "baseline": config.baseline,
+            "effect": metric.effect(config.effect),
+            "only": config.only.chosen,
+            "metric": metric.name,
+        },
     ) as run:
         with survived():
             log_summary(run, findings)
@@ -40,7 +47,7 @@ def publish(config: ReportConfig, findings: Findings) -> None:
         if place:
             log.info("Logged the report to %s", run.url)
     if config.dashboard:
-        _save_dashboard(config.root_path, place, findings)
+        _save_dashboard(config.home_path, place, findings)
 
 
 def _save_dashboard(root: Path, place: tuple[str, str] | None, findings: Findings) -> None:

@@ -4,10 +4,13 @@ import csv
 
 import numpy as np
 
-from geoalloc import runs, searches
+from geoalloc import evaluations, runs, searches
 from geoalloc.allocation.shape import basis, coordinates
 from geoalloc.allocation.widths import Budget
+from geoalloc.runs import find_runs
 from geoalloc.system.store import fingerprint, write_json, write_own
+
+ACCURACY = ("acc", "acc", "", True)
 
 
 def write_run(root, allocation, seed, loss, *, rule=None, settings=None, checks=None, **fields):
@@ -100,6 +103,17 @@ def write_search(root, name="tiny-0123456789", **verdict):
     write_own(folder / searches.CHOICE, vars(choice))
     if verdict:
         write_own(folder / searches.SEARCH, vars(searches.Search(**vars(choice), **verdict)))
+
+
+def write_scores(root, name, value_of, measure=ACCURACY, kind="task", runs=None):
+    """An evaluation of one measure, of `runs` or else of all that have finished."""
+    measure, folder = evaluations.Measure(*measure), root / "evaluations" / name
+    evaluation = evaluations.Evaluation(name, kind, f"the task {name}", {"task": name}, [measure])
+    write_json(folder / evaluations.EVALUATION, vars(evaluation), format=1)
+    for run in runs or [run for run in find_runs(root) if run.status == "finished"]:
+        own = (evaluation.fingerprint, run.identity.place, run.result.weights_sha256)
+        score = evaluations.Score(*own, {measure.key: value_of(run)}, {}, "cpu", "32", {}, None)
+        write_json(evaluations.score_path(folder, run.identity), vars(score), format=1)
 
 
 def read_sheet(path):

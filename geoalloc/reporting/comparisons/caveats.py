@@ -8,12 +8,13 @@ from itertools import compress
 from geoalloc.reporting.comparisons.comparison import Comparison, Row, unequal
 from geoalloc.stats.paired import EXACT_SEEDS
 
-DIVERGED, MISMATCHED, DAMAGED = "†", "*", "!"
+DIVERGED, MISMATCHED, DAMAGED, UNSCORED = "†", "*", "!", "?"
 
 
 def marks(comparison: Comparison, row: Row) -> str:
-    causes = (row.variant.diverged, comparison.mismatches(row), row.variant.damaged)
-    return "".join(compress((DIVERGED, MISMATCHED, DAMAGED), causes))
+    own = row.variant
+    causes = (own.diverged, comparison.mismatches(row), own.damaged, own.unscored)
+    return "".join(compress((DIVERGED, MISMATCHED, DAMAGED, UNSCORED), causes))
 
 
 def marked(comparison: Comparison, row: Row) -> str:
@@ -80,7 +81,9 @@ def _no_interval(comparison: Comparison) -> Iterator[str]:
     reasons = defaultdict(list)
     for row in comparison.contenders:
         if not row.paired:
-            reasons["No seed has finished for both the rule and the baseline"].append(row.name)
+            reasons[f"No seed {comparison.metric.done} for both the rule and the baseline"].append(
+                row.name
+            )
         elif row.paired.delta_sd is None:
             reasons["One seed gives no interval"].append(row.name)
         elif row.paired.delta_sd == 0:
@@ -90,9 +93,14 @@ def _no_interval(comparison: Comparison) -> Iterator[str]:
 
 
 def _gaps(comparison: Comparison, row: Row) -> Iterator[str]:
-    name = row.name
+    name, metric = row.name, comparison.metric
     if seeds := sorted({run.identity.seed for run in row.variant.diverged}):
         yield f"{DIVERGED} {name} diverged in {_seeds(seeds)}, which its figures leave out."
+    if seeds := row.variant.unscored:
+        yield (
+            f"{UNSCORED} {name} has no score for {_seeds(seeds)}, which its figures leave out: "
+            "not evaluated, trained again since, or not finite. Run `geoalloc evaluate` again."
+        )
     if seeds := comparison.chosen_on(row):
         yield f"A search chose the widths of {name} on {_seeds(seeds)}, which its figures include."
     for run in row.variant.damaged:
@@ -102,15 +110,20 @@ def _gaps(comparison: Comparison, row: Row) -> Iterator[str]:
     for gap, seeds in {
         "is unfinished in": row.variant.seeds_that("unfinished"),
         "is missing": comparison.missing(row),
-        "has no finished baseline for": sorted(row.variant.losses.keys() - row.seeds),
+        f"has no {'scored' if metric.is_evaluation else 'finished'} baseline for": sorted(
+            row.variant.scores.keys() - row.seeds
+        ),
     }.items():
         if seeds:
             yield f"{name} {gap} {_seeds(seeds)}."
     if row.paired and row.paired.p_sign_flip and len(row.seeds) > EXACT_SEEDS:
         yield f"{name} has over {EXACT_SEEDS} seeds, so its sign flips are sampled, 9,999 times."
-    if row.paired and comparison.baseline and len(row.seeds) < len(comparison.baseline.losses):
-        loss = statistics.fmean(comparison.baseline.losses[seed] for seed in row.seeds)
-        yield f"{name} is paired in {_seeds(row.seeds)}, where the baseline's loss is {loss:.4f}."
+    if row.paired and comparison.baseline and len(row.seeds) < len(comparison.baseline.scores):
+        mean = statistics.fmean(comparison.baseline.scores[seed] for seed in row.seeds)
+        yield (
+            f"{name} is paired in {_seeds(row.seeds)}, where the baseline's {metric.noun} is "
+            f"{mean:{metric.spec}}."
+        )
 
 
 def _replicates(row: Row) -> Iterator[str]:
@@ -118,18 +131,19 @@ def _replicates(row: Row) -> Iterator[str]:
     finished = defaultdict(list)
     for run in row.variant.runs:
         seed, replicate = run.identity.seed, run.identity.replicate
-        if run.status == "finished":
+        if run.value is not None:
             finished[seed].append(run)
         elif replicate:
-            yield f"{name}, seed {seed}, replicate {replicate}: {run.status}."
+            status = "no score" if run.status == "finished" else run.status
+            yield f"{name}, seed {seed}, replicate {replicate}: {status}."
     for seed, runs in finished.items():
-        losses = [loss for run in runs if (loss := run.final_loss) is not None]
-        if len(losses) > 1:
+        values = [run.value for run in runs if run.value is not None]
+        if len(values) > 1:
             differing = ", ".join(unequal(runs))
             cause = f"Spread across {differing}" if differing else "Hardware noise"
             yield (
-                f"{cause}: {len(losses)} replicates of {name}, seed {seed}, have sd "
-                f"{statistics.stdev(losses):.2g} and range {max(losses) - min(losses):.2g}."
+                f"{cause}: {len(values)} replicates of {name}, seed {seed}, have sd "
+                f"{statistics.stdev(values):.2g} and range {max(values) - min(values):.2g}."
             )
         elif runs[0].identity.replicate:
             yield f"{name}, seed {seed}, finished only as a replicate, which is never paired."

@@ -11,15 +11,13 @@ from typing import Any
 import numpy as np
 
 from geoalloc.config.report import ReportConfig
+from geoalloc.reporting.comparisons.metric import OWN_LOSS, Metric
 from geoalloc.reporting.comparisons.protocols import Description, describe
 from geoalloc.reporting.comparisons.variants import Variant, variants_by_protocol
 from geoalloc.runs import Identity, Run
 from geoalloc.searches import Choice
 from geoalloc.stats.paired import ALPHA, Paired, holm, paired, seeds_needed
 from geoalloc.system.store import Settings, slug
-
-# What should be equal within a pair, and that no fingerprint holds.
-CIRCUMSTANCES = ("git_commit", "versions", "hardware", "precision")
 
 
 @dataclass
@@ -37,21 +35,21 @@ class Row:
         return self.variant.name
 
     @property
-    def loss(self) -> float | None:
-        return statistics.fmean(self._losses) if self.seeds else None
+    def mean(self) -> float | None:
+        return statistics.fmean(self._scores) if self.seeds else None
 
     @property
-    def loss_sd(self) -> float | None:
-        return statistics.stdev(self._losses) if len(self.seeds) > 1 else None
+    def sd(self) -> float | None:
+        return statistics.stdev(self._scores) if len(self.seeds) > 1 else None
 
     @property
     def perplexity(self) -> float | None:
         with np.errstate(over="ignore"):  # a run can blow up and still end on a finite loss
-            return None if self.loss is None else float(np.exp(self.loss))
+            return None if self.mean is None else float(np.exp(self.mean))
 
     @property
-    def _losses(self) -> list[float]:
-        return [self.variant.losses[seed] for seed in self.seeds]
+    def _scores(self) -> list[float]:
+        return [self.variant.scores[seed] for seed in self.seeds]
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,8 @@ class Comparison:
     baseline_name: str  # as it was asked for
     candidates: list[Variant]  # those that answer to that name
     rows: list[Row]
-    effect: float  # in nats, that the rows' seeds_needed would find
+    metric: Metric
+    effect: float  # in the metric's unit, that the rows' seeds_needed would find
     filters: str  # those that chose its runs, as on the command line
 
     @property
@@ -77,7 +76,8 @@ class Comparison:
     @property
     def title(self) -> str:
         corpus = f"corpus {self.corpus}, " if self.corpus else ""
-        return f"Size {self.size}, {corpus}protocol {self.protocol}"
+        metric = f", by {self.metric.name}" if self.metric.is_evaluation else ""
+        return f"Size {self.size}, {corpus}protocol {self.protocol}{metric}"
 
     @property
     def contenders(self) -> list[Row]:
@@ -132,7 +132,7 @@ class Comparison:
     def deltas(self, row: Row) -> list[float]:
         """Rule minus baseline, for each of the row's seeds."""
         assert self.baseline
-        return [row.variant.losses[seed] - self.baseline.losses[seed] for seed in row.seeds]
+        return [row.variant.scores[seed] - self.baseline.scores[seed] for seed in row.seeds]
 
     def mismatches(self, row: Row) -> dict[str, list[int]]:
         """The paired seeds whose two runs differ, by the circumstance in which they do."""
@@ -146,8 +146,8 @@ class Comparison:
 
 def unequal(runs: list[Run]) -> list[str]:
     """The circumstances in which these finished runs differ."""
-    results = [vars(run.result) for run in runs]
-    return [key for key in CIRCUMSTANCES if any(each[key] != results[0][key] for each in results)]
+    first, *others = (run.circumstances for run in runs)
+    return [key for key in first if any(each[key] != first[key] for each in others)]
 
 
 def compare(
@@ -155,13 +155,15 @@ def compare(
     unreported: Iterable[Run],
     config: ReportConfig,
     searches: Collection[Choice] = (),
+    metric: Metric = OWN_LOSS,
 ) -> list[Comparison]:
     """One comparison for each protocol, smallest model first."""
     order = attrgetter("parameters", "size", "protocol")
     by_protocol = variants_by_protocol(runs, unreported)
     groups = sorted(by_protocol.values(), key=lambda group: order(group[0].identity))
     described = describe([[run for each in group for run in each.runs] for group in groups])
-    return [_comparison(*each, config, searches) for each in zip(groups, described, strict=True)]
+    pairs = zip(groups, described, strict=True)
+    return [_comparison(*each, config, searches, metric) for each in pairs]
 
 
 def answers_to(identity: Identity, name: str) -> bool:
@@ -176,8 +178,9 @@ def _comparison(
     described: Description,
     config: ReportConfig,
     searches: Collection[Choice],
+    metric: Metric,
 ) -> Comparison:
-    first, effect = variants[0].identity, config.effect
+    first, effect = variants[0].identity, metric.effect(config.effect)
     candidates = [each for each in variants if answers_to(each.identity, config.baseline)]
     comparison = Comparison(
         size=first.size,
@@ -187,6 +190,7 @@ def _comparison(
         baseline_name=config.baseline,
         candidates=candidates,
         rows=[],
+        metric=metric,
         effect=effect,
         filters=str(config.only),
     )
@@ -202,7 +206,7 @@ def _comparison(
 
 def _row(variant: Variant, baseline: Variant | None) -> Row:
     if baseline is None or variant is baseline:
-        return Row(variant, list(variant.losses))
-    seeds = [seed for seed in variant.losses if seed in baseline.losses]
-    own, other = ([side.losses[seed] for seed in seeds] for side in (variant, baseline))
+        return Row(variant, list(variant.scores))
+    seeds = [seed for seed in variant.scores if seed in baseline.scores]
+    own, other = ([side.scores[seed] for seed in seeds] for side in (variant, baseline))
     return Row(variant, seeds, paired(own, other) if seeds else None)

@@ -46,7 +46,7 @@ class PooledFit:
     origin: Coordinates  # and where that lies
     region: Region | None  # None unless the fit is usable
     trained: dict[str, Placed]  # by the row's name
-    untrained: list[tuple[KnownRule, Placed]]  # the lowest predicted loss first
+    untrained: list[tuple[KnownRule, Placed]]  # the best prediction first
 
     @cached_property
     def references(self) -> set[str]:
@@ -77,9 +77,9 @@ def _pooled_fit(comparison: Comparison, known: Callable[[Budget], list[KnownRule
         (run for row in rows for run in row.variant.runs), key=lambda run: run.identity.replicate
     )
     finished = [
-        (tuple(run.identity.widths), run.identity.seed, loss)
+        (tuple(run.identity.widths), run.identity.seed, run.value)
         for run in runs
-        if (loss := run.final_loss) is not None
+        if run.value is not None
     ]
     surface = fit_surface(*zip(*finished, strict=True)) if finished else None
     shapes = {widths for widths, _, _ in finished}
@@ -100,7 +100,8 @@ def _pooled_fit(comparison: Comparison, known: Callable[[Budget], list[KnownRule
     }
     rules = known(_budget(rows)) if region else []
     untrained = [(rule, place(rule.widths)) for rule in rules if _is_new(rule, rows, shapes)]
-    untrained.sort(key=lambda pair: pair[1].delta.value if pair[1].delta else 0)
+    sign = comparison.metric.sign
+    untrained.sort(key=lambda pair: sign * pair[1].delta.value if pair[1].delta else 0)
     against = baseline.name if baseline else EVEN
     return PooledFit(comparison, surface, against, origin, region, trained, untrained)
 

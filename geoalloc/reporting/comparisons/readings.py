@@ -16,7 +16,7 @@ class BestRate:
 
 @dataclass(frozen=True)
 class Worth:
-    """The share of extra compute with which the baseline would reach a rule's loss."""
+    """The share of extra compute with which the baseline would reach a rule's score."""
 
     share: float
     low: float | None  # from the delta's 95% t interval; the baseline's curve is taken as exact
@@ -28,9 +28,11 @@ def best_rate(series: Series, name: str) -> BestRate | None:
     """A rate at which a run diverged cannot win, though it bounds the sweep."""
     if series.setting.name not in RATES or series.points[0].value is None:
         return None
-    tried = [each for each in series.levels[name] if each.losses or each.row.variant.diverged]
+    if series.metric.kind == "speed":  # training has no bearing on it
+        return None
+    tried = [each for each in series.levels[name] if each.scores or each.row.variant.diverged]
     stable = (each for each in tried if not each.row.variant.diverged)
-    ranked = sorted(stable, key=lambda level: level.loss or 0)
+    ranked = sorted(stable, key=lambda level: series.metric.sign * (level.mean or 0))
     if len(tried) < 2 or not ranked:
         return None
     best = ranked[0]
@@ -39,32 +41,35 @@ def best_rate(series: Series, name: str) -> BestRate | None:
 
 
 def baseline_curve(series: Series) -> list[Level]:
-    """The baseline at each budget. Empty unless there are two, and its loss falls all the way."""
-    if series.setting is not BUDGET:
+    """The baseline at each budget. Empty unless there are two, and it improves all the way."""
+    if series.setting is not BUDGET or series.metric.kind == "speed":
         return []
     levels = [
         each
         for each in series.levels[series.lead]
-        if each.losses and each.point.value and each.row.variant is each.point.comparison.baseline
+        if each.scores and each.point.value and each.row.variant is each.point.comparison.baseline
     ]
-    falls = (np.diff([each.loss or 0 for each in levels]) < 0).all()
-    return levels if len(levels) > 1 and falls else []
+    improves = (series.metric.sign * np.diff([each.mean or 0 for each in levels]) < 0).all()
+    return levels if len(levels) > 1 and improves else []
 
 
 def worth(curve: list[Level], level: Level) -> Worth | None:
-    """The baseline's loss is taken as straight in log(budget) between budgets, and beyond them."""
+    """The baseline's score is taken as straight in log(budget) between budgets, and beyond them."""
     from scipy.interpolate import make_interp_spline  # here, so that --help need not wait
 
     here = next((each for each in curve if each.point is level.point), None)
     if not here or not (paired := level.row.paired):
         return None
-    losses, budgets = np.array([(each.loss, each.point.value) for each in reversed(curve)]).T
-    log_budget = make_interp_spline(losses, np.log(budgets), k=1)
-    loss = here.loss or 0
+    scores, budgets = np.array(sorted((each.mean, each.point.value) for each in curve)).T
+    log_budget = make_interp_spline(scores, np.log(budgets), k=1)
+    score = here.mean or 0
 
     def share(delta: float) -> float:
         with np.errstate(over="ignore"):
-            return float(np.expm1(log_budget(loss + delta) - log_budget(loss)))
+            return float(np.expm1(log_budget(score + delta) - log_budget(score)))
 
-    low, high = (None if end is None else share(end) for end in (paired.t_high, paired.t_low))
-    return Worth(share(paired.delta), low, high, not losses[0] <= loss + paired.delta <= losses[-1])
+    ends = sorted(share(end) for end in (paired.t_low, paired.t_high) if end is not None)
+    low, high = ends or (None, None)
+    return Worth(
+        share(paired.delta), low, high, not scores[0] <= score + paired.delta <= scores[-1]
+    )

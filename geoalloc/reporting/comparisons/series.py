@@ -11,6 +11,7 @@ from typing import Any
 from geoalloc.config.size import Size
 from geoalloc.config.train import Train
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
+from geoalloc.reporting.comparisons.metric import Metric
 from geoalloc.reporting.labels import numbered, setting_text
 from geoalloc.system.store import Settings
 
@@ -20,7 +21,7 @@ RATES = ("train.lr", "train.muon_lr_scale")
 _BUDGET = ("train.steps", "train.tokens")
 _POOL = "data.max_tokens"  # follows the budget
 # A key that was added after the first release is stored only when it is not the default.
-_DEFAULTS = {
+DEFAULTS = {
     f"{section}.{key.name}": key.metadata["omit_at"]
     for section, kind in (("size", Size), ("train", Train))
     for key in fields(kind)
@@ -89,19 +90,19 @@ class Point:
 
 @dataclass(frozen=True)
 class Level:
-    """One rule's loss at one point."""
+    """One rule's score at one point."""
 
     point: Point
     row: Row
-    losses: dict[int, float]  # by seed
+    scores: dict[int, float]  # by seed
 
     @property
-    def loss(self) -> float | None:
-        return statistics.fmean(self.losses.values()) if self.losses else None
+    def mean(self) -> float | None:
+        return statistics.fmean(self.scores.values()) if self.scores else None
 
     @property
-    def loss_sd(self) -> float | None:
-        return statistics.stdev(self.losses.values()) if len(self.losses) > 1 else None
+    def sd(self) -> float | None:
+        return statistics.stdev(self.scores.values()) if len(self.scores) > 1 else None
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,10 @@ class Series:
     also: list[str]  # the keys that a preset changed along with it
     where: str  # what sets it apart from other series of this setting
     levels: dict[str, list[Level]] = field(repr=False)  # by rule
+
+    @property
+    def metric(self) -> Metric:
+        return self.points[0].comparison.metric
 
     @property
     def title(self) -> str:
@@ -156,7 +161,7 @@ def _settings(comparison: Comparison) -> Settings:
 
 
 def setting_of(comparison: Comparison, key: str) -> Any:
-    return _settings(comparison).get(key, _DEFAULTS.get(key))
+    return _settings(comparison).get(key, DEFAULTS.get(key))
 
 
 def _values(comparison: Comparison, keys: Sequence[str]) -> tuple[str, ...]:
@@ -251,11 +256,11 @@ def _where(first: Comparison, firsts: list[Comparison], changing: list[str], siz
 def _levels(points: list[Point], name: str) -> list[Level]:
     """Over the seeds that all points share, if there are any: a lucky seed must not pick a rate."""
     rows = [(point, point.rows[name]) for point in points if name in point.rows]
-    whole = [set(r.variant.losses) for _, r in rows if r.variant.losses and not r.variant.diverged]
+    whole = [set(r.variant.scores) for _, r in rows if r.variant.scores and not r.variant.diverged]
     shared = set.intersection(*whole) if whole else set()
     levels = []
     for point, row in rows:
-        losses = row.variant.losses
-        common = {seed: loss for seed, loss in losses.items() if seed in shared}
-        levels.append(Level(point, row, common or losses))
+        scores = row.variant.scores
+        common = {seed: score for seed, score in scores.items() if seed in shared}
+        levels.append(Level(point, row, common or scores))
     return levels

@@ -39,9 +39,14 @@ class Variant:
         return {run.identity.seed: run for run in self.runs if not run.identity.replicate}
 
     @cached_property
-    def losses(self) -> dict[int, float]:
-        losses = {seed: run.final_loss for seed, run in self.by_seed.items()}
-        return {seed: loss for seed, loss in losses.items() if loss is not None}
+    def scores(self) -> dict[int, float]:
+        """The values of the report's metric, by seed."""
+        return {seed: run.value for seed, run in self.by_seed.items() if run.value is not None}
+
+    @property
+    def unscored(self) -> list[int]:
+        """The seeds that finished, and that the report's evaluation has no finite value for."""
+        return [seed for seed in self.seeds_that("finished") if seed not in self.scores]
 
     @property
     def diverged(self) -> list[Run]:

@@ -14,7 +14,7 @@ def verdict(comparison: Comparison, row: Row) -> str | None:
         return None
     if not row.paired or row.p_holm is None or row.p_holm >= ALPHA:
         return NOT_RESOLVED
-    direction = BETTER if row.paired.delta < 0 else WORSE
+    direction = BETTER if comparison.metric.sign * row.paired.delta < 0 else WORSE
     if row.variant.diverged or comparison.baseline.diverged:
         return f"{direction} where neither diverged"
     return direction
@@ -26,29 +26,32 @@ def sentence(comparison: Comparison, row: Row) -> str:
 
 def _finding(comparison: Comparison, row: Row) -> str:
     name, baseline, paired = row.name, comparison.rows[0].name, row.paired
+    metric = comparison.metric
     undecided = f"{name} against {baseline} is not resolved"
     if not paired:
-        return f"{undecided}: no seed has finished for both."
+        return f"{undecided}: no seed {metric.done} for both."
+    delta = metric.amount(paired.delta, metric.signed)
     if row.p_holm is None:
         why = "one seed" if paired.delta_sd is None else "the same Δ in every seed"
-        return f"{undecided}: Δ is {paired.delta:+.4f} nats, and {why} gives no interval."
+        return f"{undecided}: Δ is {delta}, and {why} gives no interval."
     p_holm = f"= {row.p_holm:.4f}" if row.p_holm >= 1e-4 else "< 0.0001"
     evidence = (
-        f"(95% interval {paired.t_low:+.4f} to {paired.t_high:+.4f}, "
+        f"(95% interval {paired.t_low:{metric.signed}} to {paired.t_high:{metric.signed}}, "
         f"{len(row.seeds)} seeds, Holm p {p_holm})"
     )
     found = verdict(comparison, row) or NOT_RESOLVED
     if found == NOT_RESOLVED:
-        return f"{undecided}: Δ is {paired.delta:+.4f} nats {evidence}. {_power(comparison, row)}"
+        return f"{undecided}: Δ is {delta} {evidence}. {_power(comparison, row)}"
     direction, space, condition = found.partition(" ")
     return (
         f"{name} is {direction} than {baseline}{space}{condition}, "
-        f"by {abs(paired.delta):.4f} nats {evidence}."
+        f"by {metric.amount(abs(paired.delta), metric.spec)} {evidence}."
     )
 
 
 def _power(comparison: Comparison, row: Row) -> str:
-    effect, needed = f"a true difference of {comparison.effect:g} nats", row.seeds_needed_holm or 0
+    effect = f"a true difference of {comparison.metric.amount(comparison.effect, 'g')}"
+    needed = row.seeds_needed_holm or 0
     if needed > len(row.seeds):
         return f"Resolving {effect} would take about {needed:,} seeds."
     return f"At this spread, these seeds would usually resolve {effect}."
@@ -60,9 +63,12 @@ def _reservations(comparison: Comparison, row: Row) -> Iterator[str]:
         if variant.diverged:
             runs = len(variant.runs + variant.unreported)
             yield f"{variant.name} diverged in {len(variant.diverged)} of its {runs} runs."
+        if variant.unscored:
+            share = f"{len(variant.unscored)} of its {len(variant.seeds_that('finished'))}"
+            yield f"{variant.name} has no score in {share} finished seeds."
         if variant.damaged:
             yield f"The files of {len(variant.damaged)} of {variant.name}'s runs disagree."
-    if seeds := comparison.chosen_on(row):
+    if comparison.metric.kind != "speed" and (seeds := comparison.chosen_on(row)):
         yield (
             f"A search chose these widths on {len(seeds)} of these seeds, which flatters them: go "
             "by the search's own verdict."

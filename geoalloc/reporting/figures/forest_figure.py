@@ -11,7 +11,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from geoalloc.reporting.comparisons.caveats import DAMAGED, DIVERGED, MISMATCHED, marks
+from geoalloc.reporting.comparisons.caveats import DAMAGED, DIVERGED, MISMATCHED, UNSCORED, marks
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.verdicts import verdict
 from geoalloc.reporting.figures.drawing import plain_text, short_name, short_titles
@@ -31,6 +31,7 @@ _MARKS = {
     DIVERGED: "diverged runs are left out",
     MISMATCHED: "some pairs differ in code, hardware or precision",
     DAMAGED: "the files of some runs disagree",
+    UNSCORED: "finished runs without a score are left out",
 }
 
 _Line = tuple[float, int, Row]  # its height, the number of its comparison, and its row
@@ -71,7 +72,9 @@ def forest(comparisons: Sequence[Comparison]) -> Figure:
 def _axis_label(comparisons: Sequence[Comparison]) -> str:
     baselines = dict.fromkeys(each.baseline.name for each in comparisons if each.baseline)
     used = "".join(marks(each, row) for each in comparisons for row in each.contenders)
-    lines = [f"final validation loss minus {' or '.join(baselines)}'s (nats); left is better"]
+    metric = comparisons[0].metric
+    difference = metric.axis(f"{metric.title} minus {' or '.join(baselines)}'s")
+    lines = [f"{difference}; {'right' if metric.measure.higher_is_better else 'left'} is better"]
     lines += [f"{mark} {note}" for mark, note in _MARKS.items() if mark in used]
     if (more := sum(len(each.contenders) for each in comparisons) - MOST_LINES) > 0:
         lines.append(f"{more:,} more rows are left out. Choose among them with size= or protocol=.")

@@ -1,4 +1,4 @@
-"""Loss and delta against the one setting in which protocols differ, in a row for each series."""
+"""Score and delta against the setting in which protocols differ, a row for each series."""
 
 import textwrap
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ def across_protocols(series: Sequence[Series], curves: dict[str, list[Curve]]) -
         row.set_axis_off()
         row.set_title(textwrap.shorten(each.title, 130), fontsize="medium", loc="left")
         last, left = row.inset_axes((0, 0, 0.27, 1)), 0.45
-        _losses(last, each, styles)
+        _scores(last, each, styles)
         legend = list(last.lines[: len(each.levels)])
         if any(level.row.paired for levels in each.levels.values() for level in levels):
             last, left = row.inset_axes((0.35, 0, 0.27, 1)), 0.86
@@ -68,22 +68,22 @@ def _places(axes: Axes, series: Series) -> dict[str, float]:
     return places
 
 
-def _losses(axes: Axes, series: Series, styles: dict[str, dict[str, Any]]) -> None:
+def _scores(axes: Axes, series: Series, styles: dict[str, dict[str, Any]]) -> None:
     places = _places(axes, series)
     for name, levels in series.levels.items():
-        losses = [np.nan if each.loss is None else each.loss for each in levels]
+        means = [np.nan if each.mean is None else each.mean for each in levels]
         style = styles.get(name, BASELINE) | _POINT
-        axes.plot([places[each.point.label] for each in levels], losses, **style)
+        axes.plot([places[each.point.label] for each in levels], means, **style)
     for level in series.levels[series.lead]:
-        x, seeds = places[level.point.label], list(level.losses.values())
+        x, seeds = places[level.point.label], list(level.scores.values())
         axes.plot([x] * len(seeds), seeds, ".", color="0.5", markersize=3)
         if level.row.variant.diverged:
             top: dict[str, Any] = {"transform": axes.get_xaxis_transform(), "ha": "center"}
             axes.text(x, 1, "diverged", fontsize="small", rotation=90, va="top", **top)
     if found := best_rate(series, series.lead):
-        at = (places[found.best.point.label], found.best.loss or 0)
+        at = (places[found.best.point.label], found.best.mean or 0)
         axes.plot(*at, "*", color="black", markerfacecolor="gold", markersize=14)
-    axes.set_ylabel("final validation loss (nats)")
+    axes.set_ylabel(series.metric.axis(series.metric.title))
 
 
 def _deltas(axes: Axes, series: Series, styles: dict[str, dict[str, Any]]) -> None:
@@ -95,7 +95,7 @@ def _deltas(axes: Axes, series: Series, styles: dict[str, dict[str, Any]]) -> No
         if bars := [(x, p.t_low, p.t_high) for x, p in pairs if p.t_low is not None]:
             axes.vlines(*zip(*bars, strict=True), color=style["color"], linewidth=2.5, alpha=0.5)
     axes.axhline(0, **BASELINE)
-    axes.set_ylabel("paired Δ and 95% t interval (nats)")
+    axes.set_ylabel(series.metric.axis("paired Δ and 95% t interval"))
 
 
 def _curves(axes: Axes, series: Series, curves: dict[str, Curve]) -> None:

@@ -1,4 +1,4 @@
-"""The fitted loss over tilt and bow, with each rule in its place, in a panel for each protocol."""
+"""The fit over tilt and bow, with each rule in its place, in a panel for each protocol."""
 
 from collections.abc import Sequence
 from string import ascii_letters
@@ -54,7 +54,7 @@ def _marks(fit: PooledFit) -> list[_Mark]:
     marks = [
         (marked(comparison, row), "trained", fit.trained[row.name])
         for row in comparison.rows
-        if row.variant.losses and not is_scaled(row)
+        if row.variant.scores and not is_scaled(row)
     ]
     for rule, placed in fit.untrained:
         name = fit.name_of(rule)[:60]
@@ -78,9 +78,11 @@ def _contours(axes: Axes, fit: PooledFit, reach: float) -> None:
     delta = (np.stack([tilt, bow, tilt**2 + bow**2], axis=-1) - fit.origin) @ fit.surface.slopes
     limit = np.abs(delta).max() or 1
     levels = np.asarray(MaxNLocator(14, symmetric=True).tick_values(-limit, limit))
-    filled = axes.contourf(tilt, bow, delta, levels, cmap="RdBu_r", alpha=0.75)
+    metric = fit.comparison.metric
+    blue_is_better = "RdBu" if metric.measure.higher_is_better else "RdBu_r"
+    filled = axes.contourf(tilt, bow, delta, levels, cmap=blue_is_better, alpha=0.75)
     assert axes.figure
-    label = f"fitted loss minus that of {fit.against} (nats)"
+    label = metric.axis(f"fitted {metric.noun} minus that of {fit.against}")
     axes.figure.colorbar(filled, cax=axes.inset_axes((1.02, 0, 0.035, 1)), label=label)
     axes.set(xlim=(-reach, reach), ylim=(-reach, reach))
     edge = _EDGE | {"fill": False}

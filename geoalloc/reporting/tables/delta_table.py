@@ -7,8 +7,9 @@ from rich.console import Console
 
 from geoalloc.reporting.comparisons.caveats import caveats, marked
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
+from geoalloc.reporting.comparisons.metric import Metric
 from geoalloc.reporting.comparisons.verdicts import sentence
-from geoalloc.reporting.tables.section import interval, number, p_cell
+from geoalloc.reporting.tables.section import Table, interval, number, p_cell
 from geoalloc.reporting.tables.terminal import print_notes, print_table
 
 # The paper's Table 1, and then what it leaves out.
@@ -26,26 +27,35 @@ _PRINTED = (
 )
 
 
-def legend(effect: float) -> str:
+def legend(metric: Metric, effect: float) -> str:
+    what = "Loss is in nats,"
+    if metric.is_evaluation:
+        what = f"{metric.name} is a run's {metric.axis(metric.noun)} for {metric.about}, averaged"
+    side = "above" if metric.measure.higher_is_better else "below"
     return (
-        "Loss is in nats, over n paired seeds. Δ is the rule minus the baseline, so below 0 is "
+        f"{what} over n paired seeds. Δ is the rule minus the baseline, so {side} 0 is "
         "better. The 1.96 interval is the paper's, and too narrow for few seeds. p(t) is the "
         "paired t test, p(flip) the sign-flip test, and p Holm is p(t) corrected for the tests in "
-        f"its table. Seeds needed are those that find {effect:g} nats with 80% power, in one test "
-        "(and after that correction)."
+        f"its table. Seeds needed are those that find {metric.amount(effect, 'g')} with 80% power, "
+        "in one test (and after that correction)."
     )
 
 
-def table_cells(comparison: Comparison, headings: tuple[str, ...]) -> list[list[str]]:
+def delta_table(comparison: Comparison, columns: tuple[str, ...]) -> Table:
+    """Those of `columns` that the metric has, with its own name for "loss"."""
+    metric = comparison.metric
+    kept = [each for each in columns if each != "perplexity" or metric.in_nats]
     rows = (_cells(comparison, row) for row in comparison.rows)
-    return [[cells[heading] for heading in headings] for cells in rows]
+    headings = [each.replace("loss", metric.noun) for each in kept]
+    return Table(headings, [[cells[each] for each in kept] for cells in rows])
 
 
 def print_comparison(out: Console, comparison: Comparison) -> None:
     out.print(comparison.title, style="bold")
     print_notes(out, filter(None, [comparison.label]))
-    for headings in _PRINTED if len(comparison.rows) > 1 else _PRINTED[:1]:
-        print_table(out, headings, table_cells(comparison, headings), text="rule")
+    for columns in _PRINTED if len(comparison.rows) > 1 else _PRINTED[:1]:
+        table = delta_table(comparison, columns)
+        print_table(out, table.headings, table.cells, text="rule")
         out.print()
     sentences = [sentence(comparison, row) for row in comparison.contenders]
     for notes in filter(None, (sentences, caveats(comparison))):
@@ -57,11 +67,12 @@ def _cells(comparison: Comparison, row: Row) -> dict[str, str]:
     """A dash is a figure that the runs cannot give."""
     paired: dict[str, Any] = asdict(row.paired) if row.paired else {}
     needed = f"{row.seeds_needed:,} ({row.seeds_needed_holm:,})" if row.seeds_needed else "-"
+    spec, signed = comparison.metric.spec, comparison.metric.signed
     against = {
-        "Δ": number(paired.get("delta"), "+.4f"),
-        "paired sd": number(paired.get("delta_sd")),
-        "1.96 interval": interval(paired.get("normal_low"), paired.get("normal_high")),
-        "95% t interval": interval(paired.get("t_low"), paired.get("t_high")),
+        "Δ": number(paired.get("delta"), signed),
+        "paired sd": number(paired.get("delta_sd"), spec),
+        "1.96 interval": interval(paired.get("normal_low"), paired.get("normal_high"), signed),
+        "95% t interval": interval(paired.get("t_low"), paired.get("t_high"), signed),
         "p(t)": p_cell(paired.get("p_value")),
         "p(flip)": p_cell(paired.get("p_sign_flip")),
         "p Holm": p_cell(row.p_holm),
@@ -69,13 +80,13 @@ def _cells(comparison: Comparison, row: Row) -> dict[str, str]:
     }
     if row.variant is comparison.baseline:
         against = dict.fromkeys(against, "") | {"95% t interval": "baseline"}
-    loss, sd = number(row.loss), number(row.loss_sd)
+    loss, sd = number(row.mean, spec), number(row.sd, spec)
     return against | {
         "rule": marked(comparison, row),
         "n": str(len(row.seeds)),
         "loss": loss,
         "sd": sd,
-        "loss ± sd": loss if row.loss_sd is None else f"{loss} ± {sd}",
+        "loss ± sd": loss if row.sd is None else f"{loss} ± {sd}",
         "perplexity": _perplexity(row.perplexity),
     }
 

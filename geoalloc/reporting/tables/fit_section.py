@@ -3,26 +3,30 @@
 from collections.abc import Iterator
 
 from geoalloc.reporting.comparisons.caveats import marked
+from geoalloc.reporting.comparisons.metric import Metric
 from geoalloc.reporting.comparisons.pooled import Placed, PooledFit, is_scaled
 from geoalloc.reporting.tables.section import Section, Table, interval, listed, number, p_cell
 from geoalloc.stats.paired import ALPHA
 from geoalloc.stats.surface import FTest, Surface
 
 OUTSIDE = "‡"
-LEGEND = (
-    "The pooled fit is loss = seed effect + b1 × tilt + b2 × bow + b3 × unevenness. Tilt above 0 "
-    "is wider late, bow above 0 is wider at both ends, and unevenness is any departure from equal "
-    "widths. Share is the part of a rule's unevenness that tilt and bow hold: where it is low, the "
-    "fit knows little of the rule. The fit's intervals are not corrected for the number of rules."
-)
-
 _MOST_PRINTED = 12  # of the untrained rules, of which each profile gives a score
-# What lowers the loss, if the term's slope is below 0 and if it is above.
+# What lowers the metric, if the term's slope is below 0 and if it is above.
 _DIRECTIONS = {
     "tilt": ("wider late layers", "wider early layers"),
     "bow": ("wider ends", "a wider middle"),
     "unevenness": ("more uneven widths", "more even widths"),
 }
+
+
+def fit_legend(metric: Metric) -> str:
+    return (
+        f"The pooled fit is {metric.noun} = seed effect + b1 × tilt + b2 × bow + b3 × unevenness. "
+        "Tilt above 0 is wider late, bow above 0 is wider at both ends, and unevenness is any "
+        "departure from equal widths. Share is the part of a rule's unevenness that tilt and bow "
+        "hold: where it is low, the fit knows little of the rule. The fit's intervals are not "
+        "corrected for the number of rules."
+    )
 
 
 def fit_status(surface: Surface) -> str:
@@ -33,17 +37,17 @@ def fit_status(surface: Surface) -> str:
 
 def fit_section(fit: PooledFit) -> Section | None:
     """None where only one set of widths was trained."""
-    surface = fit.surface
+    surface, metric = fit.surface, fit.comparison.metric
     if not surface or len(fit.trained) < 2:
         return None
-    title, sentences = "The pooled fit", [finding(surface)]
+    title, sentences = "The pooled fit", [finding(surface, metric)]
     if not surface.usable:
         return Section(title, sentences, notes=list(_left_out(fit)))
-    tables = [_terms(surface), _trained(fit), *([_untrained(fit)] if fit.untrained else [])]
-    return Section(title, [*sentences, _adequacy(surface)], tables, list(_notes(fit)))
+    tables = [_terms(surface, metric), _trained(fit), *([_untrained(fit)] if fit.untrained else [])]
+    return Section(title, [*sentences, _adequacy(surface, metric)], tables, list(_notes(fit)))
 
 
-def finding(surface: Surface) -> str:
+def finding(surface: Surface, metric: Metric) -> str:
     none = "so there is no fitted verdict"
     if surface.rejected:
         assert surface.lack_of_fit
@@ -63,18 +67,19 @@ def finding(surface: Surface) -> str:
     if test.p_value >= ALPHA:
         return f"{runs} do not resolve whether shape matters ({_test(test)})."
     helps = [
-        _DIRECTIONS[name][term.value > 0]
+        _DIRECTIONS[name][metric.sign * term.value > 0]
         for name, term in surface.terms.items()
         if term and term.p_value is not None and term.p_value < ALPHA
     ]
-    how = f"the loss is lower with {listed(helps)}" if helps else "no one term is resolved alone"
+    how = "no one term is resolved alone"
+    if helps:
+        how = f"the {metric.noun} is {metric.better} with {listed(helps)}"
     return f"{runs} show that shape matters ({_test(test)}): {how}."
 
 
-def _adequacy(surface: Surface) -> str:
-    scatter = (
-        f"The residual sd is {surface.residual_sd:.4g} nats, on {surface.df:,} degrees of freedom."
-    )
+def _adequacy(surface: Surface, metric: Metric) -> str:
+    sd = metric.amount(surface.residual_sd or 0, ".4g")
+    scatter = f"The residual sd is {sd}, on {surface.df:,} degrees of freedom."
     if surface.lack_of_fit:
         return f"No lack of fit is found ({_test(surface.lack_of_fit)}). {scatter}"
     return f"Lack of fit cannot be tested: that takes five shapes, and seeds to spare. {scatter}"
@@ -85,12 +90,12 @@ def _test(test: FTest) -> str:
     return f"F({test.df}, {test.residual_df}) = {test.statistic:.{digits}f}, p = {test.p_value:.2g}"
 
 
-def _terms(surface: Surface) -> Table:
+def _terms(surface: Surface, metric: Metric) -> Table:
     cells = [
         [
             name,
-            *(number(term.value, "+.4f"), number(term.se)),
-            *(interval(term.t_low, term.t_high), p_cell(term.p_value)),
+            *(number(term.value, metric.signed), number(term.se, metric.spec)),
+            *(interval(term.t_low, term.t_high, metric.signed), p_cell(term.p_value)),
         ]
         for name, term in surface.terms.items()
         if term
@@ -99,10 +104,11 @@ def _terms(surface: Surface) -> Table:
 
 
 def _trained(fit: PooledFit) -> Table:
-    cells = []
+    cells, signed = [], fit.comparison.metric.signed
     for row in fit.comparison.rows:
-        name, *place, delta, limits = _cells(marked(fit.comparison, row), fit.trained[row.name])
-        paired = f"{row.paired.delta:+.4f}" if row.paired else "-"
+        placed = fit.trained[row.name]
+        name, *place, delta, limits = _cells(marked(fit.comparison, row), placed, signed)
+        paired = format(row.paired.delta, signed) if row.paired else "-"
         if row.name == fit.against:
             paired, delta, limits = "", "", "baseline"
         cells.append([name, *place, paired, delta, limits])
@@ -110,18 +116,19 @@ def _trained(fit: PooledFit) -> Table:
 
 
 def _untrained(fit: PooledFit) -> Table:
-    cells = [_cells(fit.name_of(rule), placed) for rule, placed in fit.untrained]
+    signed = fit.comparison.metric.signed
+    cells = [_cells(fit.name_of(rule), placed, signed) for rule, placed in fit.untrained]
     headings = ("not trained", "tilt", "bow", "share", "predicted Δ", "95% t interval")
     return Table(headings, cells, _MOST_PRINTED)
 
 
-def _cells(name: str, placed: Placed) -> list[str]:
+def _cells(name: str, placed: Placed, signed: str) -> list[str]:
     point, delta = placed.point, placed.delta
     return [
         name + OUTSIDE * bool(placed.outside),
         *(number(point.tilt, "+z.2f"), number(point.bow, "+z.2f"), number(point.share, ".0%")),
-        f"{delta.value:+.4f}" if delta else "-",
-        interval(delta.t_low, delta.t_high) if delta else "-",
+        format(delta.value, signed) if delta else "-",
+        interval(delta.t_low, delta.t_high, signed) if delta else "-",
     ]
 
 
@@ -143,3 +150,5 @@ def _left_out(fit: PooledFit) -> Iterator[str]:
         yield f"Runs under train.width_scaling stay out of the fit: {', '.join(scaled)}."
     if diverged := [row.name for row in rows if row.variant.diverged and not is_scaled(row)]:
         yield f"The fit leaves out diverged runs, which flatters {listed(diverged)}."
+    if unscored := [row.name for row in rows if row.variant.unscored and not is_scaled(row)]:
+        yield f"The fit lacks the runs of {listed(unscored)} that have no score."

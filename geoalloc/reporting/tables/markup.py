@@ -7,8 +7,8 @@ from geoalloc.reporting.comparisons.caveats import caveats
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.verdicts import sentence
 from geoalloc.reporting.findings import Findings
-from geoalloc.reporting.tables.delta_table import HEADINGS, PAPER, TESTS, table_cells
-from geoalloc.reporting.tables.fit_section import LEGEND
+from geoalloc.reporting.tables.delta_table import HEADINGS, PAPER, TESTS, delta_table
+from geoalloc.reporting.tables.fit_section import fit_legend
 from geoalloc.reporting.tables.section import Section, Table
 
 # An underscore inside a word is plain text already, as is a dash that starts no list.
@@ -37,9 +37,8 @@ def markdown(findings: Findings) -> str:
 
 def latex(findings: Findings) -> str:
     lines = [r"% Needs \usepackage{booktabs}."]
-    footer = [
-        note for note in findings.footer if note != LEGEND
-    ]  # the fit is not among these tables
+    # The fit is not among these tables.
+    footer = [note for note in findings.footer if note != fit_legend(findings.metric)]
     for comparison in findings.comparisons:
         lines += _latex_lines(comparison, [*footer, *caveats(comparison)])
     return "\n".join(lines) + "\n"
@@ -49,7 +48,7 @@ def _markdown_blocks(comparison: Comparison) -> Iterator[str]:
     yield f"## {_markdown_text(comparison.title)}"
     if comparison.label:
         yield _markdown_text(comparison.label)
-    yield _markdown_table(Table(HEADINGS, table_cells(comparison, HEADINGS)))
+    yield _markdown_table(delta_table(comparison, HEADINGS))
     sentences = [sentence(comparison, row) for row in comparison.contenders]
     yield from _markdown_list(sentences + caveats(comparison))
 
@@ -76,10 +75,11 @@ def _latex_lines(comparison: Comparison, notes: Sequence[str]) -> Iterator[str]:
     caption = ": ".join(filter(None, (comparison.title, comparison.label)))
     yield rf"\begin{{table*}}\centering\caption{{{_latex_text(caption)}.}}"
     yield r"\footnotesize\setlength{\tabcolsep}{2.8pt}"
-    for headings in (PAPER, ("rule", *TESTS)):  # side by side, they would not fit a page
-        yield rf"\par\medskip\begin{{tabular}}{{l{'r' * (len(headings) - 1)}}}\toprule"
-        yield " & ".join(map(_latex_text, headings)) + r" \\ \midrule"
-        for name, *figures in table_cells(comparison, headings):
+    for columns in (PAPER, ("rule", *TESTS)):  # side by side, they would not fit a page
+        table = delta_table(comparison, columns)
+        yield rf"\par\medskip\begin{{tabular}}{{l{'r' * (len(table.headings) - 1)}}}\toprule"
+        yield " & ".join(map(_latex_text, table.headings)) + r" \\ \midrule"
+        for name, *figures in table.cells:
             signed = (re.sub(r"-(?=\d)", "$-$", _latex_text(figure)) for figure in figures)
             yield " & ".join([_latex_text(name), *signed]) + r" \\"
         yield r"\bottomrule\end{tabular}"

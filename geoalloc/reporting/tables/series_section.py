@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from geoalloc.reporting.comparisons.caveats import marked
+from geoalloc.reporting.comparisons.metric import Metric
 from geoalloc.reporting.comparisons.readings import BestRate, baseline_curve, best_rate, worth
 from geoalloc.reporting.comparisons.series import BUDGET, CORPUS, Level, Series
 from geoalloc.reporting.tables.section import Section, Table, interval, listed, number
@@ -19,22 +20,28 @@ _OTHER_TOKENS = {
 
 def series_section(series: Series) -> Section:
     levels = [level for own in series.levels.values() for level in own]
-    headings = (f"rule at {series.setting.name}", "n", "loss", "sd", "Δ", "95% t interval")
+    metric, lead = series.metric, series.lead
+    headings = (f"rule at {series.setting.name}", "n", metric.noun, "sd", "Δ", "95% t interval")
     width = len(headings) if any(each.row.paired for each in levels) else 4
     tables = [Table(headings[:width], [_cells(each)[:width] for each in levels], _MOST_PRINTED)]
     sentences, notes = list(_rates(series)), list(_notes(series))
     if worths := _worths(series, levels):
         tables.append(Table((headings[0], "worth", "95% interval", ""), worths, _MOST_PRINTED))
         sentences.append(
-            f"Worth is the extra compute with which {series.lead} would reach the rule's loss. It "
-            f"takes {series.lead}'s own losses as exact, and as straight in log(budget)."
+            f"Worth is the extra compute with which {lead} would reach the rule's {metric.noun}. "
+            f"It takes {lead}'s own {_plural(metric)} as exact, and as straight in log(budget)."
         )
-    elif series.setting is BUDGET and width == len(headings):
+    elif series.setting is BUDGET and width == len(headings) and metric.kind != "speed":
+        improves = "rises" if metric.measure.higher_is_better else "falls"
         sentences.append(
-            "No Δ is stated as compute: that takes a baseline whose loss falls from each budget "
-            "to the next."
+            f"No Δ is stated as compute: that takes a baseline whose {metric.noun} {improves} from "
+            "each budget to the next."
         )
     return Section(series.title, sentences, tables, notes)
+
+
+def _plural(metric: Metric) -> str:
+    return "losses" if metric.noun == "loss" else "scores"
 
 
 def _name(level: Level) -> str:
@@ -42,15 +49,15 @@ def _name(level: Level) -> str:
 
 
 def _cells(level: Level) -> list[str]:
-    paired = level.row.paired
-    against = (
-        [f"{paired.delta:+.4f}", interval(paired.t_low, paired.t_high)] if paired else ["", ""]
-    )
+    metric, against = level.point.comparison.metric, ["", ""]
+    if paired := level.row.paired:
+        signed = metric.signed
+        against = [format(paired.delta, signed), interval(paired.t_low, paired.t_high, signed)]
     return [
         _name(level),
-        str(len(level.losses)),
-        number(level.loss),
-        number(level.loss_sd),
+        str(len(level.scores)),
+        number(level.mean, metric.spec),
+        number(level.sd, metric.spec),
         *against,
     ]
 
@@ -70,13 +77,13 @@ def _worths(series: Series, levels: list[Level]) -> list[list[str]]:
 
 
 def _rates(series: Series) -> Iterator[str]:
-    key, lead = series.setting.name, series.lead
+    key, lead, metric = series.setting.name, series.lead, series.metric
     if not (found := best_rate(series, lead)):
         return
-    best = found.best
+    best, what = found.best, "a loss" if metric.noun == "loss" else f"a mean {metric.noun}"
     yield (
-        f"The best rate for {lead} is {key}={best.point.label}, with a loss of "
-        f"{best.loss:.4f}.{_margin(found)}"
+        f"The best rate for {lead} is {key}={best.point.label}, with {what} of "
+        f"{best.mean:{metric.spec}}.{_margin(found, metric)}"
     )
     if found.end:
         further = {"lowest": "lower", "highest": "higher"}[found.end]
@@ -93,33 +100,39 @@ def _rates(series: Series) -> Iterator[str]:
         yield f"Some rules do best at another rate: {', '.join(differing)}."
 
 
-def _margin(found: BestRate) -> str:
+def _margin(found: BestRate, metric: Metric) -> str:
     best, second = found.best, found.runner_up
     if not second:
         return " Every other rate diverged."
-    gap = (second.loss or 0) - (best.loss or 0)
+    gap = abs((second.mean or 0) - (best.mean or 0))
     spread = (
         "one seed gives no sd"
-        if best.loss_sd is None
-        else f"the sd over seeds is {best.loss_sd:.4f}"
+        if best.sd is None
+        else f"the sd over seeds is {best.sd:{metric.spec}}"
     )
-    return f" The next best, {second.point.label}, is {gap:.4f} higher; {spread}."
+    return f" The next best, {second.point.label}, is {gap:{metric.spec}} {metric.worse}; {spread}."
 
 
 def _notes(series: Series) -> Iterator[str]:
     if series.also:
         yield f"Along with the {series.setting.name}, these differ: {', '.join(series.also)}."
-    if series.setting is CORPUS or {series.setting.name, *series.also} & _OTHER_TOKENS:
+    metric, changed = series.metric, {series.setting.name, *series.also}
+    if metric.kind == "validation" and (series.setting is CORPUS or changed & _OTHER_TOKENS):
         yield "These losses are measured on different tokens, so compare only the deltas."
+    elif metric.in_nats and (series.setting is CORPUS or changed & _OTHER_TOKENS):
+        yield "These runs may cut the text into different tokens, so compare their bits_per_byte."
     fewer, unlike = [], []
     for name, levels in series.levels.items():
-        if len({tuple(each.losses) for each in levels if each.losses}) > 1:
+        if len({tuple(each.scores) for each in levels if each.scores}) > 1:
             unlike.append(name)
-        elif any(len(each.losses) < len(each.row.variant.losses) for each in levels):
+        elif any(len(each.scores) < len(each.row.variant.scores) for each in levels):
             fewer.append(name)
+    plural = _plural(metric)
     if fewer:
-        yield f"The losses of {listed(fewer)} are over the seeds that all these protocols share."
+        yield f"The {plural} of {listed(fewer)} are over the seeds that all these protocols share."
     if unlike:
-        yield f"The losses of {listed(unlike)} are over other seeds in some protocols."
+        yield f"The {plural} of {listed(unlike)} are over other seeds in some protocols."
     if any(each.row.variant.diverged for levels in series.levels.values() for each in levels):
         yield "† A run diverged. The figures leave it out."
+    if any(each.row.variant.unscored for levels in series.levels.values() for each in levels):
+        yield "? A finished run has no score. The figures leave it out."

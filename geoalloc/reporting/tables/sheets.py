@@ -6,7 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from geoalloc.config.report import VAL_LOSS
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
+from geoalloc.reporting.comparisons.metric import Metric
 from geoalloc.reporting.comparisons.pooled import Placed, PooledFit
 from geoalloc.reporting.comparisons.readings import baseline_curve, best_rate, worth
 from geoalloc.reporting.comparisons.series import Series, setting_of, varying_keys
@@ -79,12 +81,29 @@ def result_sheets(findings: Findings) -> dict[str, Sheet]:
         "across": (ACROSS, [level for series in findings.series for level in _levels(series)]),
     }
     return {
-        name: Sheet(columns, [record | {"format": FORMAT} for record in records])
+        name: _for_metric(findings.metric, columns, records)
         for name, (columns, records) in sheets.items()
     }
 
 
-def runs_sheet(comparisons: Sequence[Comparison]) -> Sheet:
+def _for_metric(metric: Metric, columns: Sequence[str], records: list[Record]) -> Sheet:
+    """An evaluation's sheet says what it holds, and calls nothing a loss that is not in nats."""
+    shared: Record = {"format": FORMAT}
+    if metric.is_evaluation:
+        own = {"metric": metric.name, "unit": metric.measure.unit}
+        own |= {"better": metric.better}
+        shared |= own
+        columns = (*columns, *["unscored"] * ("diverged" in columns), *own)
+    names = {each: each for each in columns}
+    if not metric.in_nats:
+        names = {e: e.replace("loss", "score") for e in columns if e != "perplexity"}
+    rows = (record | shared for record in records)
+    return Sheet(
+        list(names.values()), [{new: row.get(old) for old, new in names.items()} for row in rows]
+    )
+
+
+def runs_sheet(comparisons: Sequence[Comparison], metric: Metric) -> Sheet:
     """With the settings in which protocols differ, so that `table=` can read them back."""
     settings = [key for key in varying_keys(comparisons) if "." in key]
     records: list[Record] = []
@@ -94,7 +113,7 @@ def runs_sheet(comparisons: Sequence[Comparison]) -> Sheet:
         if each.corpus:
             shared["data.source"] = each.corpus
         records += (run | shared for row in each.rows for run in _runs(each, row))
-    return Sheet((*RUNS, *settings), records)
+    return Sheet((*RUNS, *settings, *["metric", "score"] * metric.is_evaluation), records)
 
 
 def _keys(comparison: Comparison, row: Row) -> Record:
@@ -110,12 +129,13 @@ def _delta(fit: PooledFit, row: Row) -> Record:
         "baseline": baseline and baseline.allocation,
         "baseline_variant": baseline and baseline.fingerprint,
         "n": len(row.seeds),
-        "loss": row.loss,
-        "loss_sd": row.loss_sd,
+        "loss": row.mean,
+        "loss_sd": row.sd,
         "perplexity": row.perplexity,
         "p_holm": row.p_holm,
         "seeds": row.seeds,
         "diverged": row.variant.seeds_that("diverged"),
+        "unscored": row.variant.unscored,
         "unfinished": row.variant.seeds_that("unfinished"),
         "missing": comparison.missing(row),
         "mismatched": list(comparison.mismatches(row)),
@@ -148,7 +168,7 @@ def _terms(fit: PooledFit) -> Iterator[Record]:
     shared |= {key: getattr(surface, key) for key in ("df", "runs", "shapes", "residual_sd")}
     shared |= {
         "status": fit_status(surface),
-        "finding": finding(surface),
+        "finding": finding(surface, comparison.metric),
         "filters": comparison.filters,
     }
     for name, test in (("shape", surface.shape_matters), ("lack_of_fit", surface.lack_of_fit)):
@@ -177,11 +197,12 @@ def _levels(series: Series) -> Iterator[Record]:
                 "series": series.title,
                 "setting": series.setting.name,
                 "value": point.label if point.value is None else point.value,
-                "n": len(level.losses),
-                "seeds": list(level.losses),
-                "loss": level.loss,
-                "loss_sd": level.loss_sd,
+                "n": len(level.scores),
+                "seeds": list(level.scores),
+                "loss": level.mean,
+                "loss_sd": level.sd,
                 "diverged": row.variant.seeds_that("diverged"),
+                "unscored": row.variant.unscored,
                 "best_rate": rate and level is rate.best,
             }
             if found := worth(curve, level):
@@ -194,9 +215,19 @@ def _runs(comparison: Comparison, row: Row) -> Iterator[Record]:
     for run in row.variant.runs:
         record = {**vars(run.identity), "status": run.status, "folder": str(run.folder)}
         record["width_scaling"] = run.identity.width_scaling
+        record |= {"metric": comparison.metric.name, "score": run.value}
         yield record | {key: record.get(key) or None for key in _UNKNOWN_AT_ZERO}
     for seed in comparison.missing(row):
         yield {**_keys(comparison, row), "seed": seed, "replicate": 0, "status": "missing"}
+
+
+def reported_metric(path: Path) -> str | None:
+    """That of the sheet at `path`, if there is one and it has rows."""
+    if not path.is_file():
+        return None
+    with path.open(newline="", encoding="utf-8", errors="replace") as file:
+        first = next(csv.DictReader(file), None)
+    return first.get("metric", VAL_LOSS) if first else None
 
 
 def write_sheet(path: Path, columns: Sequence[str], records: Iterable[dict[str, Any]]) -> None:

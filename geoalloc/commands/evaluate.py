@@ -1,0 +1,146 @@
+"""`geoalloc evaluate`: score each chosen run once, and leave its own files as they are."""
+
+import logging
+from collections import Counter
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from filelock import Timeout
+
+from geoalloc.artefacts.evaluation import Evaluating, NameTaken, ScoredRun
+from geoalloc.artefacts.inputs import Inputs
+from geoalloc.config.data import Data
+from geoalloc.config.evaluate import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
+from geoalloc.config.root import Config
+from geoalloc.evaluations import Score
+from geoalloc.reporting.comparisons.filters import select
+from geoalloc.reporting.frame import RUN_COLUMNS
+from geoalloc.reporting.tables.score_table import print_scores
+from geoalloc.reporting.tables.terminal import console
+from geoalloc.runs import Run, find_runs
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.machine import cores
+from geoalloc.system.store import slug
+
+if TYPE_CHECKING:
+    from geoalloc.scoring.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(config: EvaluateConfig, inputs: Inputs) -> None:
+    runs = _finished_runs(config)
+    planned = _named(config, _scorers(config, inputs))
+    for evaluating in planned:
+        evaluating.stored()  # refuses a name that is taken, before any work is done
+    failures = sum(_score_all(evaluating, runs) for evaluating in planned)
+    require(
+        not failures,
+        f"{failures} of {len(runs) * len(planned)} scores are missing, for the causes above. The "
+        "others are kept: mend those, and run the command again.",
+    )
+
+
+def _finished_runs(config: EvaluateConfig) -> list[Run]:
+    """Seed by seed, so that an evaluation which is stopped leaves whole pairs."""
+    chosen, _ = select(find_runs(config.root_path), config.only, "uniform")
+    runs = [run for run in chosen if run.status == "finished"]
+    require(runs, f"There is no finished run to score under {config.root_path}. Train first.")
+    if others := Counter(run.status for run in chosen if run.status != "finished"):
+        counts = " and ".join(f"{count} {status}" for status, count in others.items())
+        log.warning("Warning: some runs have no model to score: %s. The report marks them.", counts)
+    return sorted(runs, key=lambda run: (run.identity.protocol, run.identity.seed))
+
+
+def _scorers(config: EvaluateConfig, inputs: Inputs) -> list["Scorer"]:
+    data, limit = config.data, int(config.data.max_tokens or 0) or None
+    # Before torch is imported, so that a mistyped path is refused at once.
+    text = (
+        None if data.kind == OWN_TEXT else inputs.text(Config(config.root, data=Data(**vars(data))))
+    )
+
+    import torch
+    from transformers.utils.logging import disable_progress_bar
+
+    from geoalloc.model.device import choose_device
+    from geoalloc.scoring.scorer import Machine
+    from geoalloc.scoring.speed import Speed
+    from geoalloc.scoring.tasks import load_tasks
+    from geoalloc.scoring.text import OtherText, OwnText
+
+    disable_progress_bar()
+    torch.set_num_threads(min(torch.get_num_threads(), cores()))
+    machine = Machine(choose_device(config.device, "device"), config.precision, config.microbatch)
+    scorers: list[Scorer] = []
+    if text:
+        scorers.append(
+            OtherText(machine, text.source, data, text.settings, limit or DEFAULT_TOKENS)
+        )
+    elif config.wants_text:
+        scorers.append(OwnText(machine, config.root_path, limit))
+    if config.tasks:
+        options = (config.include_path, config.fewshot, config.limit)
+        scorers += load_tasks(machine, config.tasks, *options)
+    if config.speed:
+        scorers.append(Speed(machine, config.speed_batch))
+    return scorers
+
+
+def _named(config: EvaluateConfig, scorers: list["Scorer"]) -> list[Evaluating]:
+    """Of several evaluations, `name` is that of the text, and a prefix to the others."""
+    names = []
+    for scorer in scorers:
+        own = slug(scorer.label.replace(".", "_"))
+        is_whole = len(scorers) == 1 or scorer.kind == "text"
+        name = own if not config.name else config.name if is_whole else f"{config.name}_{own}"
+        require(
+            name not in (*RUN_COLUMNS, *names),
+            f"The name {name} already means something else. Choose another with name=.",
+        )
+        names.append(name)
+    return [Evaluating(config.root_path, *each) for each in zip(names, scorers, strict=True)]
+
+
+def _score_all(evaluating: Evaluating, runs: list[Run]) -> int:
+    """Score and print. Return the number of runs that failed."""
+    name, scorer = evaluating.asked.name, evaluating.scorer
+    scored = [ScoredRun(evaluating, run) for run in runs]
+    waiting = [each for each in scored if not each.find()]
+    log.info(
+        f"{name} is {scorer.about}. Scoring {len(waiting)} of {len(runs)} runs, on "
+        f"{scorer.machine.device} ({scorer.machine.name})."
+    )
+    if waiting:
+        scorer.prepare()
+    failures = 0
+    for wait in (False, True):  # at first, pass over the runs that another process is scoring
+        for each in list(waiting):
+            with suppress(Timeout):
+                failures += not _score(each, wait)
+                waiting.remove(each)
+    if evaluation := evaluating.stored():
+        print_scores(console(), evaluation, [(each.run, each.find()) for each in scored])
+        log.info("For the verdicts: geoalloc report metric=%s root=%s", name, evaluating.root)
+    return failures
+
+
+def _score(scored: ScoredRun, wait: bool) -> Score | None:
+    """A fault of one run does not stop the others."""
+    import torch
+
+    place = scored.run.identity.place
+    try:
+        score = scored.ensure(wait=wait)
+    except NameTaken:
+        raise
+    except UserError as error:
+        log.error("Error: %s has no score. %s", place, error)
+        return None
+    except torch.OutOfMemoryError:
+        log.error("Error: %s ran out of memory. Lower microbatch= or speed_batch=.", place)
+        return None
+    key, value = next(iter(score.values.items()))
+    counts = ", ".join(f"{what} {count:,}" for what, count in score.counts.items())
+    shown = "not finite" if value is None else f"{value:.4f}"
+    log.info("%s: %s %s (%s; %s)", place, key, shown, counts, score.precision)
+    return score

@@ -1,0 +1,58 @@
+"""What every kind of evaluation offers, and the machine that it runs on."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from geoalloc.evaluations import Kind, Measure
+from geoalloc.model.device import device_name, has_bfloat16
+from geoalloc.runs import Result, Run
+from geoalloc.system.store import Settings
+
+FLOAT32, MIXED = "32-true", "bf16-mixed"
+_MICROBATCH_TOKENS = 8192
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    asked_precision: str
+    asked_microbatch: int | None
+
+    @property
+    def name(self) -> str:
+        return device_name(self.device)
+
+    def precision(self, result: Result) -> str:
+        """Left to itself, that in which the run's final loss was taken, if that is fast here."""
+        if self.asked_precision != "auto":
+            return self.asked_precision
+        return MIXED if result.precision.endswith(MIXED) and has_bfloat16(self.device) else FLOAT32
+
+    def microbatch(self, context: int) -> int:
+        return self.asked_microbatch or max(1, _MICROBATCH_TOKENS // context)
+
+
+@dataclass(frozen=True)
+class Measured:
+    values: dict[Measure, float]
+    counts: dict[str, int]
+    precision: str
+
+
+@dataclass
+class Scorer(ABC):
+    machine: Machine
+    kind: Kind
+    label: str  # its name, unless the user gives one
+    about: str
+    settings: Settings
+
+    def prepare(self) -> None:  # noqa: B027
+        """Read what all runs share, so that a fault in it is not laid to each of them."""
+
+    @abstractmethod
+    def score(self, run: Run, model: Any) -> Measured:
+        """`model` is the run's, on the machine's device. It is not used afterwards."""
