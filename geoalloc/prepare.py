@@ -2,6 +2,7 @@
 
 geoalloc prepare data=files data.path=corpus/ size=small
 geoalloc prepare experiment=paper_440m
+geoalloc prepare experiment=paper_diagnostics    # fetches its models, and first gives their sizes
 """
 
 from geoalloc.cli.app import Verb, run

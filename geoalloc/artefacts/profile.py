@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from geoalloc.allocation.profile import Curve, Profile, read_profile
+from geoalloc.artefacts import audit
 from geoalloc.artefacts.base import Artefact
-from geoalloc.artefacts.reference import ReferenceModel
+from geoalloc.artefacts.reference_model import ReferenceModel
 from geoalloc.artefacts.text import Text
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.measure import Measure
+from geoalloc.system.purge import one_download
 from geoalloc.system.store import (
     Settings,
     artefact_folder,
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 RECIPE = 1
 STATISTIC_RECIPE = 1
 PROFILE = "profile.json"
+CHECKED = "weights_checked"  # a key that the profiles of earlier releases lack
 
 
 @dataclass(frozen=True)
@@ -109,11 +112,19 @@ class MeasuredProfile(Artefact[Profile]):
 
     def plain(self) -> Profile:
         """Without the statistics that lie beside it."""
+        self.require_sound()
         path = self.file(PROFILE)
         text = read_own(path, Profile, revision=self.reference.revision).settings
         require_own(path, text.get("text_fingerprint"), self.text.fingerprint)
         return read_profile(path)
 
+    def require_sound(self) -> None:
+        """Refuse what the folder holds, if it was measured with some of the weights left out."""
+        path = self.file(PROFILE)
+        if path.exists() and not read_object(path).get(CHECKED):
+            audit.require_sound(self.root, self.reference, path.parent)
+
+    @one_download()
     def build(self) -> None:
         """Measure what the folder lacks, with one load of the model."""
         from geoalloc.probes.sequences import draw_samples
@@ -126,13 +137,14 @@ class MeasuredProfile(Artefact[Profile]):
         functions = {name: _loaded(self.statistics[name]) for name in missing}
         reference.check()
         texts = text.ensure()
-        with reference.loaded() as (model, tokenizer):
+        with reference.loaded(states_only=True) as (model, tokenizer):
             samples = draw_samples(model, tokenizer, texts, self.settings)
             if not self.file(PROFILE).exists():
                 log.info("Measuring %s on %s.", reference.label, text.source.label)
                 profile = survey(model, samples, self.settings)
                 profile.settings["text_fingerprint"] = text.fingerprint
-                write_own(self.file(PROFILE), vars(profile) | self.about)
+                write_own(self.file(PROFILE), vars(profile) | self.about | {CHECKED: True})
+                audit.note_adapter(self.root, reference)
             if missing:
                 log.info("Measuring %s in %s.", ", ".join(missing), reference.label)
                 for name, clouds in survey_statistics(model, samples, functions).items():
@@ -160,7 +172,11 @@ def stored_profiles(root: Path) -> dict[Path, Profile]:
     """Every profile by its folder, each with all the statistics ever measured beside it."""
     profiles = {}
     for path in sorted(root.glob(f"profiles/*/{PROFILE}")):
-        require_own(path, read_object(path).get("owner"), owner(path))
+        stored = read_object(path)
+        require_own(path, stored.get("owner"), owner(path))
+        if not stored.get(CHECKED) and (fault := audit.known_fault(root, stored.get("revision"))):
+            log.warning("Warning: %s is left out. %s", path.parent, fault)
+            continue
         files = sorted(path.parent.glob("statistic-*.json"))
         names = [read_own(file, StoredStatistic).name for file in files]
         versions = Counter(names)  # those of one name get their fingerprints added

@@ -8,10 +8,10 @@ from geoalloc.allocation.bootstrap import width_intervals
 from geoalloc.allocation.profile import Profile
 from geoalloc.allocation.rules import Rule, read_settings, resolve_rule
 from geoalloc.allocation.widths import share_moved
+from geoalloc.artefacts.borrowed_shape import borrowed_shape
 from geoalloc.artefacts.inputs import Inputs
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.root import Config
-from geoalloc.model.borrowed_shape import borrowed_shape
 from geoalloc.reporting.tables.terminal import console, print_notes
 from geoalloc.reporting.tables.width_table import print_widths
 from geoalloc.system import hub
@@ -23,7 +23,8 @@ FORMAT = 1
 
 def allocate(config: Config, inputs: Inputs) -> None:
     like, file = config.size.like, _output_file(config)
-    config = replace(config, size=borrowed_shape(config.size, config.root_path))
+    size = borrowed_shape(config.size, config.root_path, config.reference.trust_remote_code)
+    config = replace(config, size=size)
     allocating = inputs.widths(config)
     rule, budget, widths = allocating.rule, allocating.budget, allocating.ensure()
     notes = [

@@ -31,7 +31,7 @@ def _key(comparison: Comparison, curve: Curve) -> str:
     return f"delta/{slug(comparison.size)}-{comparison.protocol}/{rule}_minus_{baseline}"
 
 
-def log_summary(run: Any, findings: Findings) -> None:
+def log_summary(run: Any, findings: Findings, prefix: str = "") -> None:
     by_tokens: dict[int, dict[str, float]] = defaultdict(dict)
     for group, keys in curve_keys(findings).items():
         for key, curve in zip(keys, findings.curves[group], strict=True):
@@ -49,4 +49,4 @@ def log_summary(run: Any, findings: Findings) -> None:
             logged[key] = wandb.Table(columns=list(sheet.columns), data=cells)
     for folder, choice in findings.searches.items():
         logged[f"search/{folder.name}"] = search_verdict(choice)
-    run.log(logged)
+    run.log({prefix + key: value for key, value in logged.items()})

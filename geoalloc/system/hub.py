@@ -1,15 +1,23 @@
 """Hugging Face revisions, resolved once and recorded, and the hub's errors in plain words."""
 
-from collections.abc import Iterator
+import logging
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from geoalloc.system.errors import UserError
-from geoalloc.system.store import fingerprint, locked, read_json, slug, write_json
+from geoalloc.system.store import T, fingerprint, locked, read_json, slug, write_json
+
+log = logging.getLogger(__name__)
 
 RepoKind = Literal["model", "dataset"]
+
+_BUSY = (429, 500, 502, 503, 504)
+_WAITS = (1, 2, 4, 8, 16)  # seconds before each retry, where the hub names no time
+_PATIENCE_SECONDS = 900  # its rate limits last five minutes
 
 _may_resolve = ContextVar("may_resolve", default=True)
 
@@ -50,7 +58,46 @@ def _resolve(repo: str, kind: RepoKind, wanted: str | None) -> str:
             cached = try_to_load_from_cache(repo, "config.json", revision=wanted)
             if isinstance(cached, str):
                 return Path(cached).parent.name
-        return str(HfApi().repo_info(repo, repo_type=kind, revision=wanted, timeout=30).sha)
+        ask = HfApi().repo_info
+        return str(patiently(lambda: ask(repo, repo_type=kind, revision=wanted, timeout=30)).sha)
+
+
+def patiently(request: Callable[[], T]) -> T:
+    """Repeat `request` while the hub is busy. Its client does that for downloads alone."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for usual in _WAITS:
+        try:
+            return request()
+        except Exception as error:
+            busy: Any = next((each for each in _causes(error) if _status(each) in _BUSY), None)
+            if busy is None:
+                raise
+            wait = _wait_asked(busy.response.headers) or usual
+            if time.monotonic() + wait > deadline:
+                raise
+            log.info("The hub answered %d. Trying again in %d s.", _status(busy), wait)
+            time.sleep(wait)
+    return request()
+
+
+def _wait_asked(headers: Any) -> int | None:
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    if (limit := parse_ratelimit_headers(headers)) and not limit.remaining:
+        return limit.reset_in_seconds + 1
+    after = headers.get("Retry-After", "")
+    return int(after) if after.isdigit() else None
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """transformers and datasets wrap the hub's errors in their own."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 @contextmanager
@@ -61,39 +108,53 @@ def explained(repo: str, kind: RepoKind) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        # transformers and datasets wrap the hub's errors in their own.
-        cause: BaseException | None = error
-        while cause is not None:
+        # A wrapper may say "cannot connect" of an answer, so an answer comes first.
+        for cause in sorted(_causes(error), key=lambda each: _status(each) is None):
             if advice := _advice(cause, repo, kind):
                 raise UserError(advice) from error
-            cause = cause.__cause__ or cause.__context__
         raise
 
 
 def _advice(error: BaseException, repo: str, kind: RepoKind) -> str | None:
     from huggingface_hub import errors
 
-    instead = "reference.source=FOLDER" if kind == "model" else "data=files or data=sample"
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    instead = "a local folder" if kind == "model" else "data=files or data=sample"
+    page = f"https://huggingface.co/{'datasets/' * (kind == 'dataset')}{repo}"
+    status = _status(error)
     if isinstance(error, errors.HFValidationError):
         return f"{repo!r} is neither a path that exists nor a hub id such as owner/name."
     if isinstance(error, errors.RevisionNotFoundError):
         return f"The {kind} {repo} has no such revision. Check its name on the hub."
-    if isinstance(error, errors.GatedRepoError) or status == 403:
+    if status == 401 and "Invalid credentials" in str(error):
         return (
-            f"The hub refuses the {kind} {repo}: it is gated or private. Accept its terms on "
-            f"huggingface.co and run `hf auth login`, or use {instead}."
+            f"The hub rejects your token, so the {kind} {repo} cannot be read. Run "
+            "`hf auth login` again, or correct HF_TOKEN."
+        )
+    if isinstance(error, errors.GatedRepoError) or status == 403:
+        lacking = "you are not logged in" if status == 401 else "your account or token lacks access"
+        return (
+            f"The hub refuses the {kind} {repo}: it is gated or private, and {lacking}. Accept "
+            f"its licence at {page} and run `hf auth login`, or use {instead}."
         )
     if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 404):
         return (
             f"Found no {kind} {repo}, on disk or on the hub. Check the name, and run "
             "`hf auth login` if it is private."
         )
+    if status == 429:
+        return (
+            f"The hub's rate limit (HTTP 429) still holds back the {kind} {repo}. Run the command "
+            "again later: finished downloads are kept. `hf auth login` raises the limit."
+        )
+    if status and status >= 500:
+        return f"The hub fails with HTTP {status} for the {kind} {repo}. Try again later."
     # The hub client has changed its HTTP library between releases; the class name has stayed.
     transport = any(base.__name__ == "TransportError" for base in type(error).__mro__)
-    if transport or isinstance(error, ConnectionError | TimeoutError) or (status or 0) >= 429:
+    if transport or isinstance(error, ConnectionError | TimeoutError):
+        why = type(error).__name__
+        why = "HF_HUB_OFFLINE is set" if isinstance(error, errors.OfflineModeIsEnabled) else why
         return (
-            f"Cannot reach the hub for the {kind} {repo} ({type(error).__name__}). Run "
+            f"Cannot reach the hub for the {kind} {repo} ({why}). Run "
             f"`geoalloc prepare` with the same settings where there is a network, or use {instead}."
         )
     return None

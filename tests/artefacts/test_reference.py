@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download, scan_cache_dir
+from huggingface_hub import hf_hub_download, scan_cache_dir
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
@@ -12,39 +12,8 @@ from geoalloc.commands.export import export as export_run
 from geoalloc.config.export import ExportConfig
 from geoalloc.system.errors import UserError
 from tests.data import loopback_hub as fake
-from tests.references import FAMILIES, measuring, save_reference, tiny_model
+from tests.references import FAMILIES, save_reference, tiny_model
 from tests.resolved import calibration_of, diagnosis_of, ensure_profile, reference_of
-from tests.running import make_config
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return save_reference(tmp_path / "model")
-
-
-@pytest.fixture
-def configure(tmp_path):
-    return lambda source, *more: make_config(
-        *measuring(tmp_path, source, "reference.device=cpu", *more)
-    )
-
-
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    """A loopback server stands in for the hub, and serves `folder` into an empty cache."""
-    with fake.loopback_hub(folder, tmp_path / "home") as server:
-        server.cache = tmp_path / "home" / "hub"
-        endpoint = server.env["HF_ENDPOINT"]
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", endpoint)
-        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # keeps its port
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(server.cache))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        yield server
 
 
 def load(config):
@@ -180,8 +149,8 @@ def test_a_gated_model_fails_before_any_text_is_read(hub, configure, monkeypatch
 
 
 def test_an_unreadable_model_fails_before_its_weights_are_fetched(hub, folder, configure):
-    save_reference(folder, "opt", layers=1)
-    with pytest.raises(UserError, match="Cannot find the FFNs of OPT"):
+    (folder / "config.json").write_text('{"model_type": "t5"}')
+    with pytest.raises(UserError, match="is an encoder-decoder"):
         ensure_profile(configure("owner/name"))
     assert not any("safetensors" in request for request in hub.requests)
 

@@ -117,8 +117,46 @@ def test_a_transformers_config_gives_the_budget(settings, width, arguments, tmp_
     assert "parameters" not in capsys.readouterr().out
 
 
+LFM2 = {"model_type": "lfm2", "num_hidden_layers": 3, "intermediate_size": 1152}
+GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 3, "intermediate_size": 1024}
+GIANT = {"model_type": "llama", "num_hidden_layers": 3, "hidden_size": 2**16}
+
+
 @pytest.mark.slow
-def test_a_local_config_needs_no_heavy_library(arguments, tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "width"),
+    [
+        (LFM2, 768),
+        (LFM2 | {"block_auto_adjust_ff_dim": False}, 1152),
+        ({"model_type": "falcon", "num_hidden_layers": 3}, 4 * 4544),
+        ({"model_type": "gemma3", "text_config": GEMMA}, 1024),
+        ({"model_type": "llava", "text_config": GEMMA}, 1024),
+        (GEMMA | {"intermediate_size": [768, 512, 256]}, 512),
+        (GIANT | {"intermediate_size": 2**20}, 2**20),  # over 2 TB, if it had weights
+    ],
+)
+def test_the_budget_is_of_the_widths_that_are_built(settings, width, arguments, tmp_path):
+    assert written(arguments, tmp_path, like(tmp_path, settings))["widths"] == [width] * 3
+
+
+@pytest.mark.slow
+def test_a_pruned_models_budget_is_of_its_weights(arguments, tmp_path):
+    from tests.artefacts.test_loading import pruned
+
+    pruned("llama", [48, 32, 16]).save_pretrained(folder := tmp_path / "model")
+    saved = written(arguments, tmp_path, f"size.like={folder}", "size.multiple=8")
+    assert saved["widths"] == [32] * 3
+
+
+@pytest.mark.slow
+def test_a_family_that_cannot_be_built_is_taken_at_its_word(arguments, tmp_path, caplog):
+    settings = LFM2 | {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    assert written(arguments, tmp_path, like(tmp_path, settings))["widths"] == [1152] * 3
+    assert "reference.trust_remote_code=true" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_config_that_names_no_family_needs_no_heavy_library(arguments, tmp_path):
     like(tmp_path, {"num_hidden_layers": 5, "intermediate_size": 1024})
     out = tmp_path / "new" / "widths.json"
     own = ["allocation=topo_hyper", f"size.like={tmp_path}", f"out={out}"]
@@ -136,6 +174,8 @@ def test_a_local_config_needs_no_heavy_library(arguments, tmp_path):
         ({"num_hidden_layers": 3}, "intermediate_size"),
         ({"num_hidden_layers": "3", "intermediate_size": 64}, "num_hidden_layers"),
         ({"num_hidden_layers": 2, "intermediate_size": [64, 65]}, "no whole mean"),
+        ({"model_type": "mixtral", "num_hidden_layers": 2}, "mixture of experts"),
+        ({"model_type": "llama", "num_hidden_layers": 10**9}, "limit"),
         ([], "not a transformers config"),
     ],
 )

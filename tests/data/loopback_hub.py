@@ -22,10 +22,15 @@ class _Handler(BaseHTTPRequestHandler):
         hub, url = self.server, urlsplit(self.path)
         path = unquote(url.path)
         hub.requests.append(path)
-        if file := re.search(r"/resolve/\w+/(.+)", path):
+        hub.downloads += [path] if self.command == "GET" and "/resolve/" in path else []
+        named = (folder for repo, folder in hub.repos.items() if f"/{repo}/" in f"{path}/")
+        self.folder = next(named, hub.folder)
+        if refusal := hub.refuses(self.command, path):
+            self._send(refusal[0], b"", refusal[1])
+        elif file := re.search(r"/resolve/\w+/(.+)", path):
             self._file(file[1])
         elif tree := re.search(r"/tree/\w+/?(.*)", path):
-            folder = hub.folder / tree[1]
+            folder = self.folder / tree[1]
             if not folder.is_dir():
                 return self._missing()
             found = folder.glob("**/*" if "recursive=true" in url.query.lower() else "*")
@@ -41,13 +46,13 @@ class _Handler(BaseHTTPRequestHandler):
     def _entry(self, file):
         return {
             "type": "file" if file.is_file() else "directory",
-            "path": str(file.relative_to(self.server.folder)),
+            "path": str(file.relative_to(self.folder)),
             "size": file.stat().st_size,
             "oid": COMMIT,
         }
 
     def _file(self, name):
-        file = self.server.folder / name
+        file = self.folder / name
         if not file.is_file():
             return self._missing()
         body, status = file.read_bytes(), 200
@@ -73,9 +78,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def loopback_hub(folder, home):
-    """Yield a server with `.env` for its clients, `.requests`, and `.drops(name)` to replace."""
+    """Yield a server with `.env` for its clients, `.requests` and `.downloads`.
+
+    `.repos` gives a repo another folder. `.drops(name)` may be replaced, and so may
+    `.refuses(method, path)`, to return a status and headers.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.folder, hub.requests, hub.drops = folder, [], lambda name: False
+        hub.repos, hub.downloads, hub.refuses = {}, [], lambda method, path: None
         hub.env = {
             "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
             "HF_HOME": str(home),
