@@ -1,7 +1,10 @@
-"""No Slurm is to be had: submitit's local executor and recording commands stand in for it."""
+"""Slurm through stand-ins: submitit's local executor, and commands that record their calls.
+launch/slurm_checks.sh runs the real one."""
 
+import re
 import signal
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -34,6 +37,36 @@ def test_the_shipped_launcher_asks_slurm_for_a_warning_and_a_requeue(toy, tmp_pa
     script = (tmp_path / "bin" / "sbatch.saw").read_text().splitlines()
     for option in ("--requeue", "--signal=USR2@300", "--time=1440", "--gpus-per-node=1"):
         assert f"#SBATCH {option}" in script
+    stand_in(tmp_path / "bin", "srun", 'echo "$SRUN_CPUS_PER_TASK"')
+    job = ["bash", tmp_path / "bin" / "sbatch.saw"]
+    assert subprocess.check_output(job, env={**path, "SLURM_CPUS_PER_TASK": "8"}) == b"8\n"
+
+
+@pytest.mark.slow
+def test_the_launcher_names_each_job_and_its_log(toy, tmp_path):
+    stand_in(tmp_path / "bin", "srun", "exit 1")
+    stand_in(tmp_path / "bin", "sacct", "echo 'JobID|State|NodeList'")
+    path = stand_in(tmp_path / "bin", "sbatch", "echo Submitted batch job 77")
+    with toy.started("-m", "seed=4,5", "hydra/launcher=slurm", env=path) as process:
+        wait_until(lambda: "`scancel 77`" in process.log.read_text(), process)
+    named = r"Slurm job 77_1: seed=5\n  Log: (.*)/77_1_0_log.err"
+    assert Path(re.search(named, process.log.read_text())[1]).is_dir()
+
+
+@pytest.mark.parametrize(("restarts", "requeued"), [(0, True), (99, False)])
+def test_the_sbatch_script_names_its_log_and_does_not_requeue_for_ever(
+    tmp_path, restarts, requeued
+):
+    stand_in(tmp_path, "scontrol", 'touch "$0.saw"')
+    path = stand_in(tmp_path, "warned", 'trap "" USR1; sleep 0.3; kill -USR1 $PPID; exit 138')
+    slurm = {"SLURM_JOB_ID": "77", "SLURM_RESTART_COUNT": str(restarts)}
+    log = tmp_path / "slurm-77.out"
+    with log.open("w") as file:
+        env = {**path, **slurm, "GEOALLOC_PYTHON": "warned"}
+        assert subprocess.run(["bash", SBATCH], env=env, stdout=file).returncode == 138
+    assert f"job 77, attempt {restarts + 1}," in log.read_text()
+    assert f"Log: {log}" in log.read_text()
+    assert (tmp_path / "scontrol.saw").exists() == requeued
 
 
 @pytest.mark.slow

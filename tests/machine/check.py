@@ -1,0 +1,147 @@
+"""Check that this machine can train, and write one file to attach to a bug report.
+
+Arguments of the form KEY=VALUE are settings for every step and benchmark, such as
+train.microbatch=2 for a small card.
+"""
+
+import argparse
+import os
+import signal
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.machine.running_checks import FAILED, PASSED, Check, Session
+
+CONF = Path(__file__).parents[2] / "conf"
+RECIPES = sorted(path.stem for path in CONF.glob("recipe/*.yaml"))
+SIZES = sorted(path.stem for path in CONF.glob("size/*.yaml"))
+LARGE = [
+    size for size in SIZES if "needs_gpu: false" not in (CONF / f"size/{size}.yaml").read_text()
+]
+
+
+@dataclass
+class Plan:
+    machine: Check
+    timed: list[Check]  # each has the card to itself
+    lanes: list[list[Check]]  # side by side, since compiling takes a core and leaves the card idle
+
+    @property
+    def checks(self):
+        return [self.machine, *self.timed, *(check for lane in self.lanes for check in lane)]
+
+
+def module(name, *arguments):
+    return [sys.executable, "-u", "-m", name, *arguments]
+
+
+def plan(sizes, device, root, settings=()):
+    large = [size for size in LARGE if size in sizes]
+    small = [size for size in sizes if size not in large]
+    hardware = [f"trainer.accelerator={device}", "train.compile=true"]
+
+    def at(size, *own):
+        given = [f"size={size}", "train.microbatch=8", *hardware, *own, *settings]
+        return list({each.partition("=")[0]: each for each in given}.values())
+
+    def bench(name, size, *own):
+        command = module("geoalloc.bench", f"root={root}", *at(size, *own))
+        return Check(name, command, proof=r"(?s), compiled.*agrees with the plain one")
+
+    def steps(sizes):
+        brief = ("train.batch_size=16", "bench.seconds=0")
+        return [
+            bench(f"a compiled step: {size}, {recipe}", size, f"recipe={recipe}", *brief)
+            for size in sizes
+            for recipe in RECIPES
+        ]
+
+    def cuda_tests(name, chosen):
+        options = ("-q", "--tb=short", "-p", "no:cacheprovider", "-m", "cuda", "-k", chosen)
+        return [Check(name, module("pytest", *options), r"\d+ passed")] * (device == "cuda")
+
+    # A tokenizer learned on the spot needs no network, and the speed does not depend on it.
+    text = ("data=sample", "size.tokenizer=bpe", "train.steps=20", "train.val_tokens=4096")
+    least, most = (large or small)[0], (large or small)[-1]
+    batch = ["train.batch_size=64"] * bool(large)
+    contenders = ("--rounds=7", "--rules=", "--peers=stock eager")
+    peers = module("tests.benchmarks.training", *contenders, *at(least, *text, *batch))
+    resume = module("tests.machine.kill_and_resume", *hardware)
+    return Plan(
+        Check("the driver and torch", module("tests.machine.describe", device)),
+        timed=[
+            Check(f"beside stock transformers: {least}", peers, proof=r"\| stock eager \|"),
+            bench(f"the largest microbatch: {most}", most, "train.microbatch=auto", *batch),
+        ],
+        lanes=[
+            # All that needs much memory is in one lane.
+            steps(large[::-1]) + cuda_tests("440m fits its memory", "440m") * ("440m" in sizes),
+            cuda_tests("the CUDA tests", "not 440m"),
+            [Check("a kill and resume", resume), *steps(small)],
+        ],
+    )
+
+
+def carry_out(planned, session, lanes_at_once):
+    session.run(planned.machine, share=1 / 3)
+    if planned.machine.status == FAILED:  # every other check would only repeat it
+        print(planned.machine.output.partition("\ntorch: ")[2] or planned.machine.output)
+        return
+    for check in planned.timed:
+        session.run(check, share=1 / 4)
+    with ThreadPoolExecutor(lanes_at_once) as pool:
+        list(pool.map(lambda lane: [session.run(each, 2 / 3) for each in lane], planned.lanes))
+
+
+def parse():
+    parser = argparse.ArgumentParser("launch/gpu_checks.sh", description=__doc__)
+    add = parser.add_argument
+    add("--minutes", type=float, default=10, help="the time for all checks together (10)")
+    add("--sizes", help=f"some of {','.join(SIZES)} (all, or tiny with --cpu)")
+    add("--only", default="", metavar="TEXT", help="just the checks with this in their names")
+    add("--cpu", action="store_true", help="check the CPU, without the CUDA tests")
+    add("--out", type=Path, default="outputs/machine_check.txt", help="the report (%(default)s)")
+    add("settings", nargs="*", metavar="KEY=VALUE")
+    options = parser.parse_intermixed_args()
+    every = ["tiny"] if options.cpu else SIZES
+    options.sizes = options.sizes.split(",") if options.sizes else every
+    if unknown := set(options.sizes) - set(SIZES):
+        parser.error(f"there is no size {unknown.pop()!r}. Choose from {', '.join(SIZES)}.")
+    if stray := [each for each in options.settings if "=" not in each]:
+        parser.error(f"{stray[0]} is not of the form KEY=VALUE.")
+    if not options.minutes > 0:
+        parser.error("--minutes must be above 0.")
+    return options
+
+
+def check_machine(options, scratch):
+    planned = plan(options.sizes, "cpu" if options.cpu else "cuda", scratch, options.settings)
+    for group in (planned.timed, *planned.lanes):
+        group[:] = [check for check in group if options.only.lower() in check.name.lower()]
+    if len(planned.checks) == 1 and options.only not in planned.machine.name:
+        raise SystemExit(f"No check has {options.only!r} in its name.")
+    env = {**os.environ, "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    try:
+        options.out.parent.mkdir(parents=True, exist_ok=True)
+        session = Session(planned.checks, 60 * options.minutes, options.out, env)
+    except OSError as error:
+        raise SystemExit(f"Cannot write the report: {error}. Choose a file with --out.") from None
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, session.stop)
+    print(f"{len(planned.checks)} checks, in at most {options.minutes:g} minutes.")
+    carry_out(planned, session, lanes_at_once=max(1, len(os.sched_getaffinity(0)) // 2))
+
+    statuses = [check.status for check in planned.checks]
+    print(f"{statuses.count(PASSED)} of {len(statuses)} passed. See {options.out.resolve()}")
+    if set(statuses) - {PASSED, FAILED} and planned.machine.status != FAILED:
+        print("Some did not end. Run it again, which reuses compiled code, or raise --minutes.")
+    return set(statuses) == {PASSED}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="geoalloc-", ignore_cleanup_errors=True) as folder:
+        sys.exit(0 if check_machine(parse(), folder) else 1)
