@@ -1,6 +1,6 @@
-"""Write a finished run as a folder that stock transformers loads, without geoalloc.
+"""Write a finished run for transformers or llama.cpp, to be used without geoalloc.
 
-Example: python -m geoalloc.export run=outputs/runs/SIZE/RULE/seed0 out=my-model
+Example: python -m geoalloc.export run=outputs/runs/SIZE/RULE/seed0 format=compact out=my-model
 """
 
 from geoalloc.cli.app import Verb, run

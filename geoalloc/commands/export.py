@@ -1,56 +1,95 @@
-"""`geoalloc export`: write a run as a stock transformers folder, whole or not at all."""
+"""`geoalloc export`: write a run for transformers or llama.cpp, whole or not at all."""
 
-import shutil
-import tempfile
+import logging
 from pathlib import Path
+from typing import Any
 
 from geoalloc import runs
 from geoalloc.config.export import ExportConfig
 from geoalloc.model.card import model_card
 from geoalloc.system.errors import require
+from geoalloc.system.staging import staged
 from geoalloc.system.store import write_text
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+log = logging.getLogger(__name__)
 
 
 def export(config: ExportConfig, _: object = None) -> None:
-    run, out = runs.read_run(config.run_path), config.out_path
+    from geoalloc.model.saving import load_run
+
+    run, out, is_folder = runs.read_run(config.run_path), config.out_path, config.format != "gguf"
     require(run.status == "finished", f"The run in {run.folder} is {run.status}: it has no model.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent) as scratch:
-        partial = Path(scratch, "model")  # the scratch folder itself is readable by its owner only
-        partial.mkdir()
-        notes = _write(run, partial)
-        partial.rename(out)  # fails if a file has appeared there meanwhile
+    if is_folder and out.suffix == ".gguf":
+        log.warning("%s will be a transformers folder. For GGUF, add format=gguf.", config.out)
+    model = load_run(run.folder)
+    with staged(out, folder=is_folder) as partial:
+        if is_folder:
+            notes = _write_folder(run, model, partial, compact=config.format == "compact")
+        else:
+            notes = _write_gguf(run, model, partial)
     print(f"Exported to {config.out}", *notes, sep="\n")
 
 
-def _write(run: runs.Run, folder: Path) -> list[str]:
-    from geoalloc.model.padding import check_logits, save_padded
-    from geoalloc.model.saving import load_run
+def _write_folder(run: runs.Run, model: Any, folder: Path, *, compact: bool) -> list[str]:
+    from geoalloc.model.compact import save_compact
+    from geoalloc.model.padding import save_padded
+    from geoalloc.model.parity import check_logits
+    from geoalloc.model.saving import export_tokenizer
 
     assert run.result is not None
-    model = load_run(run.folder)
-    for name in _TOKENIZER_FILES:
-        shutil.copyfile(run.folder / name, folder / name)
-    padded = save_padded(model, folder)
-    notes = [_padding_cost(run, padded, folder), check_logits(model, folder)]
+    export_tokenizer(run.folder, folder)
+    if compact:
+        save_compact(model, folder)
+        notes = [_true_size(run, folder / runs.WEIGHTS), "Load it with trust_remote_code=True."]
+    else:
+        notes = [_padding_cost(run, save_padded(model, folder), folder)]
+    notes.append(check_logits(model, folder, own_code=compact))
     if unowned := model.generation_config.suppress_tokens:
         notes.append(
             f"{len(unowned):,} rows of the vocabulary belong to no token. generation_config.json "
             "bars them through suppress_tokens, which an engine other than transformers may ignore."
         )
-    write_text(folder / "README.md", model_card(run.result, notes))
+    write_text(folder / "README.md", model_card(run.result, notes, own_code=compact))
     return notes
+
+
+def _write_gguf(run: runs.Run, model: Any, file: Path) -> list[str]:
+    from geoalloc.model.gguf_file import save_gguf
+
+    written = save_gguf(model, run, file)
+    notes = [
+        _true_size(run, file),
+        f"llama.cpp runs it as {written.architecture}.",
+    ]
+    if extra := written.values - run.identity.parameters:
+        notes.append(
+            f"That adds {extra:,} values (+{extra / run.identity.parameters:.1%}), which change no "
+            f"result: {', and '.join(written.additions)}."
+        )
+    if unowned := model.generation_config.suppress_tokens:
+        notes.append(
+            f"{len(unowned):,} rows of the vocabulary belong to no token. llama.cpp does not bar "
+            "them, and prints nothing if it samples one."
+        )
+    return notes
+
+
+def _megabytes(file: Path) -> str:
+    return f"{file.stat().st_size / 1e6:,.1f} MB"
+
+
+def _true_size(run: runs.Run, file: Path) -> str:
+    parameters = run.identity.parameters
+    return f"Every FFN has its trained width: {parameters:,} parameters, {_megabytes(file)}."
 
 
 def _padding_cost(run: runs.Run, padded: int, folder: Path) -> str:
     trained = run.identity.parameters
-    before, after = ((each / runs.WEIGHTS).stat().st_size / 1e6 for each in (run.folder, folder))
+    before, after = (_megabytes(each / runs.WEIGHTS) for each in (run.folder, folder))
     if padded == trained:
-        return f"No FFN needs padding: {trained:,} parameters, {after:,.1f} MB."
+        return f"No FFN needs padding: {trained:,} parameters, {after}."
     return (
         f"Zeros pad each FFN to width {max(run.identity.widths)}, which takes {trained:,} "
-        f"parameters to {padded:,} (+{padded / trained - 1:.1%}) and {before:,.1f} MB to "
-        f"{after:,.1f} MB."
+        f"parameters to {padded:,} (+{padded / trained - 1:.1%}) and {before} to {after}. "
+        "An export with format=compact keeps the trained size."
     )

@@ -24,13 +24,13 @@ Its validation loss is {val_loss:.4f} nats per token, on {val_tokens:,} held-out
 
 ## Use
 
-It needs transformers 5, and no remote code.
+It needs transformers 5, and {code}.
 
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 folder = "."  # where this file is, or its hub id
-model = AutoModelForCausalLM.from_pretrained(folder)
+model = AutoModelForCausalLM.from_pretrained(folder{trust})
 tokenizer = AutoTokenizer.from_pretrained(folder)
 prompt = tokenizer("The", add_special_tokens=False, return_tensors="pt")
 print(tokenizer.decode(model.generate(**prompt, do_sample=True, max_new_tokens=20)[0]))
@@ -40,7 +40,7 @@ print(tokenizer.decode(model.generate(**prompt, do_sample=True, max_new_tokens=2
 
 ## Widths
 
-Layer l's trained neurons are its first `ffn_widths[l]` in config.json.
+Layer l has `ffn_widths[l]` trained neurons, as config.json lists. Any padding follows them.
 
 {widths}
 
@@ -58,12 +58,14 @@ Layer l's trained neurons are its first `ffn_widths[l]` in config.json.
 """
 
 
-def model_card(result: Result, notes: list[str]) -> str:
+def model_card(result: Result, notes: list[str], *, own_code: bool = False) -> str:
     settings = result.protocol_settings
     known = vars(result)
     origin = {key: known[key] for key in ("replicate", "precision", "hardware", "git_commit")}
     parts = {
         "family": settings.get("size.family", "llama"),
+        "code": "runs the short modelling file in this folder" if own_code else "no remote code",
+        "trust": ", trust_remote_code=True" if own_code else "",
         "notes": "\n".join(f"- {note}" for note in notes),
         "widths": _table("Layer", "FFN width", dict(enumerate(result.widths))),
         "rule": _table("Setting", "Value", result.rule),

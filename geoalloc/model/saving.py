@@ -1,5 +1,6 @@
 """A run's final model on disk: safetensors under stock names, its config and its tokenizer."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import safetensors.torch
 from tokenizers import Tokenizer
-from transformers import GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from geoalloc import runs
 from geoalloc.config.families import family_of
@@ -17,6 +18,7 @@ from geoalloc.system.store import atomic_write, check_format, file_digest, read_
 
 FORMAT = 1
 TOKENIZER = "tokenizer.json"
+TOKENIZER_SETTINGS = "tokenizer_config.json"
 
 
 def save_model(model: Any, tokenizer_folder: Path, folder: Path) -> str:
@@ -39,8 +41,8 @@ def write_weights(folder: Path, weights: dict[str, Any]) -> None:
 def load_run(folder: str | os.PathLike[str]) -> Any:
     """A finished run's model: a transformers causal LM with the run's FFN widths, in eval mode.
 
-    `folder` is a run folder, or one that the returned model's `save_pretrained` wrote. A run's
-    tokenizer loads with `AutoTokenizer.from_pretrained(folder)`.
+    `folder` is a run folder, a compact export, or what the returned model's `save_pretrained`
+    wrote. A run's tokenizer loads with `AutoTokenizer.from_pretrained(folder)`.
     """
     path = Path(folder).expanduser()
     if runs.is_run(path):
@@ -62,6 +64,23 @@ def load_run(folder: str | os.PathLike[str]) -> Any:
     if runs.is_run(path):  # save_pretrained keeps these settings in a file of their own
         model.generation_config = _generation_settings(model.config, path / TOKENIZER)
     return model
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """A run's tokenizer as other tools expect it: its `eos_token` is the one end-of-text id.
+
+    The run's own files keep that string as text, which is how training reads a document.
+    """
+    return AutoTokenizer.from_pretrained(folder, split_special_tokens=False)
+
+
+def export_tokenizer(run_folder: Path, folder: Path) -> None:
+    """Write the files from which `AutoTokenizer` loads what `load_tokenizer` gives."""
+    path = run_folder / TOKENIZER_SETTINGS
+    require(path.exists(), f"{path} is missing. Restore it.")
+    settings = read_object(path) | {"split_special_tokens": False}
+    write_text(folder / TOKENIZER_SETTINGS, json.dumps(settings, indent=1))
+    shutil.copyfile(run_folder / TOKENIZER, folder / TOKENIZER)
 
 
 def load_whole(model_class: Any, source: str | Path, **options: Any) -> Any:

@@ -1,6 +1,8 @@
 import errno
 import json
+import os
 import re
+import resource
 import shutil
 import subprocess
 import sys
@@ -13,13 +15,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, 
 
 from geoalloc import load_run
 from geoalloc.commands.export import export as export_run
-from geoalloc.config.export import ExportConfig
+from geoalloc.config.export import FORMATS, ExportConfig
 from geoalloc.config.families import FAMILIES
 from geoalloc.data.tokenizer import train_bpe
 from geoalloc.model import padding
 from geoalloc.model.card import model_card
+from geoalloc.model.saving import load_tokenizer
 from geoalloc.system import machine
 from geoalloc.system.errors import UserError
+from tests.release.usage import STORED
 from tests.resolved import ensure_profile
 from tests.running import geoalloc
 from tests.toy_runs import Toy
@@ -27,6 +31,7 @@ from tests.toy_runs import Toy
 TOKENS, ROWS = 300, 400
 WIDTHS = [112, 64, 16]
 OWN_SETTINGS = {"mistral": ["size.window=8"], "gemma3": ["size.window=8", "size.logit_cap=2"]}
+RELEASED_RUN = "outputs/runs/*/topo_hyper-*/seed0"
 TEXT = "The  naïve Class's 12345 values,\n\n    if any."
 
 
@@ -54,8 +59,8 @@ def run(shop):
     return trained(shop)
 
 
-def export(run_folder, out):
-    export_run(ExportConfig(run=str(run_folder), out=str(out)))
+def export(run_folder, out, format="padded"):
+    export_run(ExportConfig(run=str(run_folder), out=str(out), format=format))
     return out
 
 
@@ -81,11 +86,18 @@ def test_each_family_trains_exports_and_loads_again(shop, family, run, tmp_path,
     expected = compact(tokens).logits
     torch.testing.assert_close(stock(tokens).logits, expected, atol=1e-5, rtol=0)
     assert torch.equal(again(tokens).logits, expected)
-    for model in (stock, compact, again):
+    small = export(run.folder, tmp_path / "compact", "compact")
+    own = AutoModelForCausalLM.from_pretrained(small, trust_remote_code=True)
+    assert type(own).__module__.startswith("transformers_modules.")
+    assert own.num_parameters() == run.result.parameters
+    for model in (own, load_run(small)):
+        assert torch.equal(model(tokens).logits, expected)
+    for model in (stock, compact, again, own):
         assert largest_sampled(model) < TOKENS
     # AutoTokenizer looks at the model's type too, and must not bring in that family's rules.
     ids = Tokenizer.from_file(str(run.folder / "tokenizer.json")).encode(TEXT).ids
-    assert AutoTokenizer.from_pretrained(out)(TEXT).input_ids == ids
+    for folder in (out, small):
+        assert AutoTokenizer.from_pretrained(folder)(TEXT).input_ids == ids
 
     monkeypatch.setattr(machine, "cores", lambda: 1)  # no pool to start
     small = ["measure.sequences=2", "measure.length=24", "measure.points=16"]
@@ -105,20 +117,62 @@ def test_no_way_of_generating_emits_a_padding_id(run, tmp_path):
         assert largest_sampled(model, generation_config=own) < TOKENS
 
 
+STRANGER = """
+import os, re, sys
+sys.modules["geoalloc"] = None
+import torch
+torch.manual_seed(0)
+for place in sys.argv[1:]:
+    os.chdir(place)
+    exec(re.search("```python(.*)```", open("README.md").read(), re.DOTALL)[1])
+    model.save_pretrained(f"{place}-saved")
+    again = AutoModelForCausalLM.from_pretrained(f"{place}-saved", trust_remote_code=True)
+    torch.save([each(torch.arange(32)[None]).logits for each in (model, again)], f"{place}.pt")
+"""
+
+
 @pytest.mark.slow
-def test_the_cards_example_runs_where_geoalloc_cannot_be_imported(run, tmp_path):
-    out = export(run.folder, tmp_path / "model")
-    example = re.search(r"```python\n(.*)```", (out / "README.md").read_text(), re.DOTALL)[1]
-    tokens = torch.arange(32)[None]
-    program = (
-        f"import sys; sys.modules['geoalloc'] = None\nimport torch; torch.manual_seed(0)\n{example}"
-        "torch.save(model(torch.arange(32)[None]).logits, '../logits.pt')"
+def test_the_cards_example_runs_where_geoalloc_cannot_be_imported(shop, run, tmp_path):
+    """Two compact models in one process must each get their own modelling file."""
+    gemma = trained(shop, "gemma3")
+    cases = {"padded": run, "compact": run, "compact-gemma": gemma}
+    for name, each in cases.items():
+        export(each.folder, tmp_path / name, name.partition("-")[0])
+    done = subprocess.run(
+        [sys.executable, "-c", STRANGER, *(tmp_path / name for name in cases)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, "HF_MODULES_CACHE": str(tmp_path / "modules")},
     )
-    done = subprocess.run([sys.executable, "-c", program], cwd=out, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("The") and len(done.stdout.strip()) > 3
-    expected = load_run(run.folder)(tokens).logits
-    torch.testing.assert_close(torch.load(tmp_path / "logits.pt"), expected, atol=1e-5, rtol=0)
+    assert done.stdout.startswith("The") and len(done.stdout.strip()) > 3 * len(cases)
+    for name, each in cases.items():
+        expected = load_run(each.folder)(torch.arange(32)[None]).logits
+        for logits in torch.load(tmp_path / f"{name}.pt"):
+            torch.testing.assert_close(logits, expected, atol=1e-5, rtol=0)
+
+
+def test_a_compact_export_never_loads_as_another_model(run, tmp_path):
+    out = export(run.folder, tmp_path / "model", "compact")
+    with pytest.raises(RuntimeError, match="mismatch"):
+        AutoModelForCausalLM.from_pretrained(out)
+    for file in out.iterdir():
+        assert str(tmp_path.parent).encode() not in file.read_bytes(), file.name
+
+
+@pytest.mark.parametrize("format", ["padded", "compact"])
+@pytest.mark.parametrize("source", ["released BPE", "pretrained"])
+def test_the_eos_token_is_one_id_and_the_run_is_unchanged(source, format, run, tmp_path):
+    folder = run.folder if source == "pretrained" else next(STORED.glob(RELEASED_RUN))
+    before = {file: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+    out = export(folder, tmp_path / "model", format)
+    end = json.loads((out / "config.json").read_text())["eos_token_id"]
+    ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+    AutoTokenizer.from_pretrained(out).save_pretrained(again := tmp_path / "again")
+    for tokenizer in (*map(AutoTokenizer.from_pretrained, (out, again)), load_tokenizer(folder)):
+        assert tokenizer(tokenizer.eos_token).input_ids == [end] == [tokenizer.eos_token_id]
+        assert tokenizer(TEXT + tokenizer.eos_token + TEXT).input_ids == [*ids, end, *ids]
+    assert {file: file.read_bytes() for file in before} == before
 
 
 def test_the_card_gives_widths_protocol_and_cost_and_no_file_holds_a_path(run, tmp_path, capsys):
@@ -174,6 +228,24 @@ def test_a_failed_export_leaves_nothing_and_overwrites_nothing(run, fault, tmp_p
     assert left == ({"model", "model/README.md"} if fault == "a file appears" else set())
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_write_that_the_kernel_refuses_leaves_nothing_and_names_the_cause(
+    run, format, tmp_path, capsys
+):
+    # capsys keeps the output in memory, out of the limit's reach.
+    whole = export(run.folder, tmp_path / "whole", format)
+    size = (whole if format == "gguf" else whole / "model.safetensors").stat().st_size
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for room in (1000, size // 2, size - 1):
+        with pytest.raises(OSError, match=re.escape(f"File too large: '{tmp_path / 'model'}'")):
+            try:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+                export(run.folder, tmp_path / "model", format)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert list(tmp_path.iterdir()) == [whole]
+
+
 @pytest.mark.parametrize(
     ("damaged", "message"),
     [
@@ -181,6 +253,7 @@ def test_a_failed_export_leaves_nothing_and_overwrites_nothing(run, fault, tmp_p
         ("model.safetensors", "missing or damaged"),
         ("tokenizer.json", "missing or damaged"),
         ("config.json", "is damaged"),
+        ("tokenizer_config.json", "is damaged"),
     ],
 )
 def test_a_damaged_run_is_refused(run, damaged, message, tmp_path):
@@ -208,6 +281,16 @@ def test_bad_folders_are_refused(run, tmp_path, monkeypatch):
     ]:
         with pytest.raises(UserError, match=message):
             export(source, out)
+    (tmp_path / "empty").mkdir()
+    for out, format, message in [
+        ("model", "onnx", "one of padded, compact, gguf"),
+        ("", "gguf", "Name the file"),
+        ("empty", "gguf", "overwrites nothing. Name a new file"),
+        (run.folder / "config.json", "gguf", "overwrites nothing"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            export(run.folder, out, format)
+    (tmp_path / "empty").rmdir()
     refused = geoalloc("export", f"run={run.folder}", f"out={run.folder}", succeeds=False)
     assert refused.output.count("\n") == 1 and "overwrites nothing" in refused.output
     assert not any(tmp_path.iterdir())
