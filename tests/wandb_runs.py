@@ -43,9 +43,18 @@ class Service(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         request = json.loads(gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body)
         operation = re.search(r"(?:query|mutation) (\w+)", request.get("query", ""))
-        data = self.answer(operation[1], request.get("variables")) if operation else {}
-        reply = json.dumps({"data": data}).encode()
-        self.send_response(200)
+        given = request.get("variables")
+        refusal = operation and self.server.refuses(operation[1], given)
+        if refusal:
+            status, content = refusal[0], {"errors": [{"message": refusal[1]}]}
+        else:
+            status, content = 200, {"data": self.answer(operation[1], given) if operation else {}}
+        if chunk := request.get("files", {}).get("wandb-history.jsonl"):
+            # As the service does, it writes from the client's offset, over whatever was there.
+            lines = self.server.history.setdefault(self.path.split("/")[-2], [])
+            lines[chunk["offset"] : chunk["offset"] + len(chunk["content"])] = chunk["content"]
+        reply = json.dumps(content).encode()
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
@@ -67,6 +76,11 @@ class Service(BaseHTTPRequestHandler):
         if operation == "View":
             found = [{"node": view} for name, view in views.items() if name == given["viewName"]]
             return {"project": {"allViews": {"edges": found}}}
+        if operation == "RunResumeStatus" and (lines := self.server.history.get(given["name"])):
+            bucket = {"id": "1", "name": given["name"], "historyLineCount": len(lines)}
+            bucket |= {"historyTail": json.dumps(lines[-1:]), "eventsTail": "[]", "config": "{}"}
+            bucket |= {"summaryMetrics": lines[-1], "wandbConfig": '{"t": {}}'}
+            return {"model": {"bucket": bucket | {"eventsLineCount": 0, "logLineCount": 0}}}
         if operation == "UpsertBucket":
             project = {"name": given.get("project"), "entity": {"name": given.get("entity")}}
             bucket = {"id": "1", "name": given.get("name"), "project": project}
@@ -83,7 +97,8 @@ class Service(BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def service():
     with ThreadingHTTPServer(("127.0.0.1", 0), Service) as server:
-        server.calls, server.views = [], {}
+        server.calls, server.views, server.history = [], {}, {}
+        server.refuses = lambda operation, given: None  # or a status and a message
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server

@@ -130,7 +130,9 @@ def _advice(error: BaseException, repo: str, kind: RepoKind) -> str | None:
             f"The hub rejects your token, so the {kind} {repo} cannot be read. Run "
             "`hf auth login` again, or correct HF_TOKEN."
         )
-    if isinstance(error, errors.GatedRepoError) or status == 403:
+    if "is a gated dataset" in str(error):  # datasets keeps nothing of the answer but its words
+        status = 401 if "authenticated" in str(error) else 403
+    if isinstance(error, errors.GatedRepoError) or status == 403 or "is a gated" in str(error):
         lacking = "you are not logged in" if status == 401 else "your account or token lacks access"
         return (
             f"The hub refuses the {kind} {repo}: it is gated or private, and {lacking}. Accept "
@@ -148,6 +150,8 @@ def _advice(error: BaseException, repo: str, kind: RepoKind) -> str | None:
         )
     if status and status >= 500:
         return f"The hub fails with HTTP {status} for the {kind} {repo}. Try again later."
+    if "LocalEntryNotFoundError" in str(error):  # datasets again
+        return f"The hub is busy or out of reach, and did not send the {kind} {repo}. Try again."
     # The hub client has changed its HTTP library between releases; the class name has stayed.
     transport = any(base.__name__ == "TransportError" for base in type(error).__mro__)
     if transport or isinstance(error, ConnectionError | TimeoutError):

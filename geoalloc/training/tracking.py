@@ -5,6 +5,7 @@ import math
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,12 @@ def wandb_logger(job: Job, identity: runs.Identity, folder: Path) -> Iterator[Wa
     rule, seed = identity.allocation, runs.seed_folder_name(identity.seed, identity.replicate)
     # A panel groups by one key, and must never average over protocols or variants.
     series = f"{group}/{rule}-{identity.variant}"
+    path = folder / runs.WANDB  # with the run, so that a resumed job goes on with the same id
+    earlier = str(read_json(path, format=1)["id"]) if path.exists() else None
     with wandb_run(
         job.root,
-        id=_run_id(folder),
+        partial(_new_id, path),
+        id=earlier or _new_id(path),
         project=job.logger.project,
         entity=job.logger.entity,
         name=f"{identity.size}-{rule}-{seed}",
@@ -47,18 +51,16 @@ def wandb_logger(job: Job, identity: runs.Identity, folder: Path) -> Iterator[Wa
         with survived():
             run.define_metric("*", step_metric="trainer/global_step")
             run.define_metric("ffn_width", step_metric="layer")
-            if not (folder / runs.CHECKPOINT).exists():
+            if run.id != earlier or not (folder / runs.CHECKPOINT).exists():
                 for layer, width in enumerate(identity.widths, start=1):
                     run.log({"layer": layer, "ffn_width": width})
         yield _Surviving(experiment=run)
 
 
-def _run_id(folder: Path) -> str:
-    """Kept with the run, so that a resumed job goes on with the same W&B run."""
-    path = folder / runs.WANDB
-    if not path.exists():
-        write_json(path, {"id": uuid.uuid4().hex[:12]}, format=1)
-    return str(read_json(path, format=1)["id"])
+def _new_id(path: Path) -> str:
+    run_id = uuid.uuid4().hex[:12]
+    write_json(path, {"id": run_id}, format=1)
+    return run_id
 
 
 class PairedDelta(lightning.Callback):

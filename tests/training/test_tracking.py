@@ -1,17 +1,21 @@
 """Real W&B runs: offline, against a closed local port, or against a local fake of the service."""
 
 import json
+import re
 import shutil
 import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
-import wandb
 
+import wandb
 from geoalloc.commands.report import report as write_report
 from geoalloc.config.report import ReportConfig, ReportLogger
 from geoalloc.reporting.dashboard import save_dashboard, sections
 from geoalloc.system.errors import UserError
+from geoalloc.system.wandb_session import wandb_run
 from geoalloc.training.record import Record
 from tests.allocation.profiles import noisy_profile, stored
 from tests.reporting.sweeps import read_sheet, write_search, write_seeds, write_shape
@@ -120,6 +124,64 @@ def test_a_resumed_online_job_asks_for_the_same_run(toy, online, caplog):
     assert {(each["entity"], each["project"], each["name"]) for each in opened} == {
         ("lab", "tapers", asked[0])
     }
+
+
+def uploaded(lines, key):
+    return [row[key] for row in map(json.loads, lines) if key in row]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("second", ["offline", "online"])
+def test_an_offline_job_that_resumed_is_one_run_once_synced(
+    toy, online, monkeypatch, caplog, second
+):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    stop_at(toy, 4, "logger=wandb")
+    wandb.teardown()
+    monkeypatch.setenv("WANDB_MODE", second)
+    caplog.clear()
+    toy.train("logger=wandb")
+    wandb.teardown()
+    monkeypatch.delenv("WANDB_MODE")
+    (printed,) = re.findall("`(wandb sync .*)`", caplog.text)
+    subprocess.run(f"{sys.executable} -m {printed}", shell=True, check=True, timeout=120, cwd="/")
+    (lines,) = online.history.values()
+    steps = uploaded(lines, "step")
+    assert (steps if second == "offline" else sorted(steps)) == list(range(1, 11))
+    assert uploaded(lines, "_step") == sorted(set(uploaded(lines, "_step")))
+
+
+@pytest.mark.slow
+def test_a_deleted_run_gets_a_new_id_and_keeps_it(toy, online, caplog):
+    stop_at(toy, 4, "logger=wandb")
+    (deleted,) = online.history
+    online.history.clear()
+    gone = (410, f"run {deleted} was previously created and deleted; try a new run id")
+    online.refuses = lambda name, given: (
+        name == "UpsertBucket" and given["name"] == deleted and gone
+    )
+    run = toy.train("logger=wandb")
+    assert "was deleted" in caplog.text and "offline" not in caplog.text
+    lines = online.history[json.loads((run.folder / "wandb.json").read_text())["id"]]
+    assert uploaded(lines, "ffn_width") == run.identity.widths
+    assert uploaded(lines, "step") == list(range(5, 11))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("status", "said", "advice"),
+    [
+        (401, "user is not logged in", "rejects the API key"),
+        (403, "permission denied", "refuses runs in lab/tapers"),
+        (404, "entity lab not found during upsertBucket", "logger.entity"),
+        (400, "storage quota exceeded", "it answers"),
+    ],
+)
+def test_a_refusal_gives_its_own_cause(online, tmp_path, caplog, status, said, advice):
+    online.refuses = lambda *_: (status, said)
+    with wandb_run(tmp_path, entity="lab", project="tapers") as run:
+        assert run.offline
+    assert said in caplog.text and advice in caplog.text and "cannot connect" not in caplog.text
 
 
 @pytest.mark.slow
