@@ -10,7 +10,7 @@ from torch import Tensor
 from geoalloc.model.decoder import hidden_states, run_block
 
 # A CPU wants a chunk that stays in cache; a GPU wants one that fills a matrix product.
-_CHUNK_ROWS = {"cpu": 512, "cuda": 2048}
+CHUNK_ROWS = {"cpu": 512, "cuda": 2048}
 
 
 def loss_and_slope(
@@ -35,6 +35,27 @@ def loss_and_slope(
     return losses, slope.to(logits.dtype)
 
 
+@functools.cache
+def _has_mixed_products(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether one kernel can add a product of `dtype` matrices to a float32 one, as CUDA's can."""
+    total, factor = torch.zeros(8, 8, device=device), torch.ones(8, 8, device=device, dtype=dtype)
+    try:
+        torch.addmm(total, factor, factor, out_dtype=total.dtype, out=total)
+    except NotImplementedError:
+        return False
+    return True
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total` is as large as the embedding, so it should be passed over only once."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif _has_mixed_products(total.device, left.dtype):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
     """Takes each chunk's gradients while its logits exist, so none is kept or recomputed."""
 
@@ -49,16 +70,13 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         if train:
             by_states, by_weight = torch.empty_like(states), torch.zeros_like(weight)
             ctx.save_for_backward(by_states, by_weight)
-        for start in range(0, len(states), _CHUNK_ROWS[device]):
-            rows = slice(start, start + _CHUNK_ROWS[device])
+        for start in range(0, len(states), CHUNK_ROWS[device]):
+            rows = slice(start, start + CHUNK_ROWS[device])
             losses, slope = softmax(cast_states[rows] @ cast_weight.T, targets[rows])
             total += losses.sum(dtype=torch.float64)
             if train:
                 by_states[rows] = slope @ cast_weight
-                if dtype is None:
-                    by_weight.addmm_(slope.T, cast_states[rows])
-                else:
-                    by_weight += slope.T @ cast_states[rows]
+                _add_product(by_weight, slope.T, cast_states[rows])
         return total
 
     @staticmethod

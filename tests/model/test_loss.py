@@ -1,10 +1,11 @@
+import math
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from geoalloc.model.loss import SummedLoss
+from geoalloc.model.loss import CHUNK_ROWS, SummedLoss, _has_mixed_products
 from tests.decoders import SIZE, decoder, flat_gradient, random_rows, relative_error
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -46,6 +47,33 @@ def test_compiled_loss_and_gradients_match_the_plain_ones(device, bfloat16):
     assert_matches_plain(
         SummedLoss(compile=True), model, random_rows(4).to(device), bfloat16=bfloat16
     )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_weight_gradient_is_added_up_inside_its_product_where_a_kernel_can(device):
+    class Mixed(TorchDispatchMode):
+        """Notes each such product. A CPU has no kernel for it, so there it stands in for CUDA's."""
+
+        products = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.addmm.dtype_out:
+                total, left, right, dtype = args
+                assert (left.dtype, right.dtype, total.dtype) == (*[torch.bfloat16] * 2, dtype)
+                assert kwargs["out"] is total
+                self.products += len(total) == SIZE.vocab
+                if not (total.is_cuda and torch.backends.cuda.is_built()):
+                    return total.add_(left.float() @ right.float())
+            return function(*args, **(kwargs or {}))
+
+    rows = random_rows(90).to(device)
+    _has_mixed_products.cache_clear()
+    try:
+        with Mixed() as mixed:
+            assert_matches_plain(SummedLoss(), decoder().to(device), rows, bfloat16=True)
+    finally:
+        _has_mixed_products.cache_clear()
+    assert mixed.products == math.ceil(rows[:, 1:].numel() / CHUNK_ROWS[device])
 
 
 def test_no_tensor_holds_all_the_logits():
