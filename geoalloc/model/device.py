@@ -15,7 +15,7 @@ from geoalloc.system.logs import warn_once
 
 _PCI = Path("/sys/bus/pci/devices")
 _OLDEST_DRIVER = {13: 580, 12: 525, 11: 450}  # for each major version of CUDA
-_BUILDS = "https://pytorch.org/get-started/locally/"
+_BUILDS = "as https://pytorch.org/get-started/ shows, or delete .venv and run launch/install.sh"
 
 
 def choose_device(
@@ -85,7 +85,7 @@ def _has_kernels(card: int) -> bool:
 def _too_old(card: int) -> str:
     return (
         f"{_build()} has no kernels for a card as old as the {torch.cuda.get_device_name(card)}. "
-        f"Install a build for an older CUDA, from {_BUILDS}."
+        f"Install a build for an older CUDA, {_BUILDS}."
     )
 
 
@@ -133,8 +133,8 @@ def _why_no_gpu() -> str | None:
     if runs is None:
         fix = f"Upgrade the driver to {_OLDEST_DRIVER.get(built or 0, 580)} or newer."
     elif built is None or built > runs:
-        fix = f"Install a torch build for CUDA {runs}, from {_BUILDS}"
-        fix += f", or upgrade the driver to one for CUDA {built}." if built else "."
+        fix = f"Install a torch build for CUDA {runs}, {_BUILDS}."
+        fix += f" Or upgrade the driver to one for CUDA {built}." if built else ""
     elif visible:
         fix = f"Check CUDA_VISIBLE_DEVICES={visible} against `nvidia-smi -L`."
     else:
