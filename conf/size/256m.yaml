@@ -7,4 +7,4 @@ size:
   width: 2816
 train:
   lr: 5e-4
-  microbatch: 16
+  microbatch: auto

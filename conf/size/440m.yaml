@@ -7,4 +7,4 @@ size:
   width: 3072
 train:
   lr: 4e-4
-  microbatch: 8
+  microbatch: auto

@@ -2,8 +2,9 @@
 
 import logging
 import math
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from filelock import Timeout
 from omegaconf import OmegaConf
@@ -15,8 +16,9 @@ from geoalloc.artefacts.widths import Widths
 from geoalloc.config.fields import hashed_settings
 from geoalloc.config.trainer import asked_precision
 from geoalloc.data.corpus import Corpus
-from geoalloc.system.store import Settings, fingerprint, lock_file, slug, write_json, write_text
+from geoalloc.system.store import Settings, fingerprint, is_locked, slug, write_json, write_text
 from geoalloc.training.job import Job
+from geoalloc.training.progress import HALT, lock_key, write_halt
 
 if TYPE_CHECKING:
     from geoalloc.training.hardware import Hardware
@@ -61,7 +63,7 @@ class TrainedRun(Artefact[runs.Run]):
             protocol_settings=settings,
         )
         place = f"{self.identity.protocol}/{self.identity.subfolder}"
-        super().__init__(job.root, f"run-{place.replace('/', '-')}", f"runs/*-{place}/**/*")
+        super().__init__(job.root, lock_key(self.identity), f"runs/*-{place}/**/*")
 
     @property
     def path(self) -> Path:
@@ -80,16 +82,24 @@ class TrainedRun(Artefact[runs.Run]):
             return run.status
         if not self.path.exists():
             return "new"
-        try:
-            with lock_file(self.root, self.key).acquire(timeout=0):
-                return "resumable" if (self.path / runs.CHECKPOINT).exists() else "new"
-        except Timeout:
+        if is_locked(self.root, self.key):
             return "running"
+        return "resumable" if (self.path / runs.CHECKPOINT).exists() else "new"
+
+    def forget_halt(self) -> None:
+        (self.path / HALT).unlink(missing_ok=True)
+
+    def note_halt(self, status: Literal["failed", "stopped"], reason: str) -> None:
+        """Unless it has ended, or another process has it. A full disk must not hide the cause."""
+        with suppress(Timeout, OSError), self.building(wait=False):
+            if not (self.path / runs.RESULT).exists():
+                write_halt(self.path, self.identity, status, reason)
 
     def build(self, corpus: Corpus, hardware: "Hardware") -> None:
         note_new_protocol(self.root, self.identity.size, self.identity.protocol_settings)
         folder = self.path
         write_json(folder / runs.RUN, vars(self.identity), format=runs.FORMAT)
+        self.forget_halt()  # of another process, since this one set out
         settings = {"format": runs.FORMAT, **self.job.command}
         write_text(folder / runs.SETTINGS, OmegaConf.to_yaml(settings))
         verb = "Resuming" if (folder / runs.CHECKPOINT).exists() else "Training"
@@ -123,7 +133,7 @@ class TrainedRun(Artefact[runs.Run]):
 def note_new_protocol(root: Path, size: str, settings: Settings) -> None:
     """If these settings open a protocol beside others of their size, say how they differ."""
     protocol = fingerprint(settings)
-    if any(root.glob(f"runs/*-{protocol}")):
+    if any(map(runs.is_run, root.glob(f"runs/*-{protocol}/*/seed*"))):
         return
     for folder in sorted(root.glob(f"runs/{slug(size)}-{'?' * len(protocol)}")):
         example = next(filter(runs.is_run, sorted(folder.glob("*/seed*"))), None)

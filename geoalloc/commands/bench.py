@@ -24,10 +24,9 @@ def bench(configs: list[Config], inputs: Inputs, apart: Apart) -> None:
     for group in alike.values():
         rules = {repr(config.allocation): config for config in group}.values()
         candidates = [_widths(config, inputs, apart) for config in rules]
-        job, widths = (
-            inputs.job(group[0]),
-            max(candidates, key=lambda each: share_moved(each.values)),
-        )
+        widest = max(max(each.values) for each in candidates)
+        job = replace(inputs.job(group[0]), widest_ffn=widest)
+        widths = max(candidates, key=lambda each: share_moved(each.values))
         log.info("Warming up %s, timing it, then checking the fast path.", widths.name)
         timing = apart(bench_here, job, widths.values, group[0].bench.seconds)
         _show(job, widths.name, timing)
@@ -57,8 +56,11 @@ def bench_here(job: Job, widths: list[int], seconds: float) -> Timing:
 
 
 def _show(job: Job, rule: str, timing: Timing) -> None:
-    asked = min(job.train.microbatch, job.train.batch_size)
-    fits = "fits" if timing.microbatch == asked else f"fits, and {asked} does not"
+    asked, fits = job.train.microbatch, "fits"
+    if isinstance(asked, str):
+        fits += ", chosen automatically"
+    elif timing.microbatch < min(asked, job.train.batch_size):
+        fits += f", and {min(asked, job.train.batch_size)} does not"
     lines = {
         "tokens a second": f"{timing.tokens_per_second:,.0f}",
         "share of peak": f"{timing.share_of_peak:.1%} of {timing.peak_tflops:.3g} TFLOP/s",
@@ -69,6 +71,8 @@ def _show(job: Job, rule: str, timing: Timing) -> None:
         f"gradient to {timing.gradient_error:.0e})",
         "one run": f"{duration(timing.run_hours)} for {job.budget:,} tokens",
     }
+    if (runs := job.train.runs_per_card) > 1:
+        lines["sharing"] = f"timed alone, in 1/{runs} of the memory; beside others a run is slower"
     print(f"size={job.size.name} allocation={rule} on {timing.setup}")
     for label, value in lines.items():
         print(f"  {label:<18}{value}")

@@ -111,12 +111,16 @@ def _sentences(prices: list["_Price"], confirm_seeds: int | None) -> Iterator[st
     for price in prices:
         yield f"\nThe price of {price.title}:"
         yield f"  Time:  {_time(price.hours)} of training steps, {price.speed[1]}."
+        if price.runs_per_card > 1:
+            yield f"         {price.sharing}"
         yield f"  Power: {price.power(confirm_seeds)}"
     needed, root = _disk_needed(prices), prices[0].job.root.absolute()
     free = shutil.disk_usage(next(each for each in (root, *root.parents) if each.exists())).free
     hours = sum(price.hours for price in prices)
+    shared = any(price.runs_per_card > 1 for price in prices)
+    how = "on one card" if shared else "if the runs go one at a time"
     yield (
-        f"\nIn all: {_time(hours)} if the runs go one at a time, and about "
+        f"\nIn all: {_time(hours)} {how}, and about "
         f"{size_on_disk(needed)} more disk, of {size_on_disk(free)} free."
     )
     if needed > free:
@@ -169,21 +173,48 @@ class _Price:
             ),
         ]
 
+    @property
+    def runs_per_card(self) -> int:
+        return self.job.train.runs_per_card
+
+    @property
+    def on_gpu(self) -> bool:
+        accelerator = self.job.trainer["accelerator"]
+        return self.job.size.needs_gpu if accelerator == "auto" else bool(accelerator != "cpu")
+
+    @cached_property
+    def timed(self) -> tuple[str, list[runs.Result]]:
+        """The stored runs that give the speed: if possible, ones that shared a card alike."""
+        either = self.job.trainer["accelerator"] == "auto" and not self.on_gpu
+        for kind, found in [*self.alike, ("other sizes, scaled by FLOPs", self.stored)]:
+            timed = [r for r in found if r.seconds and (either or _on_gpu(r) == self.on_gpu)]
+            for sharers in (self.runs_per_card, 1):
+                if same := [run for run in timed if _sharers(run) == sharers]:
+                    return kind, same
+            if timed:
+                return kind, timed
+        return "", []
+
+    @property
+    def sharing(self) -> str:
+        count = self.runs_per_card
+        if {_sharers(run) for run in self.timed[1]} == {count}:
+            return f"That is for {count} runs at a time, if those runs had company throughout."
+        return f"No such run has been timed with {count} on a card, so this counts no gain from it."
+
     @cached_property
     def speed(self) -> tuple[float, str]:
-        """Tokens a second, and where that figure comes from."""
-        accelerator = self.job.trainer["accelerator"]
-        on_gpu = self.job.size.needs_gpu if accelerator == "auto" else accelerator != "cpu"
-        either = accelerator == "auto" and not on_gpu
-        for kind, found in [*self.alike, ("other sizes, scaled by FLOPs", self.stored)]:
-            timed = [run for run in found if run.seconds and (either or _on_gpu(run) == on_gpu)]
-            if timed:
-                rates = (run.tokens / run.seconds * _size_of(run).flops_per_token for run in timed)
-                machine = statistics.mode(run.hardware for run in timed)
-                source = f"at the speed of {len(timed)} finished run{'s' * (len(timed) > 1)}"
-                speed = statistics.median(rates) / self.job.size.flops_per_token
-                return speed, f"{source} of {kind} ({machine})"
-        flops, machine = (GPU_FLOPS, "one GPU") if on_gpu else (CPU_FLOPS, "a CPU")
+        """Tokens a second over all the runs on a card, and where that figure comes from."""
+        kind, timed = self.timed
+        if timed:
+            # Fewer runs than places go no faster for the places that stay empty.
+            busy = min(1, max(len(self.left), 1) / self.runs_per_card)
+            rates = (_flops(run) * max(1, busy * _sharers(run)) for run in timed)
+            machine = statistics.mode(run.hardware for run in timed)
+            source = f"at the speed of {len(timed)} finished run{'s' * (len(timed) > 1)}"
+            speed = statistics.median(rates) / self.job.size.flops_per_token
+            return speed, f"{source} of {kind} ({machine})"
+        flops, machine = (GPU_FLOPS, "one GPU") if self.on_gpu else (CPU_FLOPS, "a CPU")
         source = f"assuming {flops / 1e12:g} TFLOP/s on {machine}. `geoalloc bench` measures yours"
         return flops / self.job.size.flops_per_token, source
 
@@ -253,7 +284,8 @@ def _disk_needed(prices: list[_Price]) -> int:
         weights = 4 * price.parameters
         checkpoint = 3 * weights  # with the optimiser's two moments
         kept += sum(weights + checkpoint * each.job.train.keep_optimizer for each in price.left)
-        passing = max(passing, 2 * checkpoint)  # the last one stays until the next is whole
+        at_once = min(price.runs_per_card, len(price.left))
+        passing = max(passing, 2 * checkpoint * at_once)  # one stays until the next is whole
         key, more = _token_bytes(price.jobs[0])
         tokens[key] = max(tokens.get(key, 0), more)
     return kept + passing + sum(tokens.values())
@@ -276,6 +308,15 @@ def _time(hours: float) -> str:
 
 def _on_gpu(run: runs.Result) -> bool:
     return " thread" not in run.hardware  # a CPU is named with its threads
+
+
+def _flops(run: runs.Result) -> float:
+    return run.tokens / run.seconds * _size_of(run).flops_per_token
+
+
+def _sharers(run: runs.Result) -> int:
+    """Its `train.runs_per_card`. If that changed, the least, which promises the least speed."""
+    return min((each.runs_per_card or 1 for each in run.stretches or ()), default=1)
 
 
 def _finished_runs(root: Path) -> list[runs.Result]:

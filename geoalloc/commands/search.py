@@ -84,7 +84,7 @@ def search(
     confirming = Confirming(choosing)
 
     if (result := confirming.find()) is None:
-        if launcher.local and not first.tokens.find():
+        if launcher.local and not (first.tokens.find() and choosing.find()):
             apart(check_machine, first.job)  # one that cannot train must fail before any download
 
         # 1. Explore, and 2. choose. A choice that is stored is never made again.
@@ -136,6 +136,7 @@ def _train(
     """Each shape's losses by seed. Other processes may be training some of the same runs."""
     trials = [_Trial(config, shape, seed) for seed in seeds for shape in shapes]
     named = [(trial, _named(trial, inputs)) for trial in trials]
+    inputs.sweep_rules = [trial.config.allocation for trial in trials[: len(shapes)]]
     while waiting := [(trial, run) for trial, run in named if not ended(run)]:
         free = [(trial, run) for trial, run in waiting if run.status() != "running"]
         jobs = [[*trial.rule, f"seed={trial.seed}"] for trial, _ in free]

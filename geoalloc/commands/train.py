@@ -1,8 +1,14 @@
 """`geoalloc train`: from settings to a finished run, doing only what is not yet done."""
 
+import itertools
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+import shlex
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from filelock import Timeout
 
@@ -12,8 +18,13 @@ from geoalloc.artefacts.run import TrainedRun
 from geoalloc.artefacts.widths import Allocating, Widths
 from geoalloc.commands.price import list_and_price, plan
 from geoalloc.config.root import Config
+from geoalloc.system.errors import Stopped, UserError
 from geoalloc.system.machine import is_leader
 from geoalloc.training.job import Job
+from geoalloc.training.progress import checkpoint_step
+
+if TYPE_CHECKING:
+    from geoalloc.training.hardware import Hardware
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +43,7 @@ def train(config: Config, inputs: Inputs, apart: Apart, wait: bool = True) -> st
     # 2. Stop here if it is done, or in other hands.
     if ended := run.find():
         log.info("Skipping a run that has ended.")
+        _say_what_is_missing(run.job, ended)
         return _conclude(ended)
     if not wait and run.status() == "running":
         return _leave(run)
@@ -40,7 +52,65 @@ def train(config: Config, inputs: Inputs, apart: Apart, wait: bool = True) -> st
     log.info(
         "%s\nWidths: %s", run.widths.headline(config.size), " ".join(map(str, run.widths.values))
     )
-    return apart(train_here, run, wait)
+    with _halt_noted(run):
+        if config.train.microbatch == "auto" and config.trainer["accelerator"] != "cpu":
+            run.job = replace(run.job, widest_ffn=_widest_ffn(config, inputs, apart))
+        return apart(train_here, run, wait)
+
+
+def _say_what_is_missing(job: Job, run: runs.Run) -> None:
+    """These two settings are no part of a run's name, so they cannot make it train again."""
+    if run.status != "finished":
+        return
+    free = (n for n in itertools.count(1) if not _replicate_folder(run, n).exists())
+    again = f"To get it, train the run again: add replicate={next(free)}"
+    if job.train.geometry and not any(run.folder.glob("geometry/step-*.json")):
+        log.warning(
+            "Warning: train.geometry=true measured nothing, since this run finished without it. "
+            "%s. For the final model alone: geoalloc measure %s",
+            again,
+            shlex.quote(f"reference.source='{run.folder}'"),
+        )
+    if job.train.keep_optimizer and checkpoint_step(run.folder) != job.steps:
+        log.warning(
+            "Warning: train.keep_optimizer=true kept nothing, since this run has finished and its "
+            "optimiser's state is gone. %s.",
+            again,
+        )
+
+
+def _replicate_folder(run: runs.Run, replicate: int) -> Path:
+    return run.folder.with_name(runs.seed_folder_name(run.identity.seed, replicate))
+
+
+@contextmanager
+def _halt_noted(run: TrainedRun) -> Iterator[None]:
+    """Leave word in the run's folder, for `geoalloc status`, of why it did not end."""
+    run.forget_halt()
+    try:
+        yield
+    except Exception as error:
+        run.note_halt("failed", " ".join(str(error).split()) or type(error).__name__)
+        raise
+    except (SystemExit, KeyboardInterrupt) as stop:
+        cause = (
+            signal.Signals(int(stop.code or 0) - 128).name if isinstance(stop, Stopped) else None
+        )
+        run.note_halt("stopped", f"Stopped by {cause or 'a signal'}.")
+        raise
+
+
+def _widest_ffn(config: Config, inputs: Inputs, apart: Apart) -> int:
+    """Of all the sweep's rules, measured now if need be, so that its first job is like the rest."""
+    widest = 0
+    for rule in inputs.sweep_rules:
+        with suppress(UserError):  # that rule's own job will fail, and say why
+            allocating = inputs.widths(replace(config, allocation=rule))
+            if (widths := allocating.find()) is None:
+                apart(check_machine, inputs.job(config))
+                widths = measured_widths(allocating, apart)
+            widest = max(widest, *widths.values)
+    return widest
 
 
 def _name_new_run(config: Config, inputs: Inputs, apart: Apart) -> TrainedRun:
@@ -57,10 +127,17 @@ def measured_widths(allocating: Allocating, apart: Apart) -> Widths:
 
 
 def check_machine(job: Job) -> None:
-    from geoalloc.training.hardware import choose_hardware
+    _checked_hardware(job)
 
-    choose_hardware(job)
+
+def _checked_hardware(job: Job) -> "Hardware":
+    from geoalloc.training.hardware import choose_hardware
+    from geoalloc.training.memory import require_room
+
+    hardware = choose_hardware(job)
+    require_room(job, hardware)
     check_optimiser(job)
+    return hardware
 
 
 def check_optimiser(job: Job) -> None:
@@ -74,10 +151,7 @@ def check_optimiser(job: Job) -> None:
 
 
 def train_here(run: TrainedRun, wait: bool = True) -> str:
-    from geoalloc.training.hardware import choose_hardware
-
-    hardware = choose_hardware(run.job)
-    check_optimiser(run.job)
+    hardware = _checked_hardware(run.job)
     corpus = run.tokens.corpus(run.job)
     if not is_leader():  # under DDP, the first process holds the lock and writes the files
         run.fit(corpus, hardware)

@@ -27,9 +27,10 @@ class Train:
     tokens: float = unhashed(1e9, "Tokens to train on, rounded up to whole steps.")
     steps: int | None = unhashed(None, "Optimiser steps. If set, it replaces tokens.")
     batch_size: int = hashed(256, "Sequences in an optimiser step.")
-    microbatch: int = unhashed(
+    microbatch: int | str = unhashed(
         16,
-        "Sequences in a forward pass. It changes memory and speed, and only rounding in results.",
+        "Sequences in a forward pass, or auto for the most that fit. It changes memory and speed, "
+        "and only rounding in results.",
     )
     runs_per_card: int = unhashed(
         1, "Runs of a sweep or search that train side by side on one card."
@@ -74,7 +75,13 @@ class Train:
     )
 
     def __post_init__(self) -> None:
-        for key in ("tokens", "steps", "batch_size", "microbatch", "val_tokens", "val_every"):
+        if isinstance(self.microbatch, str) and self.microbatch.isdecimal():
+            self.microbatch = int(self.microbatch)  # as from an environment variable
+        require(
+            self.microbatch == "auto" or (isinstance(self.microbatch, int) and self.microbatch > 0),
+            f"train.microbatch must be at least 1, or auto, not {self.microbatch!r}.",
+        )
+        for key in ("tokens", "steps", "batch_size", "val_tokens", "val_every"):
             at_least(f"train.{key}", getattr(self, key), 1)
         at_most("train.tokens", self.tokens, MAX_TOKENS)
         at_most("train.val_tokens", self.val_tokens, MAX_TOKENS)

@@ -18,12 +18,13 @@ from geoalloc.training.batches import StepBatches
 from geoalloc.training.fit import build_module, build_trainer
 from geoalloc.training.hardware import choose_hardware
 from geoalloc.training.job import Job, Timing
+from geoalloc.training.memory import require_room
 from geoalloc.training.module import PairedTraining
-from geoalloc.training.record import Origin, Record
+from geoalloc.training.record import Record
 from geoalloc.training.throughput import speed_figures
 
 _WARM_UP_STEPS = 2  # the first compiles, and the second is the first beside the optimizer's state
-_ENDLESS = 10**9
+_ENDLESS = 10**6
 
 # The loss's absolute error and the gradient's relative one, against float32.
 _TOLERANCES = {"32-true": (1e-4, 1e-3), "bf16-mixed": (1e-2, 5e-2)}
@@ -103,6 +104,7 @@ class _Stopwatch(lightning.Callback):
 
 def time_training(job: Job, widths: list[int], seconds: float) -> Timing:
     hardware = choose_hardware(job)
+    require_room(job, hardware)
     endless = replace(
         job,
         # Projections at zero would hide the blocks from the check, and are no faster.
@@ -115,8 +117,7 @@ def time_training(job: Job, widths: list[int], seconds: float) -> Timing:
         return np.random.default_rng(step).integers(job.size.vocab, size=shape)
 
     with tempfile.TemporaryDirectory(prefix="geoalloc-") as scratch:
-        origin = Origin(hardware.name, hardware.precision, None)
-        record = Record(endless, hardware, rows_at(0), Path(scratch, "metrics.csv"), origin)
+        record = Record(endless, hardware, rows_at(0), Path(scratch, "metrics.csv"))
         stopwatch = _Stopwatch(job, record, rows_at(_ENDLESS), seconds)
         trainer = build_trainer(endless, hardware, Path(scratch), [record, stopwatch])
         trainer.fit(build_module(endless, widths, hardware), StepBatches(rows_at, _ENDLESS))

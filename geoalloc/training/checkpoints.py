@@ -6,6 +6,8 @@ import signal
 import time
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -81,14 +83,31 @@ class Checkpoints(lightning.Callback):
         self.path = path
         self.record = record
         self.signal = 0
+        self.has_begun = False
 
-    def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
-        self.saved_at = time.monotonic()
-        # Set only now, to replace Lightning's handler, which saves nothing and exits with 0.
-        self.handlers = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Around the whole run, so that no signal falls between the last step and its result."""
+        before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        self._listen()
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _listen(self) -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._note)
 
     def _note(self, number: int, frame: Any) -> None:
         self.signal = number
+        if not self.has_begun:
+            raise Stopped(number)
+
+    def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
+        self.saved_at, self.has_begun = time.monotonic(), True
+        self._listen()  # to replace Lightning's handler, which saves nothing and exits with 0
 
     def on_train_batch_end(self, trainer: lightning.Trainer, module: Any, *_: Any) -> None:
         if self.record.diverged:
@@ -112,7 +131,3 @@ class Checkpoints(lightning.Callback):
             self.record.bar.close()
             log.info("Saved step %d. Run the same command to resume.", trainer.global_step)
             raise Stopped(stop)
-
-    def teardown(self, *_: Any, **__: Any) -> None:
-        for number, handler in getattr(self, "handlers", {}).items():
-            signal.signal(number, handler)

@@ -27,7 +27,7 @@ from geoalloc.training.checkpoints import Checkpoints, SafeCheckpointIO
 from geoalloc.training.hardware import Hardware
 from geoalloc.training.job import Job
 from geoalloc.training.module import PairedTraining
-from geoalloc.training.record import Origin, Record
+from geoalloc.training.record import Record, all_of
 from geoalloc.training.tracking import PairedDelta, wandb_logger
 
 
@@ -94,8 +94,7 @@ def fit(
 ) -> None:
     """Under DDP every process calls this, and only the first writes."""
     module = build_module(job, identity.widths, hardware, corpus.end_of_text)
-    origin = Origin(hardware.name, hardware.precision, provenance.git_commit())
-    record = Record(job, hardware, corpus.validation_rows(), folder / runs.METRICS, origin)
+    record = Record(job, hardware, corpus.validation_rows(), folder / runs.METRICS)
     checkpoint = folder / runs.CHECKPOINT
     batches = StepBatches(
         lambda step: corpus.training_rows(job.seed, step, job.train.batch_size), job.steps
@@ -105,7 +104,9 @@ def fit(
         logger = tracked and stack.enter_context(wandb_logger(job, identity, folder))
         partner = runs.uniform_partner(job.root, identity)
         live = [PairedDelta(record, partner)] if tracked and partner != folder else []
-        every_callback = [record, *live, *callbacks, Checkpoints(checkpoint, record)]
+        checkpoints = Checkpoints(checkpoint, record)
+        stack.enter_context(checkpoints.listening())
+        every_callback = [record, *live, *callbacks, checkpoints]
         trainer = build_trainer(job, hardware, folder, every_callback, logger, identity)
         trainer.fit(module, batches, ckpt_path=checkpoint if checkpoint.exists() else None)
         if not trainer.is_global_zero:
@@ -126,10 +127,7 @@ def _result(
     identity: runs.Identity, record: Record, microbatch: int, weights: str | None
 ) -> runs.Result:
     last, speeds = record.rows[-1], [row["tokens_per_second"] for row in record.rows]
-    # A run that was resumed on other hardware or code names them all, and so stands out.
-    hardware, precision, commit = (
-        " + ".join(dict.fromkeys(filter(None, each))) for each in zip(*record.origins, strict=True)
-    )
+    stretches = record.stretches
     return runs.Result(
         **vars(identity),
         status="diverged" if record.diverged else "finished",
@@ -137,13 +135,14 @@ def _result(
         tokens=int(last["tokens"]),
         val_loss=None if record.diverged else last["final_val_loss"],
         val_tokens=record.validation[:, 1:].size,
-        precision=precision,
+        precision=all_of(each.precision for each in stretches),
         microbatch=microbatch,
-        hardware=hardware,
-        git_commit=commit or None,
+        hardware=all_of(each.hardware for each in stretches),
+        git_commit=all_of(each.git_commit for each in stretches) or None,
         versions=provenance.versions(),
         seconds=math.fsum(record.job.tokens_per_step / speed for speed in speeds),
         weights_sha256=weights,
         compiled=record.hardware.compile,
         tokens_per_second=statistics.median(speeds),
+        stretches=stretches,
     )

@@ -84,11 +84,12 @@ def choose_hardware(job: Job) -> Hardware:
     )
     if precision == "auto":
         precision = "bf16-mixed" if has_bf16 else "32-true"
+    threads = min(torch.get_num_threads(), cores())
     return Hardware(
         accelerator="cuda" if gpus else "cpu",
         devices=devices,
         precision=precision,
-        threads=max(1, min(torch.get_num_threads(), cores()) // len(indices)),
+        threads=max(1, threads // (len(indices) * job.train.runs_per_card)),
         compile=_should_compile(job, indices[0] if gpus else None),
         ddp=len(indices) > 1 or job.trainer["strategy"] == "ddp",
     )

@@ -23,6 +23,7 @@ class Job:
     measure: Measure  # for `train.geometry`
     command: Settings  # every setting, to be written down and never read
     own_optimizer: UserFunction | None = None  # what `train.optimizer` names, if not one of ours
+    widest_ffn: int = 0  # in any rule of its sweep, for `train.microbatch=auto`
 
     @property
     def tokens_per_step(self) -> int:

@@ -1,6 +1,5 @@
 """The LightningModule. One Lightning batch is one optimizer step, split into microbatches."""
 
-import gc
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,12 +13,13 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from geoalloc.model.loss import SummedLoss
-from geoalloc.model.optimisers import build_optimiser
-from geoalloc.model.own_optimiser import own_optimiser, require_resumable, seed_optimiser
+from geoalloc.model.own_optimiser import require_resumable, seed_optimiser
 from geoalloc.model.schedules import learning_rate
-from geoalloc.system.errors import UserError
+from geoalloc.system.errors import UserError, require
+from geoalloc.training import memory, microbatch
 from geoalloc.training.hardware import Hardware
 from geoalloc.training.job import Job
+from geoalloc.training.optimiser import optimiser_for
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +45,6 @@ class LossPerToken(Metric):
         return self.loss / self.tokens
 
 
-def _is_out_of_memory(error: RuntimeError) -> bool:
-    # The CUDA runtime, cuBLAS, Triton and the CPU's allocator each raise a plain RuntimeError.
-    signs = ("out of memory", "ALLOC_FAILED", "DefaultCPUAllocator")
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
-
-
 class PairedTraining(lightning.LightningModule):
     def __init__(self, model: Any, job: Job, hardware: Hardware) -> None:
         super().__init__()
@@ -58,18 +52,26 @@ class PairedTraining(lightning.LightningModule):
         self.model = model
         self.job = job
         self.settings = job.train
-        self.product_dtype = hardware.dtype
-        self.microbatch = min(job.train.microbatch, job.train.batch_size)
+        self.hardware = hardware
         self.training_loss = SummedLoss(compile=hardware.compile)
         # Eager, so that the endpoint is computed the same way however the run was trained.
         self.validation_loss = SummedLoss()
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        if self.job.own_optimizer:
-            seed_optimiser(self.job.seed, 0)
-            optimizer = own_optimiser(self.job.own_optimizer, self.model, self.settings)
+    def setup(self, stage: str) -> None:
+        """The device is known by now, and the model is not yet on it."""
+        job, hardware, device = self.job, self.hardware, self.trainer.strategy.root_device
+        memory.keep_to_share(device, job, hardware)
+        if isinstance(asked := self.settings.microbatch, int):
+            self.microbatch = min(asked, self.settings.batch_size)
+        elif device.type == "cpu":
+            self.microbatch = microbatch.calculated(job, hardware)
         else:
-            optimizer = build_optimiser(self.model, self.settings, self.product_dtype)
+            autocast = self.trainer.precision_plugin.train_step_context
+            trials = microbatch.Trials(job, hardware, device, autocast)
+            self.microbatch = trials.largest(max(job.widest_ffn, *self.model.config.ffn_widths))
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        optimizer = optimiser_for(self.job, self.model, self.hardware.dtype)
         # Read now: a checkpoint will replace each group's rate by that of its last step.
         self.peak_rates = [float(group["lr"]) for group in optimizer.param_groups]
         return optimizer
@@ -88,7 +90,7 @@ class PairedTraining(lightning.LightningModule):
             with torch.autocast(rows.device.type, enabled=False):
                 optimizer.step()
         except RuntimeError as error:
-            if _is_out_of_memory(error):
+            if memory.is_out_of_memory(error):
                 raise UserError(
                     "Out of memory for the optimizer's state, which no microbatch changes. "
                     "Free the device, or choose a smaller size."
@@ -135,28 +137,21 @@ class PairedTraining(lightning.LightningModule):
 
     def _within_memory(self, work: Callable[[], T]) -> T:
         """Do `work`, from its start again at half the microbatch whenever memory runs out."""
-        while True:
-            try:
-                return work()
-            except RuntimeError as error:
-                if not _is_out_of_memory(error):
-                    raise
-                under_ddp = self.trainer.world_size > 1 or isinstance(
-                    self.trainer.strategy, DDPStrategy
-                )
-                if under_ddp and self.microbatch > 1:
-                    raise UserError(
-                        "Out of memory, which DDP cannot recover from. Run the command again "
-                        f"with train.microbatch={self.microbatch // 2}; it resumes."
-                    ) from error
-                if self.microbatch == 1:
-                    raise UserError(
-                        "Out of memory at train.microbatch=1. Free the device, use one with "
-                        "more memory, or choose a smaller size."
-                    ) from error
-            # Only here, outside the handler, are the failed pass's activations released.
+        while (done := memory.unless_exhausted(work)) is None:
+            runs = self.settings.runs_per_card
+            require(
+                self.microbatch > 1,
+                "Out of memory at train.microbatch=1. Free the device, "
+                + (f"lower train.runs_per_card={runs}, " if runs > 1 else "")
+                + "use one with more memory, or choose a smaller size.",
+            )
+            require(
+                self.trainer.world_size == 1 and not isinstance(self.trainer.strategy, DDPStrategy),
+                "Out of memory, which DDP cannot recover from. Run the command again "
+                f"with train.microbatch={self.microbatch // 2}; it resumes.",
+            )
             self.zero_grad()
-            gc.collect()
-            torch.cuda.empty_cache()
+            memory.release()
             self.microbatch //= 2
             log.warning("Out of memory: going on at microbatch %d.", self.microbatch)
+        return done

@@ -5,15 +5,19 @@ import io
 import math
 import sys
 import time
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import lightning
 import numpy as np
 import torch
 from tqdm import tqdm
 
+from geoalloc.runs import Stretch
 from geoalloc.system.store import write_text
+from geoalloc.training import provenance
 from geoalloc.training.hardware import Hardware
 from geoalloc.training.job import Job
 from geoalloc.training.throughput import matmul_peak, speed_figures
@@ -32,16 +36,15 @@ COLUMNS = (
     "run_hours",
 )
 _MUST_BE_FINITE = ("train_loss", "grad_norm", "val_loss", "final_val_loss")
+_ORIGIN = ("hardware", "precision", "git_commit")  # all that older versions read of a stretch
 
 Row = dict[str, float]
 
 
-class Origin(NamedTuple):
-    """Where a stretch of training ran, between resumes."""
-
-    hardware: str
-    precision: str
-    git_commit: str | None
+def all_of(values: Iterable[str | None]) -> str:
+    """A run that was resumed on other hardware or code names them all, and so stands out."""
+    parts = (part for value in values if value for part in value.split(" + "))
+    return " + ".join(dict.fromkeys(parts))
 
 
 def check_rows(validation: np.ndarray) -> np.ndarray:
@@ -65,20 +68,23 @@ class Record(lightning.Callback):
     last step, nor exactly once at the step where a run resumes.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        hardware: Hardware,
-        validation: np.ndarray,
-        path: Path,
-        origin: Origin,
-    ) -> None:
+    def __init__(self, job: Job, hardware: Hardware, validation: np.ndarray, path: Path) -> None:
         self.job = job
         self.hardware = hardware
         self.validation = validation
         self.path = path
-        self.origin = origin
-        self.origins: list[Origin] = []
+        self.stretches: list[Stretch] = []
+        # This process's. It is read now, since the code on disk may change while it trains.
+        self.stretch = Stretch(
+            first_step=0,
+            last_step=0,
+            hardware=hardware.name,
+            precision=hardware.precision,
+            git_commit=provenance.git_commit(),
+            compiled=hardware.compile,
+            runs_per_card=job.train.runs_per_card,
+            versions=provenance.versions(),
+        )
         self.rows: list[Row] = []
         self.every = job.train.val_every or math.ceil(job.steps / 10)
         self.bar: Any = None
@@ -89,18 +95,34 @@ class Record(lightning.Callback):
         return not all(math.isfinite(last.get(column, 0)) for column in _MUST_BE_FINITE)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self.rows, "origins": [each._asdict() for each in self.origins]}
+        stretches = [vars(each) for each in self.stretches]
+        origins = [{key: each[key] for key in _ORIGIN} for each in stretches]
+        return {"rows": self.rows, "stretches": stretches, "origins": origins}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.rows = state_dict["rows"]
-        self.origins = [Origin(**each) for each in state_dict["origins"]]
+        if "stretches" in state_dict:
+            self.stretches = [Stretch(**each) for each in state_dict["stretches"]]
+            return
+        origins = state_dict["origins"]  # which do not say where one ended and the next began
+        hardware, precision, commit = (all_of(each[key] for each in origins) for key in _ORIGIN)
+        self.stretches = [Stretch(1, len(self.rows), hardware, precision, commit or None)]
+
+    def _extend_stretch(self, step: int, microbatch: int) -> None:
+        """A process begins a stretch with its first step, and whenever its microbatch changes."""
+        if microbatch == self.stretch.microbatch:
+            self.stretches[-1] = self.stretch = replace(self.stretch, last_step=step)
+        else:
+            self.stretch = replace(
+                self.stretch, first_step=step, last_step=step, microbatch=microbatch
+            )
+            self.stretches.append(self.stretch)
 
     def on_fit_start(self, trainer: lightning.Trainer, module: Any) -> None:
         if trainer.is_global_zero:
             write_text(self.path, _csv(self.rows, header=True))
 
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
-        self.origins.append(self.origin)
         self.peak = matmul_peak(module.device, self.hardware.dtype) * trainer.world_size
         if module.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(module.device)
@@ -131,6 +153,7 @@ class Record(lightning.Callback):
         }
         row |= speed_figures(self.job, time.perf_counter() - self.started, self.peak, module.device)
         self.rows.append(row)
+        self._extend_stretch(step, module.microbatch)
         is_last = step == self.job.steps
         if (is_last or step % self.every == 0) and not self.diverged:
             checked = check_rows(self.validation)

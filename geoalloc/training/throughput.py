@@ -15,7 +15,7 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     side = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
     # Zeros draw less power than real data, and so would read too high.
     generator = torch.Generator(device).manual_seed(0)
-    left, right, out = torch.randn(3, side, side, generator=generator, device=device).to(dtype)
+    left, right, out = torch.randn(3, side, side, generator=generator, device=device, dtype=dtype)
     best = float("inf")
     deadline = time.perf_counter() + 0.25
     for attempt in range(50):

@@ -4,6 +4,7 @@ import itertools
 import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -13,8 +14,10 @@ from torch.nn.functional import cross_entropy
 
 from geoalloc.artefacts.inputs import Inputs, job_of
 from geoalloc.artefacts.run import TrainedRun
-from geoalloc.training.fit import fit
+from geoalloc.config.families import FAMILIES
+from geoalloc.training.fit import fit, initial_model
 from geoalloc.training.hardware import choose_hardware
+from geoalloc.training.optimiser import optimiser_for
 from geoalloc.training.record import Record
 from geoalloc.training.throughput import matmul_peak, peak_memory_gib
 from tests.resolved import ensure_tokens, ensure_widths
@@ -25,7 +28,7 @@ class Turns:
     """Call `step_done` after each step. Between turns it waits, off the clock."""
 
     def __init__(self, hardware):
-        self.device = torch.device(hardware.accelerator)
+        self.device = hardware.first_device
         self.wait()
 
     def wait(self):
@@ -38,7 +41,7 @@ class Turns:
         if self.left:
             return
         if self.device.type == "cuda":
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(self.device)
         figures = {"seconds": time.perf_counter() - self.started}
         figures |= {"memory": peak_memory_gib(self.device), **extra()}
         torch.cuda.empty_cache()  # the others need the card
@@ -74,31 +77,24 @@ def ours(config, hardware):
         fit(job, run.identity, Path(folder), corpus, hardware, [Gate()])
 
 
-def stock_llama(size):
-    from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
+def stock(job):
+    """The job's own family, shape and weights, run by transformers' forward pass."""
+    from transformers import AttentionInterface
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    # Under its own name, compiled SDPA is handed a mask, and so a slower kernel than ours.
-    AttentionInterface.register("unmasked_sdpa", sdpa_attention_forward)
-    model = LlamaForCausalLM(
-        LlamaConfig(
-            vocab_size=size.vocab,
-            hidden_size=size.hidden,
-            intermediate_size=size.width,
-            num_hidden_layers=size.layers,
-            num_attention_heads=size.heads,
-            max_position_embeddings=size.context,
-            tie_word_embeddings=True,
-            use_cache=False,
-            attn_implementation="unmasked_sdpa",
-        )
-    )
-    return model, lambda tokens: model(tokens).logits
+    size = job.size
+    model = initial_model(job, [size.width] * size.layers)
+    if not (FAMILIES[size.family].windowed and size.context > size.window):
+        # Under its own name, compiled SDPA is handed a mask, and so a slower kernel than ours.
+        AttentionInterface.register("unmasked_sdpa", sdpa_attention_forward)
+        model.config._attn_implementation = "unmasked_sdpa"
+    return model, lambda tokens: model(tokens, use_cache=False).logits
 
 
-def litgpt(size):
+def litgpt(job):
     from litgpt import GPT, Config
 
+    size = job.size
     model = GPT(
         Config(
             block_size=size.context,
@@ -106,6 +102,7 @@ def litgpt(size):
             n_layer=size.layers,
             n_embd=size.hidden,
             n_head=size.heads,
+            n_query_groups=size.kv_heads,
             intermediate_size=size.width,
             rotary_percentage=1.0,
             parallel_residual=False,
@@ -115,15 +112,16 @@ def litgpt(size):
         )
     )
     model.apply(model._init_weights)
-    model.lm_head.weight = model.transformer.wte.weight
+    if size.tied:
+        model.lm_head.weight = model.transformer.wte.weight
     return model, model
 
 
 def plain_loop(build, compiled, config, hardware):
     hardware.activate()
-    device, size, train = hardware.accelerator, config.size, config.train
-    with torch.device(device):
-        model, logits = build(size)
+    job, device, size, train = job_of(config), hardware.first_device, config.size, config.train
+    model, logits = build(job)
+    model.to(device)
     counted = sum(weight.numel() for weight in model.parameters())
     assert counted == size.parameters([size.width] * size.layers)
 
@@ -133,7 +131,11 @@ def plain_loop(build, compiled, config, hardware):
     if compiled:
         loss_of = torch.compile(loss_of)
     # Real batches at a warm-up rate, like ours: the weights' values can change a CPU's speed.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=train.lr / 10, fused=True)
+    warming = replace(job, train=replace(train, lr=train.lr / 10))
+    if build is stock:
+        optimizer = optimiser_for(warming, model, hardware.dtype)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=warming.train.lr, fused=True)
     corpus = ensure_tokens(config)
     batches = [corpus.training_rows(0, step, train.batch_size) for step in range(16)]
     batches = [torch.from_numpy(rows).to(device) for rows in batches]
@@ -141,7 +143,7 @@ def plain_loop(build, compiled, config, hardware):
     for rows in itertools.cycle(batches):
         parts = rows.split(train.microbatch)
         for part in parts:
-            with torch.autocast(device, torch.bfloat16, enabled=hardware.dtype == torch.bfloat16):
+            with torch.autocast(device.type, torch.bfloat16, enabled=hardware.dtype.itemsize == 2):
                 loss = loss_of(part) / len(parts)
             loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip)
@@ -159,5 +161,5 @@ if __name__ == "__main__":
     if who == "geoalloc":
         ours(config, choose_hardware(job_of(config)))
     else:
-        build = {"stock": stock_llama, "litgpt": litgpt}[who]
+        build = {"stock": stock, "litgpt": litgpt}[who]
         plain_loop(build, how == "compiled", config, choose_hardware(job_of(config)))

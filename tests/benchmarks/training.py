@@ -17,14 +17,17 @@ import tempfile
 import numpy as np
 from scipy.stats import quantile_test
 
-from tests.running import geoalloc
+from tests.running import geoalloc, make_config
 
 PEERS = ("stock eager", "stock compiled", "litgpt eager", "litgpt compiled")
 OURS = "geoalloc uniform"
+# In place of auto: the contenders share the card, and the peers hold all their logits.
+SHARED_MICROBATCH = 8
 
 
 def start(contender, settings, options):
     path = [options.litgpt] if contender.startswith("litgpt") and options.litgpt else []
+    path += filter(None, [os.environ.get("PYTHONPATH")])
     return subprocess.Popen(
         [sys.executable, "-m", "tests.benchmarks.contenders", contender, *settings],
         stdin=subprocess.PIPE,
@@ -48,6 +51,17 @@ def ratio(seconds, against):
     return f"{np.median(ratios):.3f} ({low:.3f} to {high:.3f})"
 
 
+def on_equal_terms(peers, settings):
+    """The peers that can train what `settings` ask for, and the settings of every contender."""
+    config = make_config(*settings)
+    if (config.size.family, config.train.optimizer) != ("llama", "adamw"):
+        if any(peer.startswith("litgpt") for peer in peers):
+            print("Leaving litgpt out: it stands only for a Llama under AdamW.", file=sys.stderr)
+        peers = [peer for peer in peers if not peer.startswith("litgpt")]
+    microbatch = SHARED_MICROBATCH if config.train.microbatch == "auto" else config.train.microbatch
+    return peers, [*settings, f"train.microbatch={microbatch}"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=21)
@@ -57,7 +71,8 @@ def main():
     parser.add_argument("--litgpt", help="a folder that holds litgpt, from pip install --target")
     options, settings = parser.parse_known_args()
     rules = [f"geoalloc {rule}" for rule in options.rules.split(",") if rule]
-    names = [OURS, *rules, *filter(None, options.peers.split(","))]
+    peers, settings = on_equal_terms(list(filter(None, options.peers.split(","))), settings)
+    names = [OURS, *rules, *peers]
 
     with tempfile.TemporaryDirectory() as scratch:
         settings = [f"root={scratch}", *settings]
@@ -80,7 +95,7 @@ def main():
     seconds = {name: [turn["seconds"] for turn in turns[name]] for name in names}
     ours = turns[OURS][-1]
     peak = np.median([turn["peak_flops"] for turn in turns[OURS]])
-    print(f"{ours['setup']}; matrix-product peak {peak / 1e9:,.0f} GFLOP/s\n")
+    print(f"{ours['setup']}, {settings[-1]}; matrix-product peak {peak / 1e9:,.0f} GFLOP/s\n")
     print(
         "| Contender | Tokens/s | Share of peak | Speed / geoalloc uniform | Peak GiB | Warm-up |"
     )

@@ -5,6 +5,7 @@ import pytest
 from geoalloc.artefacts.inputs import Inputs
 from geoalloc.commands.train import preview
 from geoalloc.config.allocation import Allocation
+from geoalloc.runs import Stretch
 from tests.made_up_runs import write_result
 from tests.resolved import known_run
 from tests.running import geoalloc
@@ -63,6 +64,24 @@ def test_the_root_s_own_runs_give_the_speed_and_the_spread(toy, caplog):
     # An output layer of its own adds parameters, and no work.
     shown = price(sweep(range(6), "size.tied=false"))
     assert " 6 hours" in shown and "paired runs of this size" in shown
+
+
+def test_sharing_a_card_saves_only_the_time_that_it_was_seen_to(toy, caplog):
+    def price(seeds, count):
+        caplog.clear()
+        config = toy.config(f"train.runs_per_card={count}")
+        preview([replace(config, seed=seed) for seed in seeds], Inputs())
+        return caplog.text
+
+    write_result(known_run(toy.config()), 3, seconds=3600.0)
+    assert "In all: 6 hours on one card" in price(range(10, 16), 3)
+    assert "counts no gain" in caplog.text
+    shared = [Stretch(1, 10, "Some CPU, 1 thread", "32-true", None, runs_per_card=3)]
+    write_result(known_run(toy.config("seed=1")), 3, seconds=7200.0, stretches=shared)
+    assert "In all: 4 hours on one card" in price(range(10, 16), 3)
+    assert "for 3 runs at a time" in caplog.text
+    assert "In all: 2 hours" in price(range(10, 12), 3)
+    assert "In all: 6 hours if the runs go one at a time" in price(range(10, 16), 1)
 
 
 def test_a_scaled_rule_is_a_test_of_its_own_and_uniform_trains_once(tmp_path):

@@ -8,8 +8,11 @@ import pytest
 import torch
 
 from geoalloc import runs
+from geoalloc.model.saving import save_model
 from geoalloc.system.errors import Stopped
+from geoalloc.system.machine import STOP_SIGNALS
 from geoalloc.training.module import PairedTraining
+from geoalloc.training.progress import checkpoint_step, read_halt
 from tests.toy_runs import repeatable
 
 
@@ -25,9 +28,9 @@ def at_step(monkeypatch, step, action):
     monkeypatch.setattr(PairedTraining, "_accumulate", interrupted)
 
 
-def stop_at(toy, step, *overrides):
+def stop_at(toy, step, *overrides, number=signal.SIGTERM):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Stopped):
-        at_step(patch, step, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        at_step(patch, step, lambda: os.kill(os.getpid(), number))
         toy.train(*overrides)
     return toy.folder(*overrides) / runs.CHECKPOINT
 
@@ -106,3 +109,66 @@ def test_a_run_resumed_on_other_code_names_both(toy, monkeypatch):
     stop_at(toy, 4)
     monkeypatch.setattr("geoalloc.training.provenance.git_commit", lambda: "new")
     assert toy.train().result.git_commit == "old + new"
+
+
+@pytest.mark.slow
+def test_the_result_records_each_stretch(toy, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("geoalloc.training.provenance.versions", lambda: {"torch": "2.11"})
+        stop_at(toy, 4, "train.microbatch=2")
+    stop_at(toy, 6)
+    result = toy.train("train.runs_per_card=2").result
+    assert [
+        (each.first_step, each.last_step, each.microbatch, each.runs_per_card, each.versions)
+        for each in result.stretches
+    ] == [
+        (1, 4, 2, 1, {"torch": "2.11"}),
+        (5, 6, 8, 1, result.versions),
+        (7, 10, 8, 2, result.versions),
+    ]
+    assert result.stretches[-1].hardware in result.hardware
+
+
+@pytest.mark.slow
+def test_a_checkpoint_without_stretches_is_one_stretch(toy):
+    stop_at(toy, 2)
+    checkpoint = torch.load(path := stop_at(toy, 4), weights_only=True)
+    del checkpoint["callbacks"]["Record"]["stretches"]
+    checkpoint["callbacks"]["Record"]["origins"][0]["hardware"] = "Abacus"
+    torch.save(checkpoint, path)
+    result = toy.train().result
+    old, new = result.stretches
+    assert (old.first_step, old.last_step, old.microbatch, new.first_step) == (1, 4, None, 5)
+    assert old.hardware == result.hardware == f"Abacus + {new.hardware}"
+
+
+@pytest.mark.slow
+def test_every_stop_signal_saves_and_says_so(toy):
+    before = list(map(signal.getsignal, STOP_SIGNALS))
+    for step, number in enumerate(STOP_SIGNALS, start=1):
+        folder = stop_at(toy, step, number=number).parent
+        halt = read_halt(folder)
+        assert (halt.status, halt.reason) == ("stopped", f"Stopped by {number.name}.")
+        assert checkpoint_step(folder) == step
+    assert list(map(signal.getsignal, STOP_SIGNALS)) == before
+    assert read_halt(toy.train().folder) is None
+
+
+@pytest.mark.slow
+def test_a_signal_while_the_final_model_is_saved_loses_nothing(toy, monkeypatch):
+    def interrupted(*arguments):
+        os.kill(os.getpid(), signal.SIGINT)
+        return save_model(*arguments)
+
+    monkeypatch.setattr("geoalloc.training.fit.save_model", interrupted)
+    assert toy.train().status == "finished"
+
+
+@pytest.mark.slow
+def test_a_signal_before_the_first_step_stops_at_once(toy, monkeypatch):
+    monkeypatch.setattr(
+        PairedTraining, "setup", lambda *_, **__: signal.raise_signal(signal.SIGTERM)
+    )
+    with pytest.raises(Stopped):
+        toy.train()
+    assert read_halt(toy.folder()).reason == "Stopped by SIGTERM."

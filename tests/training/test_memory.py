@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from geoalloc.model.loss import SummedLoss
+from geoalloc.system.memory import host_room
 from geoalloc.training.module import PairedTraining
 from tests.toy_runs import repeatable
 
@@ -50,6 +51,7 @@ def test_out_of_memory_halves_the_microbatch_and_keeps_the_gradient(toy, monkeyp
     limit_rows(monkeypatch, 3, when=when)
     cramped = toy.train("replicate=1")
     assert (roomy.result.microbatch, cramped.result.microbatch) == (8, 2)
+    assert cramped.result.stretches[-1].first_step == (1 if when == "backward" else 2)
     assert_same_training(roomy, cramped)
     assert (gradients[0] - gradients[10]).norm() / gradients[0].norm() < 1e-5
 
@@ -87,3 +89,40 @@ def test_out_of_memory_under_ddp_gives_advice(toy, monkeypatch):
     monkeypatch.setattr("lightning.Trainer.world_size", 2)
     with pytest.raises(ValueError, match=r"DDP.*train\.microbatch=4"):
         toy.train("train.batch_size=16")
+
+
+@pytest.mark.parametrize("rule", ["uniform", "topo_hyper"])
+def test_a_model_too_large_for_the_host_is_refused_before_any_work(toy, rule):
+    huge = ("size.layers=200", "size.hidden=32768", "size.width=131072")
+    with pytest.raises(ValueError, match=r"does not fit in memory.*at least [\d,.]+ GiB"):
+        toy.train(*huge, f"allocation={rule}")
+    assert not any((toy.root / kind).exists() for kind in ("text", "tokens", "profiles"))
+
+
+def test_a_ulimit_counts_and_is_named(toy):
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30, before[1]))
+    try:
+        with pytest.raises(ValueError, match=r"at least 1\.[5-9] GiB, and `ulimit -v` leaves"):
+            toy.train("size.layers=24", "size.hidden=1024")
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("0::/job/step", "job/memory.max"),
+        ("0::/", "memory.max"),
+        ("4:memory:/job/step", "memory/job/memory.limit_in_bytes"),
+    ],
+)
+def test_the_cap_of_any_cgroup_above_the_process_counts(tmp_path, monkeypatch, line, file):
+    files = {"cgroup": f"3:cpu:/other\n{line}", "status": "VmRSS:\t 1024 kB", file: str(2**28)}
+    for name, text in {"job/step/memory.max": "max", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    for place in ("_PROC", "_CGROUPS"):
+        monkeypatch.setattr(f"geoalloc.system.memory.{place}", tmp_path)
+    assert (host_room().size, host_room(2).size) == (2**28 - 2**20, 2**27 - 2**20)
+    assert "job or container" in host_room().source

@@ -1,0 +1,140 @@
+"""`train.microbatch=auto`. A meter of live tensors stands in for a GPU's allocator."""
+
+import weakref
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from geoalloc.artefacts.inputs import Inputs, job_of
+from geoalloc.commands.train import train
+from geoalloc.config.allocation import Allocation
+from geoalloc.config.families import FAMILIES
+from geoalloc.model.loss import SummedLoss
+from geoalloc.model.optimisers import build_optimiser
+from geoalloc.system.memory import Room
+from geoalloc.training import memory, microbatch
+from geoalloc.training.fit import initial_model
+from geoalloc.training.hardware import choose_hardware
+from tests.running import make_config
+from tests.training.test_memory import assert_same_training
+
+CPU = torch.device("cpu")
+
+
+class Meter(TorchDispatchMode):
+    """Counts the bytes of live tensors, and refuses to pass `capacity`."""
+
+    def __init__(self, capacity=float("inf")):
+        super().__init__()
+        self.capacity, self.live, self.peak = capacity, {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)):
+            if id(storage) not in self.live:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage))
+        self.peak = max(self.peak, held := sum(self.live.values()))
+        if held > self.capacity:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return result
+
+
+def job_with(*overrides):
+    return job_of(make_config("size=tiny", "trainer.accelerator=cpu", *overrides))
+
+
+def peak_of_training(job, widths, rows):
+    """Over two real steps of two passes each."""
+    with Meter() as meter:
+        model = initial_model(job, widths)
+        optimiser = build_optimiser(model, job.train, torch.float32)
+        for _ in range(2):
+            for part in torch.zeros(2, rows, job.size.context + 1, dtype=torch.int64):
+                SummedLoss()(model, part).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+    return meter.peak
+
+
+def tried(job, capacity, widest, monkeypatch):
+    with Meter(capacity) as meter:
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (capacity, capacity))
+        monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: meter.peak)
+        monkeypatch.setattr(
+            torch.cuda, "reset_peak_memory_stats", lambda _: setattr(meter, "peak", 0)
+        )
+        trials = microbatch.Trials(job, choose_hardware(job), CPU, nullcontext)
+        chosen = trials.largest(widest)
+    assert not meter.live, "the trials must leave the device empty"
+    return chosen
+
+
+def test_candidates_split_the_batch_evenly():
+    assert microbatch.candidates(256, compiled=True) == [2**n for n in range(9)]
+    assert microbatch.candidates(16, compiled=False) == [1, 2, 3, 4, 6, 8, 16]
+    assert microbatch.candidates(7, compiled=True) == [1, 2, 3, 4, 7]
+
+
+@pytest.mark.slow
+def test_trials_find_the_largest_that_fits_the_widest_rule(monkeypatch):
+    job, uneven = job_with("train.batch_size=12", "size.vocab=300"), [16, 16, 16, 720]
+    capacity = peak_of_training(job, [192] * 4, 6) / 0.89
+    assert tried(job, capacity, 192, monkeypatch) == 6
+    assert tried(job, capacity, 720, monkeypatch) == 4
+    assert peak_of_training(job, uneven, 4) < 0.9 * capacity < peak_of_training(job, uneven, 6)
+    assert tried(job, 10 * capacity, 720, monkeypatch) == 12
+    assert tried(job, 1000, 720, monkeypatch) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_calculated_memory_brackets_the_measured(family):
+    job = job_with(f"size.family={family}", "train.optimizer=muon", "size.vocab=300")
+    hardware = choose_hardware(job)
+    activations = peak_of_training(job, [48, 48, 48, 624], 4) - memory.state_bytes(job, hardware)
+    assert 1 < activations / (4 * memory.sequence_bytes(job, hardware)) < microbatch._EAGER_FACTOR
+
+
+def test_a_cpu_takes_less_as_its_memory_or_its_share_shrinks(monkeypatch):
+    def chosen(gib, *overrides):
+        monkeypatch.setattr(memory, "host_room", lambda n: Room(int(gib * 2**30) // n, ""))
+        job = job_with("train.batch_size=64", *overrides)
+        return microbatch.calculated(job, choose_hardware(job))
+
+    assert chosen(100) == 64 > chosen(0.3) > chosen(0.3, "train.runs_per_card=3") > chosen(0) == 1
+    assert chosen(0.1) == chosen(0.3, "train.runs_per_card=3")
+
+
+def test_runs_side_by_side_divide_the_threads(monkeypatch):
+    monkeypatch.setattr("geoalloc.training.hardware.cores", lambda: 8)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    jobs = (job_with(f"train.runs_per_card={count}") for count in (1, 3, 9))
+    assert [choose_hardware(job).threads for job in jobs] == [8, 2, 1]
+
+
+@pytest.mark.slow
+def test_auto_is_the_same_run_as_any_microbatch(toy):
+    auto = toy.train("train.microbatch=auto")
+    assert auto.result.microbatch == 8
+    assert auto.folder == toy.folder("train.microbatch=3")
+    assert_same_training(auto, toy.train("train.microbatch=3", "replicate=1"))
+
+
+def test_every_job_of_a_sweep_is_told_its_widest_ffn(toy):
+    config, inputs = toy.config("train.microbatch=auto", "trainer.accelerator=auto"), Inputs()
+    impossible = Allocation(kind="manual", widths=[1, 2])
+    inputs.sweep_rules = [Allocation(), Allocation(kind="manual", widths=[16, 160, 16]), impossible]
+    for rule in inputs.sweep_rules[:2]:
+        told = train(replace(config, allocation=rule), inputs, lambda _, run, wait: run.job)
+        assert told.widest_ffn == 160
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "most", "2.5", "true"])
+def test_other_values_are_refused(value):
+    with pytest.raises(Exception, match=r"train\.microbatch"):
+        make_config(f"train.microbatch={value}")
