@@ -3,6 +3,8 @@
 import runpy
 import sys
 
+from geoalloc.system.streams import outlive_readers
+
 VERBS = {
     "train": "Train one rule, size and seed; with -m, a sweep of them.",
     "search": "Find the best FFN shape, and confirm it on fresh seeds.",
@@ -11,6 +13,7 @@ VERBS = {
     "allocate": "Show a rule's widths without training.",
     "diagnose": "Test the method's assumptions on a reference model.",
     "calibrate": "Fit each layer's error-width curve, and test a rule's widths without training.",
+    "status": "Show what is done, running or failed, the time left, and the disk used.",
     "report": "Compare the finished runs, seed by seed.",
     "export": "Write a run's model for transformers or llama.cpp.",
     "bench": "Time the training step on this machine, and check it.",
@@ -18,6 +21,7 @@ VERBS = {
 
 
 def main() -> None:
+    outlive_readers()
     verb = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if verb in ("-h", "--help"):
         print("usage: geoalloc VERB [KEY=VALUE ...]\n")

@@ -23,6 +23,7 @@ from omegaconf.errors import InterpolationResolutionError
 
 from geoalloc.allocation.kinds import KINDS
 from geoalloc.cli import sweep
+from geoalloc.cli.announcing import Announcer
 from geoalloc.cli.arguments import for_hydra
 from geoalloc.cli.help import help_text
 from geoalloc.cli.jobs import log_file, run_in_sweep
@@ -43,7 +44,7 @@ from geoalloc.cli.verb import TRAINING_VERBS, Verb
 from geoalloc.config.root import Config
 from geoalloc.system.errors import Stopped, UserError, require
 from geoalloc.system.logs import log, log_to_file, log_to_terminal
-from geoalloc.system.machine import collect_garbage_rarely
+from geoalloc.system.machine import collect_garbage_rarely, yield_idle_cores
 from geoalloc.system.streams import outlive_readers
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -71,6 +72,7 @@ class _Failed(SystemExit):
 @dataclass
 class _Launch:
     verb: Verb
+    announcer: Announcer
     sweep: "sweep.Sweep | None" = None
     config: Any = None  # of a single job, once checked
 
@@ -95,12 +97,13 @@ def register(verb: Verb) -> None:
 
 def run(verb: Verb) -> None:
     global _launch
-    _launch = _Launch(verb)
+    _launch = _Launch(verb, Announcer(["geoalloc", verb.name, *sys.argv[1:]]))
     outlive_readers()
     log_to_terminal()
     register(verb)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit
     collect_garbage_rarely()
+    yield_idle_cores()
     given = sys.argv[1:]
     rest = [for_hydra(each, verb.schema, verb.filters) for each in given if each not in _FLAGS]
 
@@ -120,7 +123,8 @@ def run(verb: Verb) -> None:
             try:
                 main()
             finally:
-                LANES.finish()
+                with _launch.announcer.held:
+                    LANES.finish()
     except KeyboardInterrupt:
         raise Stopped(signal.SIGINT) from None
     except Exception as error:
@@ -206,9 +210,12 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
         else:
             _run_stages(verb, composed, jobs, configs)
         sys.exit(0)
-    _prepare_jobs(verb, composed, _sound_configs(config_of, jobs))
+    sound = _sound_configs(config_of, jobs)
+    _prepare_jobs(verb, composed, list(sound.values()))
     _launch.sweep = sweep.Sweep(Path(composed.hydra.sweep.dir), jobs)
     log.info("%d jobs, with logs in %s", len(jobs), _launch.sweep.folder)
+    if verb.name in TRAINING_VERBS:
+        _launch.announcer.announce_sweep(sound, verb.inputs, _launch.sweep.folder)
 
 
 def _run_stages(
@@ -222,16 +229,16 @@ def _run_stages(
     )
     launched, task = sweep.Sweep(Path(composed.hydra.sweep.dir), []), partial(run_in_sweep, verb)
     for job, config, swept in zip(jobs, configs, sweep.swept(jobs, ("size",)), strict=True):
-        launcher = StageLauncher(composed, task, launched, job, swept)
+        launcher = StageLauncher(composed, task, launched, job, swept, _launch.announcer)
         verb.stages(config, verb.inputs, launcher)
 
 
-def _sound_configs(config_of: JobConfigs, jobs: list[list[str]]) -> list[Any]:
-    """A fault of one job fails that job, in its turn. A fault of them all stops here."""
-    configs, faults = [], []
-    for job in jobs:
+def _sound_configs(config_of: JobConfigs, jobs: list[list[str]]) -> dict[int, Any]:
+    """By job number. A fault of one job fails it in its turn. A fault of them all stops here."""
+    configs, faults = {}, []
+    for number, job in enumerate(jobs):
         try:
-            configs.append(config_of(job))
+            configs[number] = config_of(job)
         except UserError as fault:
             faults.append(fault)
         except InterpolationResolutionError:

@@ -13,6 +13,7 @@ from geoalloc.cli import sweep
 from geoalloc.cli.lanes import LANES
 from geoalloc.cli.settings import checked, describe, typed_overrides
 from geoalloc.cli.verb import Verb
+from geoalloc.plans import record_outcome
 from geoalloc.system.logs import log, log_to_file, log_to_terminal
 
 Outcome = Callable[..., None]  # records the job's status, and the cause of a failure
@@ -25,7 +26,7 @@ def log_file(verb: Verb) -> Path:
 def run_in_sweep(verb: Verb, composed: DictConfig) -> None:
     log_to_terminal()  # on a cluster's node, this is the first code of ours to run
     settings, file = HydraConfig.get(), log_file(verb)
-    outcome = partial(sweep.record_outcome, file.parent, settings.job.num)
+    outcome = partial(record_outcome, file.parent, settings.job.num)
     title = f"\nJob {settings.job.num + 1}: {' '.join(typed_overrides(settings))}"
     with log_to_file(file):
         try:

@@ -7,9 +7,12 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import Field, fields, is_dataclass
+from operator import getitem
 from typing import Any, cast
 
+import msgspec
 from hydra import compose
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -33,7 +36,11 @@ def checked(composed: DictConfig, schema: type) -> Any:
     values = {key: composed[key] for key in composed if key != "hydra"}
     for key in _unknown_keys(values, schema):
         raise UserError(_unknown(key, schema))
-    config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), _resolved(values)))
+    typed = OmegaConf.merge(OmegaConf.structured(schema), _resolved(values))
+    return _with_sound_rule(OmegaConf.to_object(typed))
+
+
+def _with_sound_rule(config: Any) -> Any:
     if isinstance(config, Config):
         check_rule(config.allocation)
     return config
@@ -157,22 +164,27 @@ def _require_few_enough(jobs: float, cause: str) -> None:
 class JobConfigs:
     """The checked config of each job of one command.
 
-    Composing is most of the cost, so jobs that differ only in plain values share it.
+    Hydra and OmegaConf take a fifth of a second a job. So jobs that differ only in numbers share
+    one composition, and whatever that leaves in doubt is composed in full.
     """
 
     def __init__(self, composed: DictConfig, schema: type) -> None:
         self.name, self.schema = composed.hydra.job.config_name, schema
-        self._composed: dict[tuple[str, ...], DictConfig] = {}
+        self._shared: dict[tuple[str, ...], Any] = {}
 
     def __call__(self, overrides: list[str]) -> Any:
         plain = [each for each in overrides if self._is_plain(each, overrides)]
         rest = tuple(each for each in overrides if each not in plain)
-        if rest not in self._composed:
-            self._composed[rest] = compose(self.name, list(rest))
-        config = copy.deepcopy(self._composed[rest])
-        for override in plain:
-            OmegaConf.update(config, key_of(override), _value_of(override))
-        return checked(config, self.schema)
+        if rest not in self._shared:
+            self._shared[rest] = OmegaConf.to_container(compose(self.name, list(rest)))
+        values = copy.deepcopy(self._shared[rest])
+        if "${" not in repr(values) and not any(_unknown_keys(values, self.schema)):
+            with suppress(msgspec.ValidationError, KeyError):
+                for override in plain:
+                    *sections, key = key_of(override).split(".")
+                    functools.reduce(getitem, sections, values)[key] = _value_of(override)
+                return _with_sound_rule(msgspec.convert(values, self.schema))
+        return checked(compose(self.name, overrides), self.schema)
 
     def _is_plain(self, override: str, overrides: list[str]) -> bool:
         """Whether it sets one number that nothing else on the line sets or removes."""

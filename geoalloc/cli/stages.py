@@ -1,7 +1,7 @@
 """Jobs that a verb decides on as it goes. They pass through Hydra's launcher, as a sweep's do."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hydra._internal.callbacks import Callbacks
@@ -10,9 +10,11 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 
+from geoalloc.cli.announcing import Announcer
 from geoalloc.cli.lanes import LANES
 from geoalloc.cli.settings import key_of, runs_here
 from geoalloc.cli.sweep import Sweep
+from geoalloc.commands.price import Planned
 from geoalloc.system.errors import require
 
 
@@ -23,10 +25,14 @@ class StageLauncher:
     sweep: Sweep  # of every job so far, which also numbers their logs
     given: list[str]  # the user's overrides
     swept: str
+    announcer: Announcer
 
     @property
     def local(self) -> bool:
         return runs_here(self.composed.hydra)
+
+    def announce(self, planned: Sequence[Planned]) -> None:
+        self.announcer.announce(planned, self.sweep.folder)
 
     def launch(self, jobs: list[list[str]]) -> list[str]:
         context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(self.composed))

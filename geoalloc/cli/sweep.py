@@ -1,4 +1,4 @@
-"""What became of each job of a sweep. Jobs may run on other nodes, so they report by file."""
+"""What became of each job of a sweep."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -6,17 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from geoalloc.cli.settings import key_of
+from geoalloc.plans import OUTCOME, Outcome, read_outcome
 from geoalloc.system.logs import log
-from geoalloc.system.store import Settings, read_json, write_json
 
 FAILED = "failed"
 STOPPED = "stopped"
 _NO_WORD = "not run"
-
-
-def record_outcome(job_folder: Path, number: int, status: str, detail: str = "") -> None:
-    outcome = {"job": number, "status": status, "detail": detail, "log": str(job_folder)}
-    write_json(job_folder / "outcome.json", outcome, format=1)
 
 
 def distinguishing(jobs: list[list[str]]) -> list[str]:
@@ -38,7 +33,7 @@ class Sweep:
 
     def statuses(self) -> list[str]:
         outcomes = self._outcomes()
-        return [outcomes.get(n, {}).get("status", _NO_WORD) for n in range(len(self.jobs))]
+        return [outcomes[n].status if n in outcomes else _NO_WORD for n in range(len(self.jobs))]
 
     def complete(self) -> bool:
         return not {FAILED, STOPPED, _NO_WORD} & set(self.statuses())
@@ -51,9 +46,9 @@ class Sweep:
         for number, label in enumerate(distinguishing(self.jobs)):
             log.info("  %-9s %s", statuses[number], label)
             if statuses[number] == FAILED:
-                log.info("            %(detail)s (log in %(log)s)", outcomes[number])
+                log.info("            %(detail)s (log in %(log)s)", vars(outcomes[number]))
         return self.complete()
 
-    def _outcomes(self) -> dict[int, Settings]:
-        recorded = (read_json(path, format=1) for path in self.folder.rglob("outcome.json"))
-        return {outcome["job"]: outcome for outcome in recorded}
+    def _outcomes(self) -> dict[int, Outcome]:
+        recorded = (read_outcome(path.parent) for path in self.folder.rglob(OUTCOME))
+        return {outcome.job: outcome for outcome in recorded if outcome}

@@ -36,6 +36,14 @@ def collect_garbage_rarely() -> None:
     atexit.register(gc.freeze)
 
 
+def yield_idle_cores() -> None:
+    """OpenMP's threads spin while they wait, which starves each other beside a busy neighbour.
+
+    It reads this when torch is first imported.
+    """
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning activations to the kernel, to fault them in again next step."""
     if platform.libc_ver()[0] == "glibc":

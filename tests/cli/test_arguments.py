@@ -69,4 +69,4 @@ def test_jobs_that_share_a_composition_get_what_hydra_would_give_each():
     with initialize_config_dir(str(app.CONF), version_base="1.3"):
         config_of = JobConfigs(compose("train", return_hydra_config=True), Config)
         for job in jobs:
-            assert config_of(job) == checked(compose("train", job), Config)
+            assert repr(config_of(job)) == repr(checked(compose("train", job), Config))
