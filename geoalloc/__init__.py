@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from geoalloc.geometry.work import layer_work
     from geoalloc.model.saving import load_run
     from geoalloc.probes.survey import measure_profile
+    from geoalloc.reporting.frame import load_results
     from geoalloc.training.geometry import GeometryCallback
 
 __all__ = [
     "GeometryCallback",
     "layer_work",
+    "load_results",
     "load_run",
     "measure_profile",
     "optimal_widths",
@@ -25,6 +27,7 @@ __all__ = [
 _HOMES = {
     "GeometryCallback": "training.geometry",
     "layer_work": "geometry.work",
+    "load_results": "reporting.frame",
     "load_run": "model.saving",
     "measure_profile": "probes.survey",
     "optimal_widths": "allocation.solver",

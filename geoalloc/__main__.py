@@ -14,6 +14,7 @@ VERBS = {
     "diagnose": "Test the method's assumptions on a reference model.",
     "calibrate": "Fit each layer's error-width curve, and test a rule's widths without training.",
     "status": "Show what is done, running or failed, the time left, and the disk used.",
+    "evaluate": "Score finished runs on other text, on tasks or for speed.",
     "report": "Compare the finished runs, seed by seed.",
     "export": "Write a run's model for transformers or llama.cpp.",
     "bench": "Time the training step on this machine, and check it.",

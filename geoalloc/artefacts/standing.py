@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Literal
 
 from geoalloc import runs
-from geoalloc.artefacts.run import lock_key
 from geoalloc.plans import Plan, PlannedRun, find_plans, read_outcome
 from geoalloc.system.errors import UserError
 from geoalloc.system.store import Settings, is_locked
-from geoalloc.training.progress import read_halt, read_progress
+from geoalloc.training.progress import lock_key, read_halt, read_progress
 
 State = Literal["done", "diverged", "running", "stopped", "failed", "waiting"]
 

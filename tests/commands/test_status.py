@@ -91,13 +91,13 @@ def test_a_real_sweep_while_it_runs_and_after_it_is_stopped(toy, status):
         assert " uniform failed running 0% waiting\n" in shown
         assert re.search(r"Failed: size=tiny uniform seed 0. .*checkpoint.ckpt is damaged", shown)
         assert "of training steps, 1 at a time" in shown
-        assert "At work: geoalloc train -m " in shown
+        assert "At work: geoalloc train size=tiny " in shown
         process.terminate()
         assert process.wait() == 128 + signal.SIGTERM
     before = listing(toy.root)
     shown = geoalloc("status", f"root={toy.root}").stdout
     assert re.search(r"Stopped: .*seed 1\. .*SIGTERM", shown)
     assert f"It resumes from step {steps_logged(second):,} of 100,000." in shown
-    assert "Not at work. To resume: geoalloc train -m " in shown
+    assert "Not at work. To resume: geoalloc train size=tiny " in shown
     assert not imported_by("status", f"root={toy.root}") & {"torch", "scipy", "pandas"}
     assert listing(toy.root) == before
