@@ -32,6 +32,7 @@ class Probing(Artefact[T]):
         return self.profile.file(f"unfinished-{self.name}")
 
     def stored(self, kind: type[T]) -> T | None:
+        self.profile.require_sound()
         path, revision = self.path, self.profile.reference.revision
         return read_own(path, kind, revision=revision) if path.exists() else None
 

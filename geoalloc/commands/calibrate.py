@@ -14,10 +14,12 @@ from geoalloc.config.root import Config
 from geoalloc.reporting.labels import numbered
 from geoalloc.reporting.tables.terminal import console
 from geoalloc.system.errors import UserError, require
+from geoalloc.system.purge import one_download
 
 log = logging.getLogger(__name__)
 
 
+@one_download()
 def calibrate(config: Config, inputs: Inputs, presets: Callable[..., list[Allocation]]) -> None:
     """`presets` gives what each name means as an option of `allocation=`."""
     from geoalloc.reporting.figures.calibration_figure import calibration_panels

@@ -4,8 +4,10 @@ from geoalloc.artefacts.diagnosis import Diagnosing
 from geoalloc.artefacts.inputs import Inputs
 from geoalloc.config.root import Config
 from geoalloc.stats.diagnostics import Diagnosis
+from geoalloc.system.purge import one_download
 
 
+@one_download()
 def diagnose(config: Config, inputs: Inputs) -> None:
     from geoalloc.reporting.figures.diagnostics_figure import diagnostics_panels
     from geoalloc.reporting.figures.drawing import save_figure

@@ -33,11 +33,8 @@ def matrices(module: nn.Module) -> dict[str, torch.Tensor]:
 
 def is_linear(module: nn.Module) -> bool:
     weight = getattr(module, "weight", None)
-    return isinstance(weight, torch.Tensor) and weight.ndim == 2 and not _is_embedding(module)
-
-
-def _is_embedding(module: nn.Module) -> bool:
-    return isinstance(module, nn.Embedding)
+    is_matrix = isinstance(weight, torch.Tensor) and weight.ndim == 2
+    return is_matrix and not isinstance(module, nn.Embedding)
 
 
 def linears(module: nn.Module) -> list[nn.Module]:
@@ -103,7 +100,8 @@ def named_as_ffn(block: nn.Module) -> list[nn.Module]:
 
 def has_experts(ffn: list[nn.Module]) -> bool:
     return len(ffn) > 1 or any(
-        "expert" in name or weight.squeeze().ndim > 2 for name, weight in matrices(ffn[0]).items()
+        re.search("expert|router", name) or weight.squeeze().ndim > 2
+        for name, weight in matrices(ffn[0]).items()
     )
 
 

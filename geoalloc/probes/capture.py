@@ -1,23 +1,24 @@
-"""Read the residual stream around each FFN: Z before it, and H = Z + update after it."""
+"""Read the residual stream around each FFN: H, the block's output, and Z, that without the FFN."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from geoalloc.probes.discovery import require_finite
+from geoalloc.probes.layouts import Layout, add_up, summands
+from geoalloc.probes.running import Forward, run
 from geoalloc.probes.sequences import Sample
 from geoalloc.probes.sites import Site, ffn_sites
-from geoalloc.system.errors import require
+from geoalloc.probes.trials import Call, by_token, intercepting, recording, same, silent
+from geoalloc.system.errors import UserError, require
 
-# What a statistic may ask for beyond Z and H: each is the input of one module of the site.
-FURTHER: dict[str, Callable[[Site], torch.nn.Module]] = {
-    "block_input": lambda site: site.block,
-    "activations": lambda site: site.projection,
-}
+FURTHER = ("block_input", "activations")  # what a statistic may ask for beyond Z and H
+
+_Keep = Callable[[torch.Tensor, torch.Tensor], None]  # takes Z and H
 
 
 @dataclass(frozen=True)
@@ -34,36 +35,21 @@ class LayerStates:
         return sum(array.nbytes for array in (self.all_z, self.z, self.h, *self.further.values()))
 
 
-@contextmanager
-def observing(model: Any) -> Iterator[None]:
-    """Run `model` without dropout, gradients, autocast or compilation, and leave no trace."""
-    modes = {module: module.training for module in model.modules()}
-    device = model.device
-    try:
-        # Not eval(): some modules override it to merge weights, which does not undo bit for bit.
-        for module in modes:
-            module.training = False
-        with (
-            torch.no_grad(),
-            torch.autocast(device.type, enabled=False),
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            torch.compiler.set_stance("force_eager"),
-        ):
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
-def capture(model: Any, sample: Sample, further: Collection[str] = ()) -> list[LayerStates]:
-    """Run the model without its output head on one sequence, and check every layer's states."""
-    sites = ffn_sites(model)
+def capture(
+    model: Any,
+    sample: Sample,
+    further: Collection[str] = (),
+    sites: Sequence[Site] | None = None,
+    forward: Forward | None = None,
+) -> list[LayerStates]:
+    """Run the model on one sequence, and check every layer's states."""
+    sites = sites or ffn_sites(model, ids=sample.ids)
+    require_further(sites, further)
     states: list[LayerStates] = []
-    with observing(model), ExitStack() as hooks:
-        for layer, site in enumerate(sites, start=1):
-            _watch(site, f"Layer {layer} of {len(sites)}", sample, further, hooks, states.append)
-        ids = torch.as_tensor(sample.ids, device=model.device)
-        model.base_model(input_ids=ids[None], use_cache=False)
+    with ExitStack() as hooks:
+        for site in sites:
+            hooks.enter_context(_watching(site, sample, further, states.append))
+        run(model, sample.ids, forward)
     require(
         len(states) == len(sites),
         f"Cannot read {type(model).__name__}: its {len(sites)} blocks ran {len(states)} times.",
@@ -71,73 +57,102 @@ def capture(model: Any, sample: Sample, further: Collection[str] = ()) -> list[L
     return states
 
 
-def _watch(
-    site: Site,
-    where: str,
-    sample: Sample,
-    further: Collection[str],
-    hooks: ExitStack,
-    keep: Callable[[LayerStates], None],
-) -> None:
-    """Hook one block. What it adds up to H is held only until the block returns."""
-    terms: list[torch.Tensor] = []  # of Z
-    updates: list[torch.Tensor] = []
+def require_further(sites: Sequence[Site], further: Collection[str]) -> None:
+    for site in sites if "activations" in further else ():
+        require(
+            site.projection is not None,
+            f"{site.where} has no activations to give a statistic: its FFN is a mixture of "
+            "experts, or ends in no one linear map.",
+        )
+
+
+@contextmanager
+def _watching(
+    site: Site, sample: Sample, further: Collection[str], keep: Callable[[LayerStates], None]
+) -> Iterator[None]:
+    """Hook one block. What it computes is held only until it returns."""
+
+    def rows(states: torch.Tensor) -> np.ndarray:
+        tokens = by_token(states, len(sample.ids))
+        if tokens is None:
+            raise UserError(
+                f"{site.where} cannot be read: it turns {len(sample.ids)} tokens into states of "
+                f"shape {tuple(states.shape)}. If the model pads its input, use a length that "
+                "needs no padding."
+            )
+        tokens = tokens[sample.positions].cpu()
+        require_finite(site.where, [tokens])
+        return tokens.float().numpy()
+
     asked: dict[str, np.ndarray] = {}
+    given: list[Call] = []
 
-    def tokens(value: Any) -> torch.Tensor:
-        states = value[0] if isinstance(value, tuple) else value
-        return states[0, sample.positions].cpu()
+    def finish(z: torch.Tensor, h: torch.Tensor) -> None:
+        all_z = rows(z)
+        keep(LayerStates(all_z, all_z[sample.cloud], rows(h)[sample.cloud], dict(asked)))
 
-    def read_input(module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        terms.append(tokens(args or kwargs["hidden_states"]))
+    def read_input(outputs: list[torch.Tensor]) -> None:
+        asked["block_input"] = rows(site.input_state(given.pop(), outputs))[sample.cloud]
 
-    def read_further(name: str, module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        asked[name] = tokens(args or kwargs["hidden_states"]).float().numpy()[sample.cloud]
+    def read_activations(module: Any, args: tuple) -> None:
+        asked["activations"] = rows(args[0])[sample.cloud]
 
-    def read_output(module: Any, args: tuple, output: Any) -> None:
-        terms.append(tokens(output))
-
-    def read_update(module: Any, args: tuple, output: Any) -> None:
-        updates.append(tokens(output))
-
-    def finish(module: Any, args: tuple, output: Any) -> None:
-        h = tokens(output)
-        _check(site, where, [*terms, *updates], h)
-        z = torch.stack([term.float() for term in terms]).sum(dim=0).numpy()
-        keep(LayerStates(z, z[sample.cloud], h.float().numpy()[sample.cloud], dict(asked)))
-        terms.clear()
-        updates.clear()
-
-    first = site.block if site.z is None else site.z
-    hooks.enter_context(first.register_forward_pre_hook(read_input, with_kwargs=True))
-    for name in further:
-        module, hook = FURTHER[name](site), partial(read_further, name)
-        hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-    if site.attention is not None:
-        hooks.enter_context(site.attention.register_forward_hook(read_output))
-    hooks.enter_context(site.update.register_forward_hook(read_update))
-    hooks.enter_context(site.block.register_forward_hook(finish))
+    with ExitStack() as hooks:
+        if "block_input" in further:
+            # A trial of the block passes through these hooks too, and the real call comes last.
+            note = lambda call: given.append(call.copied())  # noqa: E731
+            hooks.enter_context(intercepting(site.block, note, read_input))
+        if "activations" in further and site.projection is not None:
+            hooks.enter_context(site.projection.register_forward_pre_hook(read_activations))
+        if site.layout:
+            hooks.enter_context(_by_layout(site, site.layout, finish))
+        else:
+            hooks.enter_context(_by_definition(site, finish))
+        yield
 
 
-def _check(site: Site, where: str, terms: list[torch.Tensor], h: torch.Tensor) -> None:
-    """Require that `terms` add up to `h`, in every coordinate, to the rounding of their dtype.
+def _by_layout(site: Site, layout: Layout, keep: _Keep) -> Any:
+    def check(terms: list[torch.Tensor], h: torch.Tensor) -> None:
+        require_finite(site.where, [*terms, h])
+        z = f"the input of {layout.z}" if layout.z else f"the block's input plus {layout.attention}"
+        require(
+            add_up(terms, h),
+            f"{site.where} cannot be read: Z ({z}) plus the update (the output of "
+            f"{layout.update}) is not the block's output, as it is in {layout.family}.",
+        )
+        keep(torch.stack([term.float() for term in terms[:-1]]).sum(dim=0), h)
 
-    A bound on norms would be too loose: a few huge coordinates of Z can hide a whole update.
+    return summands(layout, site.block, check)
+
+
+@contextmanager
+def _by_definition(site: Site, keep: _Keep) -> Iterator[None]:
+    """Run the block with its FFN at zero, just before the model runs it as it is.
+
+    The two calls must hand the FFN the same inputs, or more than the FFN sets them apart.
     """
-    require(
-        all(states.isfinite().all() for states in (*terms, h)),
-        f"{where} has NaN or infinite states. Check the weights, or use a wider dtype.",
-    )
-    precision = max((torch.finfo(states.dtype) for states in (*terms, h)), key=lambda f: f.eps)
-    agrees = len(terms) >= 2 and all(term.shape == h.shape for term in terms)
-    if agrees:
-        stacked = torch.stack([term.double() for term in terms])
-        bound = 2 * precision.eps * stacked.abs().sum(dim=0) + precision.tiny
-        agrees = bool(((stacked.sum(dim=0) - h).abs() <= bound).all())
-    layout = site.layout
-    z = f"the input of {layout.z}" if layout.z else f"the block's input plus {layout.attention}"
-    require(
-        agrees,
-        f"{where} cannot be read: Z ({z}) plus the update (the output of {layout.update}) is not "
-        f"the block's output, as it is in {layout.family}. Use a decoder of a supported family.",
-    )
+    silenced: list[torch.Tensor] = []
+    tried: list[Call] = []
+
+    def before(call: Call) -> None:
+        calls.clear()
+        silenced.append(site.state(call.again(silent(site.ffn))))
+        tried[:] = calls
+        calls.clear()
+
+    def after(outputs: list[torch.Tensor]) -> None:
+        z, h = silenced.pop(), site.state(outputs)
+        require_finite(site.where, [z, h])
+        first, second = ([x for call in each for x in call.inputs[:1]] for each in (tried, calls))
+        require(first, f"{site.where} cannot be read: its FFN did not run on this text.")
+        require(
+            len(first) == len(second) and all(map(same, first, second)),
+            f"{site.where} cannot be read: called twice on the same input, it gave its FFN "
+            "different states. It keeps a state from call to call.",
+        )
+        tried.clear()
+        calls.clear()
+        keep(z, h)
+
+    with recording(site.ffn) as calls, intercepting(site.block, before, after):
+        yield

@@ -11,9 +11,11 @@ import torch
 from geoalloc.allocation.calibration import Refitting
 from geoalloc.config.calibrate import Calibrate
 from geoalloc.probes.refit import Moments, Narrowed, Refit
-from geoalloc.probes.replay import Replay
+from geoalloc.probes.replay import Replay, perturbable_sites, replays_exactly
+from geoalloc.probes.running import run
 from geoalloc.probes.sequences import ordinary_tokens, token_sequences
-from geoalloc.probes.sites import ffn_sites
+from geoalloc.probes.sites import Site, trial_ids
+from geoalloc.probes.trials import recording
 from geoalloc.system.errors import UserError, require
 
 SCORED_SHARE = 0.25  # of the documents; the others serve the refit
@@ -43,8 +45,35 @@ def split_documents(
     return shuffled[scored:], shuffled[:scored]
 
 
-def ffn_widths(model: Any) -> list[int]:
-    widths = [site.weight.shape[1] for site in ffn_sites(model)]
+def narrowable_sites(model: Any) -> list[Site]:
+    sites, cannot = (
+        perturbable_sites(model, "calibrate"),
+        f"Cannot calibrate {type(model).__name__}:",
+    )
+    require(
+        replays_exactly(model, sites),
+        f"{cannot} a block depends on more than the output of the block before it, so its layers "
+        "cannot be narrowed one after another. `measure` and `diagnose` can read it.",
+    )
+    with recording([sites[0].block]) as calls:
+        run(model, ids := trial_ids(model))
+    require(
+        calls[0].inputs[0].shape[:2] != (len(ids), 1),
+        f"{cannot} it orders its states by token and then by sequence. `diagnose` can read it.",
+    )
+    return sites
+
+
+def by_sequence(states: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """As (sequences, tokens, features), from states that may be flat or have several streams."""
+    for axis in range(states.ndim - 2):
+        if states.shape[axis : axis + 2] == shape:
+            return states.movedim((axis, axis + 1), (0, 1)).flatten(2)
+    return states.reshape(*shape, -1)
+
+
+def ffn_widths(model: Any, sites: Sequence[Site]) -> list[int]:
+    widths = [site.weight.shape[1] for site in sites]
     require_unpadded(model, widths)
     return widths
 
@@ -77,8 +106,10 @@ class Narrowing:
         *,
         widest: int,
         for_check: bool,
+        sites: Sequence[Site] = (),
     ) -> None:
-        self.model, self.sites, self._tokenizer = model, ffn_sites(model), tokenizer
+        self.model, self._tokenizer = model, tokenizer
+        self.sites = sites or narrowable_sites(model)
         fit_texts, scored_texts = split_documents(texts, settings.seed, for_check=for_check)
         self.scored = token_sequences(
             model,
@@ -89,7 +120,7 @@ class Narrowing:
             seed=settings.seed,
         )
         fit = self._fit_sequences(fit_texts, settings, widest)
-        self._fit = Replay(model, fit)
+        self._fit = Replay(model, fit, self.sites)
         dtype = str(model.dtype).removeprefix("torch.")
         self.ran = Refitting(self.scored.shape[1], dtype, self._counted(fit), len(scored_texts))
 
@@ -149,10 +180,13 @@ class Narrowing:
             mask = ordinary_tokens(self._tokenizer, args[0].cpu().numpy())
             counted = torch.as_tensor(mask, device=args[0].device)
 
+        def apply(module: Any, args: tuple, output: torch.Tensor) -> torch.Tensor | None:
+            neurons, whole = (by_sequence(x.float(), counted.shape) for x in (args[0], output))
+            replaced = hook(neurons, whole, counted)
+            return None if replaced is None else replaced.reshape(output.shape)
+
         with (
             self.model.get_input_embeddings().register_forward_pre_hook(read_ids),
-            self.sites[layer].projection.register_forward_hook(
-                lambda module, args, output: hook(args[0].float(), output.float(), counted)
-            ),
+            self.sites[layer].projection.register_forward_hook(apply),
         ):
             yield

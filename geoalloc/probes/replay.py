@@ -1,6 +1,7 @@
 """Held-out loss, again and again, without recomputing the layers that did not change."""
 
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,11 @@ import torch
 from torch import nn
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
 
-from geoalloc.probes.capture import observing
-from geoalloc.probes.sites import ffn_sites
+from geoalloc.probes.anatomy import has_experts
+from geoalloc.probes.running import observing
+from geoalloc.probes.sites import Site, ffn_sites, looks_ahead, trial_ids
 from geoalloc.system.errors import require
 
 BATCH_TOKENS = 512  # logits exist for this many tokens at once, or for one longer sequence
@@ -41,9 +44,9 @@ class _Reached(Exception):
 class Replay:
     """A model on fixed sequences. It holds one block's output, so rising order is fastest."""
 
-    def __init__(self, model: Any, sequences: np.ndarray) -> None:
+    def __init__(self, model: Any, sequences: np.ndarray, sites: Sequence[Site] = ()) -> None:
         self._model = model
-        self._blocks = [site.block for site in ffn_sites(model)]
+        self._blocks = [site.block for site in sites or ffn_sites(model)]
         self._narrow = any(weight.dtype in _NARROW for weight in model.parameters())
         rows = max(1, BATCH_TOKENS // sequences.shape[1])
         self._batches = torch.as_tensor(sequences, device=model.device).split(rows)
@@ -83,19 +86,64 @@ class Replay:
         require(np.isfinite(losses).all(), "The loss is NaN or infinite. Check the weights.")
         return losses
 
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with observing(self._model), _Float32() if self._narrow else nullcontext():
+            yield
+
     def _logits(self, ids: torch.Tensor, output: Any) -> torch.Tensor:
         # The model's own forward, for its masks, positions, and scaling or capping of logits.
         replayed = _copied(output, ids.device)
-        with observing(self._model), ExitStack() as stack:
+        with self.computing(), ExitStack() as stack:
             for block in self._blocks[: self._skipped]:
                 if "forward" in vars(block):  # as accelerate's hooks leave it
                     stack.callback(setattr, block, "forward", block.forward)
                 else:
                     stack.callback(vars(block).pop, "forward", None)
                 block.forward = lambda *args, **kwargs: replayed
-            if self._narrow:
-                stack.enter_context(_Float32())
             return self._model(input_ids=ids[:, :-1], use_cache=False).logits
+
+
+def perturbable_sites(model: Any, verb: str) -> list[Site]:
+    """The layers, if each FFN ends in a matrix of its own and the loss is one of prediction."""
+    sites, cannot = ffn_sites(model), f"Cannot {verb} {type(model).__name__}:"
+    for site in sites:
+        require(
+            not has_experts([*site.ffn]),
+            f"{cannot} the FFN of block {site.number} is a mixture of experts. It has no one "
+            "output projection, and so no one rank or width to reduce. `measure` can read it.",
+        )
+        require(
+            isinstance(site.projection, nn.Linear | Conv1D),
+            f"{cannot} the FFN of block {site.number} does not end in one plain linear map, "
+            "whose rank or width could be reduced. `measure` can read it.",
+        )
+    require(
+        len({site.projection for site in sites}) == len(sites),
+        f"{cannot} its blocks share an FFN, so no layer can be changed alone.",
+    )
+    require(
+        not looks_ahead(model, sites[-1], trial_ids(model)),
+        f"{cannot} its tokens see those after them, so a next-token loss has no meaning.",
+    )
+    return sites
+
+
+def replays_exactly(model: Any, sites: Sequence[Site]) -> bool:
+    """Whether each block's output is all that later ones need of it, and of those before it.
+
+    It is not where blocks share keys and values, for one.
+    """
+    replay = Replay(model, trial_ids(model)[None], sites)
+    whole = replay.losses()
+    try:
+        for layer in range(1, len(sites)):
+            replay.skip_to(layer)
+            if not np.allclose(replay.losses(), whole, rtol=0, atol=1e-6):
+                return False
+    except Exception:  # a later block misses what a skipped one would have left for it
+        return False
+    return True
 
 
 def _copied(output: Any, device: Any) -> Any:

@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from geoalloc.probes.replay import Replay
-from geoalloc.probes.sites import ffn_sites
-from geoalloc.system.errors import require
+from geoalloc.probes.replay import Replay, perturbable_sites, replays_exactly
 
 
 class RankRemoval:
@@ -22,17 +20,12 @@ class RankRemoval:
     """
 
     def __init__(self, model: Any, sequences: np.ndarray) -> None:
-        self._sites = ffn_sites(model)
-        self._replay = Replay(model, sequences)
+        self._sites = perturbable_sites(model, "diagnose")
+        self._replay = Replay(model, sequences, self._sites)
         self._directions: dict[int, torch.Tensor] = {}
         self.ranks = [min(site.weight.shape) for site in self._sites]
         self.baseline = self._replay.losses()
-        self._replay.skip_to(len(self._sites) - 1)
-        require(
-            np.allclose(self._replay.losses(), self.baseline, rtol=0, atol=1e-6),
-            f"Cannot diagnose {type(model).__name__}: a block depends on more than the output of "
-            "the block before it. Use a decoder of a supported family.",
-        )
+        self._skips = replays_exactly(model, self._sites)
 
     def removed(self, layer: int, fraction: float) -> int:
         """How many singular values make up that fraction: the nearest count, and at least one."""
@@ -40,7 +33,7 @@ class RankRemoval:
 
     def rises(self, layers: Sequence[int], fraction: float) -> np.ndarray:
         """Each sequence's rise in loss when all of `layers`, counted from 0, lose `fraction`."""
-        self._replay.skip_to(min(layers))
+        self._replay.skip_to(min(layers) if self._skips else 0)
         with ExitStack() as hooks:
             for layer in layers:
                 site = self._sites[layer]

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from geoalloc.config.measure import MIN_TOKENS, Measure
-from geoalloc.system.errors import require
+from geoalloc.probes.running import context_of, is_transformers
+from geoalloc.probes.tokenizers import Vocabulary, vocabulary
+from geoalloc.system.errors import UserError, require
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Sample:
 
 
 def draw_samples(
-    model: Any, tokenizer: Any, texts: Iterable[str], settings: Measure
+    model: Any, tokenizer: Any, texts: Iterable[Any], settings: Measure
 ) -> list[Sample]:
     sequences = token_sequences(
         model,
@@ -46,30 +49,31 @@ def draw_samples(
 
 def ordinary_tokens(tokenizer: Any, ids: np.ndarray) -> np.ndarray:
     """A mask without special tokens and position 0, an attention sink of huge norm."""
-    mask = ~np.isin(ids, tokenizer.all_special_ids)
+    mask = ~np.isin(ids, vocabulary(tokenizer).special)
     mask[..., 0] = False
     return mask
 
 
 def token_sequences(
-    model: Any, tokenizer: Any, texts: Iterable[str], *, count: int, length: int, seed: int
+    model: Any, tokenizer: Any, texts: Iterable[Any], *, count: int, length: int, seed: int
 ) -> np.ndarray:
     """`count` sequences of `length` tokens, or of the model's context if that is shorter.
 
     Documents are read in a seeded order, and only as many as needed. Each sequence opens a new
     one, and short ones are joined by the end-of-text token. The rest of a long document waits
     until all others are used, so sequences share a document only when they must. A larger
-    `count` appends sequences and changes none.
+    `count` appends sequences and changes none. `texts` may be token ids; see `documents_of`.
     """
-    documents = [texts] if isinstance(texts, str) else list(texts)
-    require(all(isinstance(text, str) for text in documents), "texts must be a list of strings.")
-    length = min(length, getattr(model.config, "max_position_embeddings", None) or length)
-    opening = _opening(tokenizer)
-    end = tokenizer.eos_token_id
-    separator = opening if end is None or end in opening else [end, *opening]
-    waiting: deque[str | list[int]] = deque(
-        documents[index] for index in np.random.default_rng(seed).permutation(len(documents))
-    )
+    length = min(length, context_of(model) or length)
+    tokens, documents = vocabulary(tokenizer), documents_of(texts)
+    generator = np.random.default_rng(seed)
+    if isinstance(documents, np.ndarray):  # a stream, which may be a file of many gigabytes
+        windows = generator.permutation(len(documents) // length)[:count]
+        waiting = deque(documents[window * length :][:length] for window in windows)
+    else:
+        waiting = deque(documents[index] for index in generator.permutation(len(documents)))
+    opening = [*tokens.opening] if waiting and isinstance(waiting[0], str) else []
+    separator = opening if tokens.end is None or tokens.end in opening else [tokens.end, *opening]
     sequences = np.empty((count, length), dtype=np.int64)
     for index in range(count):
         row = list(opening)
@@ -80,34 +84,50 @@ def token_sequences(
                 "Give more text (data.probe_share), or ask for fewer or shorter sequences.",
             )
             document = waiting.popleft()
-            ids = _encode(tokenizer, document) if isinstance(document, str) else document
-            if ids and len(row) > len(opening):
+            ids = _encoded(tokens, document) if isinstance(document, str) else document
+            if len(ids) and len(row) > len(opening):
                 row += separator
             room = max(0, length - len(row))
-            row += ids[:room]
+            row += [*ids[:room]]
             if len(ids) > room:
                 waiting.append(ids[room:])
         sequences[index] = row[:length]
-    rows = model.get_input_embeddings().weight.shape[0]
-    require(
-        sequences.max() < rows,
-        f"The tokenizer gives id {sequences.max()}, and the model embeds only {rows} tokens. "
-        "Use the model's own tokenizer.",
-    )
+    require(sequences.min() >= 0, f"Token ids start at 0, and one is {sequences.min()}.")
+    if is_transformers(model):  # another model's embeddings are checked as it runs
+        rows = model.get_input_embeddings().weight.shape[0]
+        require(
+            sequences.max() < rows,
+            f"The tokenizer gives id {sequences.max()}, and the model embeds only {rows} tokens. "
+            "Use the model's own tokenizer.",
+        )
     return sequences
 
 
-def _encode(tokenizer: Any, text: str, *, add_special_tokens: bool = False) -> list[int]:
-    # split_special_tokens keeps a literal "<|endoftext|>" in the text as text.
-    encoded = tokenizer(
-        text, add_special_tokens=add_special_tokens, split_special_tokens=True, verbose=False
+def documents_of(texts: Any) -> list[Any] | np.ndarray:
+    """A list of strings, a list of arrays of token ids, or one array: a stream of ids."""
+    if isinstance(texts, str):
+        return [texts]
+    texts = texts.cpu().numpy() if torch.is_tensor(texts) else texts
+    if isinstance(texts, np.ndarray) and texts.ndim == 1 and texts.dtype.kind in "iuf":
+        return _as_ids(texts)
+    documents = list(texts)
+    if all(isinstance(document, str) for document in documents):
+        return documents
+    if all(isinstance(document, int | np.integer) for document in documents):
+        return _as_ids(documents)
+    return [_as_ids(document) for document in documents]
+
+
+def _as_ids(value: Any, source: str = "texts must be a list of strings, or") -> np.ndarray:
+    ids = np.asarray(value.cpu() if torch.is_tensor(value) else value)
+    require(
+        ids.ndim == 1 and (ids.dtype.kind in "iu" or not len(ids)),
+        f"{source} token ids, a flat list of whole numbers for each text. Got {value!r:.40}.",
     )
-    return list(encoded["input_ids"])
+    return ids
 
 
-def _opening(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before a text: BOS for Llama and Gemma, nothing for GPT-2."""
-    plain = _encode(tokenizer, "a")
-    require(plain, "The tokenizer turns text into no tokens. Check that its files are complete.")
-    framed = _encode(tokenizer, "a", add_special_tokens=True)
-    return framed[: framed.index(plain[0])]
+def _encoded(tokens: Vocabulary, text: str) -> np.ndarray:
+    if tokens.encode is None:
+        raise UserError("Without a tokenizer, texts must be token ids and not strings.")
+    return _as_ids(tokens.encode(text), "The tokenizer must return")

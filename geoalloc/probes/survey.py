@@ -1,6 +1,7 @@
 """A model's profile: the work, dimension and residual norm of every layer, over several clouds."""
 
 import inspect
+import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+from torch import nn
 from tqdm import tqdm
 
 from geoalloc.allocation.profile import Profile, Quantities, summarise
@@ -16,11 +18,15 @@ from geoalloc.config.measure import SPACES, STATISTICS, Measure, check_statistic
 from geoalloc.geometry.dimension import twonn
 from geoalloc.geometry.pool import geometry_pool
 from geoalloc.geometry.work import CloudWork, cloud_work
+from geoalloc.probes.anatomy import unwrapped
 from geoalloc.probes.capture import FURTHER, LayerStates, capture
+from geoalloc.probes.running import Forward, device_of, dtype_of, is_transformers, same_random_state
 from geoalloc.probes.sequences import Sample, draw_samples
-from geoalloc.probes.sites import ffn_sites
+from geoalloc.probes.sites import Hints, Site, ffn_sites
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.store import Settings
+
+log = logging.getLogger(__name__)
 
 Statistic = Callable[..., float]  # of z, h, and what `further_inputs` finds
 
@@ -41,7 +47,7 @@ class _Cloud:
 def measure_profile(
     model: Any,
     tokenizer: Any,
-    texts: Iterable[str],
+    texts: Iterable[Any],
     *,
     sequences: int = 8,
     length: int = 512,
@@ -51,34 +57,66 @@ def measure_profile(
     seed: int = 0,
     statistics: Mapping[str, Statistic] | None = None,
     progress: bool = True,
+    blocks: str | Iterable[nn.Module] | None = None,
+    ffn: str | Sequence[str] | None = None,
+    forward: Forward | None = None,
 ) -> dict[str, Any]:
-    """Measure a live transformers decoder on held-out `texts`, and return what profile.json holds.
+    """Measure a live model on held-out `texts`, and return what profile.json holds.
 
     Each of `sequences` sequences of `length` tokens gives one cloud of `points` tokens. `epsilon`
     is Gromov-Wasserstein's entropic weight, and `distinct_tokens` keeps one token for each id.
     `statistics` maps names to further functions of (z, h), stored as `work[name]["raw"]`. One that
     also requires an argument named `block_input` or `activations` is given those states.
     The model runs on its own device and in its own dtype, and is left as it was found.
+
+    `tokenizer` may be transformers' or tiktoken's, a function from text to ids, or None if `texts`
+    holds token ids. If they are not found unaided, `blocks` names the model's list of blocks, or
+    holds them, and `ffn` names the FFN within a block. `forward` runs the model on ids of shape
+    (1, tokens), if `model(ids)` does not.
     """
     settings = Measure(sequences, length, points, epsilon, distinct_tokens, seed)
-    own = dict(statistics or {})
-    for name, function in own.items():
+    own, model = own_statistics(statistics), as_model(model)
+    hints = Hints.checked(blocks, ffn, forward)
+    samples = draw_samples(model, tokenizer, texts, settings)
+    sites = ffn_sites(model, hints, samples[0].ids)
+    own_work = survey_statistics(
+        model, samples, own, progress=progress, sites=sites, forward=forward
+    )
+    profile = survey(model, samples, settings, progress=progress, sites=sites, forward=forward)
+    return profile.with_statistics(own_work).as_dict()
+
+
+def as_model(model: Any) -> nn.Module:
+    require(
+        isinstance(model, nn.Module) and any(True for _ in model.parameters()),
+        f"Expected a torch model with weights, not a {type(model).__name__}.",
+    )
+    return unwrapped(model)
+
+
+def own_statistics(statistics: Mapping[str, Statistic] | None) -> dict[str, Statistic]:
+    require(isinstance(statistics or {}, Mapping), "statistics must map names to functions.")
+    for name, function in (statistics or {}).items():
         check_statistic_name(name)
         require(callable(function), f"The statistic {name} must be a function of (z, h).")
-    ffn_sites(model)
-    samples = draw_samples(model, tokenizer, texts, settings)
-    own_work = survey_statistics(model, samples, own, progress=progress) if own else {}
-    return survey(model, samples, settings, progress=progress).with_statistics(own_work).as_dict()
+    return dict(statistics or {})
 
 
 def survey(
-    model: Any, samples: Sequence[Sample], settings: Measure, *, progress: bool = True
+    model: Any,
+    samples: Sequence[Sample],
+    settings: Measure,
+    *,
+    progress: bool = True,
+    sites: Sequence[Site] | None = None,
+    forward: Forward | None = None,
 ) -> Profile:
     """The profile of `model` on sequences that are already drawn."""
+    sites = sites or ffn_sites(model)
     dimensions, works, norms = [], [], []
-    with _progress_bar(model, samples, progress) as bar, geometry_pool() as pool:
+    with _progress_bar(sites, samples, progress) as bar, geometry_pool() as pool:
         # The model and the pool take turns, so that each has all the cores and no more.
-        for clouds in _batches(model, samples):
+        for clouds in _batches(model, samples, sites, forward):
             jobs = [_submit(pool, cloud.states, settings.epsilon, bar) for cloud in clouds]
             for cloud, (dimension, work) in zip(clouds, jobs, strict=True):
                 try:
@@ -102,8 +140,8 @@ def survey(
         for name in STATISTICS
     }
     return Profile(
-        model=model.config.name_or_path or type(model).__name__,
-        settings=hashed_settings(settings) | what_ran(model, samples),
+        model=(is_transformers(model) and model.config.name_or_path) or type(model).__name__,
+        settings=hashed_settings(settings) | what_ran(model, samples) | _left_out(sites),
         gromov={field: by_space(field) for field in ("converged", "floor_share")},
         **summarise(Quantities(work_by_cloud, by_cloud(dimensions), by_cloud(norms))),
     )
@@ -115,12 +153,17 @@ def survey_statistics(
     statistics: Mapping[str, Statistic],
     *,
     progress: bool = True,
+    sites: Sequence[Site] | None = None,
+    forward: Forward | None = None,
 ) -> dict[str, list[list[float]]]:
     """Further `statistics` on the clouds that `survey` sees, as [name][cloud][layer]."""
+    if not statistics:
+        return {}
+    sites = sites or ffn_sites(model)
     values: dict[str, list[list[float]]] = {name: [[] for _ in samples] for name in statistics}
     asked = {name: further_inputs(function) for name, function in statistics.items()}
-    with _progress_bar(model, samples, progress) as bar:
-        for clouds in _batches(model, samples, set().union(*asked.values())):
+    with _progress_bar(sites, samples, progress) as bar, same_random_state(device_of(model)):
+        for clouds in _batches(model, samples, sites, forward, set().union(*asked.values())):
             for cloud in clouds:
                 for name, function in statistics.items():
                     values[name][cloud.sequence].append(_apply(name, function, asked[name], cloud))
@@ -142,24 +185,46 @@ def further_inputs(function: Statistic) -> list[str]:
 
 def what_ran(model: Any, samples: Sequence[Sample]) -> Settings:
     return {
-        "dtype": str(model.dtype).removeprefix("torch."),
+        "dtype": dtype_of(model),
         "length": len(samples[0].ids),
         "cloud_sizes": [len(sample.cloud) for sample in samples],
     }
 
 
-def _progress_bar(model: Any, samples: Sequence[Sample], shown: bool) -> tqdm:
-    clouds = len(samples) * len(ffn_sites(model))
+def _left_out(sites: Sequence[Site]) -> Settings:
+    """Where some blocks are no layers, which ones are."""
+    numbers, blocks = [site.number for site in sites], sites[0].blocks
+    if len(numbers) == blocks:
+        return {}
+    others = ", ".join(str(number) for number in range(1, blocks + 1) if number not in numbers)
+    log.warning(
+        "Warning: the profile has %d layers for %d blocks. These run no FFN on text, and so have "
+        "no Z: %s.",
+        len(numbers),
+        blocks,
+        others,
+    )
+    return {"blocks": numbers}
+
+
+def _progress_bar(sites: Sequence[Site], samples: Sequence[Sample], shown: bool) -> tqdm:
+    clouds = len(samples) * len(sites)
     return tqdm(total=clouds, desc="Measuring", unit="cloud", disable=not shown)
 
 
 def _batches(
-    model: Any, samples: Sequence[Sample], further: Collection[str] = ()
+    model: Any,
+    samples: Sequence[Sample],
+    sites: Sequence[Site],
+    forward: Forward | None,
+    further: Collection[str] = (),
 ) -> Iterator[list[_Cloud]]:
     """The clouds in order, in lists of bounded size. Each list is emptied to make the next."""
     clouds: list[_Cloud] = []
     for sequence, sample in enumerate(samples):
-        clouds += (_Cloud(sequence, *layer) for layer in enumerate(capture(model, sample, further)))
+        layers = capture(model, sample, further, sites, forward)
+        clouds += (_Cloud(sequence, *layer) for layer in enumerate(layers))
+        del layers
         held = sum(cloud.states.nbytes for cloud in clouds)
         if held >= HELD_BYTES or sequence == len(samples) - 1:
             yield clouds

@@ -1,19 +1,19 @@
 """The error and the loss of narrowed FFNs: one layer at each width, or all layers at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from tqdm import tqdm
 
 from geoalloc.allocation.calibration import CurveSettings, LayerCurve, ScheduleLosses
 from geoalloc.config.calibrate import Calibrate
 from geoalloc.config.fields import hashed_settings
-from geoalloc.probes.narrowing import Narrowing, ffn_widths
+from geoalloc.probes.narrowing import Narrowing, by_sequence, ffn_widths, narrowable_sites
 from geoalloc.probes.refit import Narrowed
 from geoalloc.probes.replay import Replay
-from geoalloc.system.errors import require
+from geoalloc.probes.sites import Site
+from geoalloc.probes.trials import Call, intercepting
 
 
 def kept_neurons(width: int, share: float) -> int:
@@ -26,13 +26,14 @@ class WidthCurves:
     def __init__(
         self, model: Any, tokenizer: Any, texts: Sequence[str], settings: Calibrate
     ) -> None:
-        self.widths, self._settings = ffn_widths(model), settings
+        sites = narrowable_sites(model)
+        self.widths, self._settings = ffn_widths(model, sites), settings
         widest = kept_neurons(max(self.widths), settings.widths[-1])
         self._narrowing = Narrowing(
-            model, tokenizer, texts, settings, widest=widest, for_check=False
+            model, tokenizer, texts, settings, widest=widest, for_check=False, sites=sites
         )
         self.ran = CurveSettings(**hashed_settings(settings) | vars(self._narrowing.ran))
-        self._replay = Replay(model, self._narrowing.scored)
+        self._replay = Replay(model, self._narrowing.scored, sites)
         self.baseline = self._replay.losses()
 
     def measure(self, layer: int) -> LayerCurve:
@@ -47,12 +48,6 @@ class WidthCurves:
             with self._narrowing.spliced(layer, projections[shares.index(share)]):
                 rises.append((self._replay.losses() - self.baseline).tolist())
         scores = self._scores(layer, refit.narrowed(0), projections)
-        if layer == len(self.widths) - 1:
-            require(
-                np.allclose(self._replay.losses(), self.baseline, rtol=0, atol=1e-6),
-                "Cannot calibrate this model: a block depends on more than the output of the "
-                "block before it. Use a decoder of a supported family.",
-            )
         return LayerCurve(width, kept, rises, *scores)
 
     def _scores(
@@ -60,33 +55,59 @@ class WidthCurves:
     ) -> tuple[list[list[float]], list[float], list[float]]:
         """Take the scored sequences through the intact layer, and score each projection on it."""
         site = self._narrowing.sites[layer]
-        # In Gemma and OLMo 2 a norm lies between the projection and the residual stream.
-        normed = site.projection not in site.update.modules()
-        update = site.update if normed else torch.nn.Identity()
-        masks: list[torch.Tensor] = []
-        errors, cosines = [], []
+        batches: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        calls: list[Call] = []
+        results: list[list[torch.Tensor]] = []
 
-        def means(values: torch.Tensor) -> torch.Tensor:
-            return (values.double() * masks[-1]).sum(dim=-1) / masks[-1].sum(dim=-1)
-
-        def score(neurons: torch.Tensor, whole: torch.Tensor, counted: torch.Tensor) -> None:
-            masks.append(counted)
-            target = update(whole)
-            misses = (update(each(neurons)) - target for each in (constant, *projections))
-            errors.append(torch.stack([means(miss.square().sum(dim=-1)) for miss in misses]))
-
-        def compare(block: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
-            before = args[0] if args else kwargs["hidden_states"]
-            after = output[0] if isinstance(output, tuple) else output
-            cosines.append(means(torch.cosine_similarity(before.double(), after.double(), dim=-1)))
+        def keep(neurons: torch.Tensor, whole: torch.Tensor, counted: torch.Tensor) -> None:
+            batches.append((neurons, whole.clone(), counted))  # Falcon adds to it in place
 
         with (
-            self._narrowing.hooked(layer, score),
-            site.block.register_forward_hook(compare, with_kwargs=True),
+            self._narrowing.hooked(layer, keep),
+            intercepting(site.block, lambda call: calls.append(call.copied()), results.append),
         ):
             self._replay.skip_to(layer + 1)
+        errors, cosines = [], []
+        with self._replay.computing():
+            for (neurons, whole, counted), call, outputs in zip(
+                batches, calls, results, strict=True
+            ):
+                narrowed = (each(neurons) for each in (constant, *projections))
+                misses = _misses(site, call, whole, narrowed, counted)
+                errors.append(
+                    torch.stack([_means(m.square().sum(dim=-1), counted) for m in misses])
+                )
+                ends = (site.input_state(call, outputs), site.state(outputs))
+                before, after = (by_sequence(end, counted.shape).double() for end in ends)
+                cosines.append(_means(torch.cosine_similarity(before, after, dim=-1), counted))
         without_neurons, *by_width = torch.cat(errors, dim=1).tolist()
         return by_width, without_neurons, torch.cat(cosines).tolist()
+
+
+def _means(values: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
+    return (values.double() * counted).sum(dim=-1) / counted.sum(dim=-1)
+
+
+def _misses(
+    site: Site,
+    call: Call,
+    whole: torch.Tensor,
+    narrowed: Iterator[torch.Tensor],
+    counted: torch.Tensor,
+) -> Iterator[torch.Tensor]:
+    """How far the block's output moves when its projection gives each of `narrowed`."""
+    assert site.projection is not None
+    projection, update = site.projection, site.ffn[0]
+
+    def moved(given: torch.Tensor) -> torch.Tensor:
+        if site.layout:  # in Gemma and OLMo 2 a norm lies between the projection and the stream
+            return given if projection in update.modules() else update(given)
+        kept = given.where(counted[..., None], whole)
+        outputs = call.again({projection: lambda output: kept.reshape(output.shape).clone()})
+        return by_sequence(site.state(outputs), counted.shape)
+
+    target = moved(whole)
+    return (moved(given) - target for given in narrowed)
 
 
 def schedule_losses(
@@ -100,13 +121,18 @@ def schedule_losses(
 
     Each schedule carries its own residual stream, so only one layer's refits exist at a time.
     """
+    sites = narrowable_sites(model)
     narrower = [
         {kept for kept in column if kept < width}
-        for width, column in zip(ffn_widths(model), zip(*schedules, strict=True), strict=True)
+        for width, column in zip(
+            ffn_widths(model, sites), zip(*schedules, strict=True), strict=True
+        )
     ]
     widest = max(set().union(*narrower))
-    narrowing = Narrowing(model, tokenizer, texts, settings, widest=widest, for_check=True)
-    replays = [Replay(model, narrowing.scored) for _ in schedules]
+    narrowing = Narrowing(
+        model, tokenizer, texts, settings, widest=widest, for_check=True, sites=sites
+    )
+    replays = [Replay(model, narrowing.scored, sites) for _ in schedules]
     for layer, wanted in enumerate(tqdm(narrower, desc="Checking schedules", unit="layer")):
         if not wanted:
             continue
@@ -116,6 +142,6 @@ def schedule_losses(
                 with narrowing.spliced(layer, refit.narrowed(schedule[layer])):
                     replay.skip_to(layer + 1)
         del refit
-    baseline = Replay(model, narrowing.scored).losses().tolist()
+    baseline = Replay(model, narrowing.scored, sites).losses().tolist()
     losses = [replay.losses().tolist() for replay in replays]
     return ScheduleLosses(narrowing.ran, schedules, baseline, losses)

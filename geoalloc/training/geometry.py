@@ -1,7 +1,7 @@
 """A Lightning callback that follows a model's geometry while it trains."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,25 @@ import numpy as np
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
 from transformers import PreTrainedModel
 
 from geoalloc.allocation.profile import FORMAT, Profile
 from geoalloc.config.fields import at_least
 from geoalloc.config.measure import Measure
-from geoalloc.probes.sequences import Sample, draw_samples
-from geoalloc.probes.sites import ffn_sites
-from geoalloc.probes.survey import survey
+from geoalloc.probes.anatomy import stacks
+from geoalloc.probes.capture import require_further
+from geoalloc.probes.running import Forward, device_of, same_random_state
+from geoalloc.probes.sequences import Sample, documents_of, draw_samples
+from geoalloc.probes.sites import Hints, ffn_sites, modules_named
+from geoalloc.probes.survey import (
+    Statistic,
+    as_model,
+    further_inputs,
+    own_statistics,
+    survey,
+    survey_statistics,
+)
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.store import write_json
 
@@ -33,7 +44,7 @@ class GeometryCallback(Callback):
 
     The same sequences of the held-out `texts` serve every measurement. Each is written as a
     profile to `folder/geometry/step-N.json`, and logged to any `WandbLogger`. `folder` defaults to
-    the trainer's log folder, and `model` to the one transformers model in the LightningModule.
+    the trainer's log folder, and `model` to the one model in the LightningModule.
     The other options are those of `measure_profile`. Training computes exactly what it would
     without the callback.
     """
@@ -41,7 +52,7 @@ class GeometryCallback(Callback):
     def __init__(
         self,
         tokenizer: Any,
-        texts: Iterable[str],
+        texts: Iterable[Any],
         *,
         every_n_steps: int,
         folder: str | Path | None = None,
@@ -52,11 +63,17 @@ class GeometryCallback(Callback):
         epsilon: float = 1e-4,
         distinct_tokens: bool = False,
         seed: int = 0,
+        statistics: Mapping[str, Statistic] | None = None,
+        blocks: str | Iterable[nn.Module] | None = None,
+        ffn: str | Sequence[str] | None = None,
+        forward: Forward | None = None,
     ) -> None:
         at_least("every_n_steps", every_n_steps, 1)
         self._settings = Measure(sequences, length, points, epsilon, distinct_tokens, seed)
         self._tokenizer = tokenizer
-        self._texts = [texts] if isinstance(texts, str) else list(texts)
+        self._texts = documents_of(texts)
+        self._statistics = own_statistics(statistics)
+        self._hints = Hints.checked(blocks, ffn, forward)
         self._every = every_n_steps
         self._folder = folder
         self._model = model
@@ -81,9 +98,17 @@ class GeometryCallback(Callback):
         )
         folder = self._folder or trainer.log_dir or trainer.default_root_dir
         self._destination = Path(folder) / "geometry"
-        self._measured = _find_model(pl_module) if self._model is None else self._model
-        ffn_sites(self._measured)
-        self._samples = draw_samples(self._measured, self._tokenizer, self._texts, self._settings)
+        model = _find_model(pl_module, self._hints) if self._model is None else self._model
+        model = self._measured = as_model(model)
+        path = self._hints.blocks  # which may start from the LightningModule
+        if isinstance(path, str) and not modules_named(model, path):
+            for blocks in modules_named(pl_module, path)[:1]:
+                self._hints = replace(self._hints, blocks=[*blocks.children()])
+        with same_random_state(device_of(model)):  # a tokenizer may sample
+            self._samples = draw_samples(model, self._tokenizer, self._texts, self._settings)
+        sites = ffn_sites(model, self._hints, self._samples[0].ids)
+        for function in self._statistics.values():
+            require_further(sites, further_inputs(function))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         start = self._last_tried = trainer.global_step
@@ -106,7 +131,7 @@ class GeometryCallback(Callback):
         if not trainer.is_global_zero or step in self._history or step in self._failed:
             return
         try:
-            profile = survey(self._measured, self._samples, self._settings, progress=False)
+            profile = self._profile()
         except Exception as error:  # a bad cloud, a lack of memory or a killed worker
             self._failed.add(step)
             reason = error if isinstance(error, UserError) else repr(error)
@@ -114,7 +139,7 @@ class GeometryCallback(Callback):
             return
         curves = self._history[step] = _curves(profile)
         first = min(self._history)
-        drift = {name: _drift(self._history[first][name], curve) for name, curve in curves.items()}
+        drift = {name: _drift(*_ends(self._history, name)) for name in curves}
         named = replace(profile, model=f"{profile.model} at step {step}")
         content = {**vars(named), "step": step, "drift": drift, "drift_since": first}
         write_json(self._destination / f"step-{step}.json", content, format=FORMAT)
@@ -122,18 +147,47 @@ class GeometryCallback(Callback):
             if isinstance(logger, WandbLogger):
                 logger.log_metrics(_wandb_metrics(self._history, drift), step=step)
 
+    def _profile(self) -> Profile:
+        model, samples, forward = self._measured, self._samples, self._hints.forward
+        # Found afresh: while an FFN's weights are still zero, a wrong layout can pass its check.
+        sites = ffn_sites(model, self._hints, samples[0].ids)
+        own = survey_statistics(
+            model, samples, self._statistics, progress=False, sites=sites, forward=forward
+        )
+        plain = survey(model, samples, self._settings, progress=False, sites=sites, forward=forward)
+        return plain.with_statistics(own)
 
-def _find_model(module: LightningModule) -> Any:
+
+def _find_model(module: LightningModule, hints: Hints) -> nn.Module:
+    """Its one transformers model, else the child with its blocks and embeddings, else itself."""
+    if hints.forward is not None:  # which may call any part of it
+        return module
     models = {name: m for name, m in module.named_modules() if isinstance(m, PreTrainedModel)}
     outermost = [
         name for name in models if not any(name.startswith(f"{other}.") for other in models)
     ]
+    if not outermost:
+        return _plain_model(module)
     require(
         len(outermost) == 1,
         f"{type(module).__name__} holds {len(outermost)} transformers models {outermost}. "
         "Pass the one to measure as GeometryCallback(..., model=).",
     )
     return models[outermost[0]]
+
+
+def _plain_model(module: LightningModule) -> nn.Module:
+    def embeddings(owner: nn.Module) -> set[nn.Module]:
+        return {each for each in owner.modules() if isinstance(each, nn.Embedding)}
+
+    models = {name: m for name, m in module.named_children() if embeddings(m) and stacks(m)}
+    require(
+        len(models) < 2,
+        f"{type(module).__name__} holds {len(models)} models {[*models]}. "
+        "Pass the one to measure as GeometryCallback(..., model=).",
+    )
+    callable_ones = (each for each in models.values() if not isinstance(each, nn.ModuleDict))
+    return next((each for each in callable_ones if embeddings(each) == embeddings(module)), module)
 
 
 def _curves(profile: Profile) -> Curves:
@@ -145,6 +199,16 @@ def _curves(profile: Profile) -> Curves:
     return work | {"dimension": profile.dimension, "residual_norm": profile.residual_norm}
 
 
+def _ends(history: Mapping[int, Curves], name: str) -> tuple[list[float], list[float]]:
+    """Its first curve and its latest. A statistic may have been added on a resume."""
+    steps = _steps_with(history, name)
+    return history[steps[0]][name], history[steps[-1]][name]
+
+
+def _steps_with(history: Mapping[int, Curves], name: str) -> list[int]:
+    return sorted(step for step, curves in history.items() if name in curves)
+
+
 def _drift(first: list[float], now: list[float]) -> float:
     """How far a curve's shape has moved: the RMS difference over layers, each at unit mean."""
     before, after = (np.asarray(curve) / (np.mean(curve) or 1.0) for curve in (first, now))
@@ -154,10 +218,11 @@ def _drift(first: list[float], now: list[float]) -> float:
 def _wandb_metrics(history: Mapping[int, Curves], drift: Mapping[str, float]) -> dict[str, Any]:
     import wandb
 
-    steps = sorted(history)
-    shown = [steps[i] for i in np.unique(np.linspace(0, len(steps) - 1, CHART_CURVES, dtype=int))]
     metrics: dict[str, Any] = {}
-    for name, curve in history[steps[-1]].items():
+    for name, curve in history[max(history)].items():
+        steps = _steps_with(history, name)
+        spread = np.unique(np.linspace(0, len(steps) - 1, CHART_CURVES, dtype=int))
+        shown = [steps[index] for index in spread]
         metrics[f"geometry_mean/{name}"] = float(np.mean(curve))
         metrics[f"geometry_drift/{name}"] = drift[name]
         metrics[f"geometry/{name}"] = wandb.plot.line_series(

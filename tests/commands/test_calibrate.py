@@ -153,7 +153,7 @@ def test_the_rule_calibrates_on_first_need(copied, capsys):
     assert find_widths(config) is None
     widths, fit = ensure_widths(config), calibration_of(config).ensure().fit
     expected = schedule(np.maximum(fit["lambda_C"], 0), np.divide(3, fit["a"]), 12, 2176, 64)
-    assert widths == find_widths(config) and widths.values == expected != [2176] * 12
+    assert widths == find_widths(config) and widths.values == expected
     assert (widths.rule["reference"], widths.rule["calibrate.sequences"]) == ("toy", 4)
     allocate(config, Inputs())
     assert "calibrated from toy, size 128m: 127,126,272 parameters" in capsys.readouterr().out

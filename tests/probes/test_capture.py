@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from geoalloc.config.measure import Measure
-from geoalloc.probes import sites
+from geoalloc.probes import layouts
 from geoalloc.probes.capture import capture
 from geoalloc.probes.sequences import draw_samples
 from geoalloc.probes.sites import ffn_sites
 from geoalloc.system.errors import UserError
+from tests.census.building import build
 from tests.references import FAMILIES, SMALL, TEXTS, tiny_model, tiny_tokenizer
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -62,33 +63,43 @@ def test_half_precision_passes_the_check(family, dtype):
 
 @every_family
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_block_that_adds_something_else_is_refused(family, dtype):
+def test_the_fast_path_checks_each_capture(family, dtype):
     model = tiny_model(family).to(dtype)
-    ffn_sites(model)[1].block.register_forward_hook(lambda module, args, output: output + 0.05)
+    found = ffn_sites(model)
+    found[1].block.register_forward_hook(lambda module, args, output: output + 0.05)
     with pytest.raises(UserError, match=r"Layer 2 of 3 cannot be read: Z .* plus the update"):
-        capture(model, sample_for(model))
+        capture(model, sample_for(model), sites=found)
+
+
+@every_family
+def test_the_definition_gives_what_the_fast_path_does(family, monkeypatch):
+    model = tiny_model(family)
+    further = ["block_input", "activations"]
+    fast = capture(model, sample_for(model), further)
+    assert ffn_sites(model)[0].layout
+    monkeypatch.setattr(layouts, "LAYOUTS", ())
+    for slow, expected in zip(capture(model, sample_for(model), further), fast, strict=True):
+        np.testing.assert_allclose(slow.all_z, expected.all_z, atol=1e-6)
+        np.testing.assert_equal([slow.h, slow.further], [expected.h, expected.further])
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gemma3", "olmo2", "gpt_neox"])
 def test_the_norm_that_shares_llamas_name_is_not_taken_for_z(family, monkeypatch):
     model = tiny_model(family).to(torch.bfloat16)
-    layout = ffn_sites(model)[0].layout
-    wrong = replace(layout, z="post_attention_layernorm", attention=None)
-    monkeypatch.setattr(sites, "LAYOUTS", (wrong,))
-    with pytest.raises(UserError, match=r"Layer 1 of 3 .*input of post_attention_layernorm"):
-        capture(model, sample_for(model))
+    wrong = replace(ffn_sites(model)[0].layout, z="post_attention_layernorm", attention=None)
+    monkeypatch.setattr(layouts, "LAYOUTS", (wrong,))
+    assert ffn_sites(model)[0].layout is None
 
 
-def test_a_lookalike_that_scales_its_update_is_refused():
-    model = tiny_model("granite", residual_multiplier=0.5)
-    with pytest.raises(UserError, match="cannot be read"):
-        capture(model, sample_for(model))
-
-
-@pytest.mark.parametrize("family", ["opt", "mixtral"])
-def test_an_unknown_layout_is_refused_with_what_was_looked_for(family):
-    with pytest.raises(UserError, match=r"Cannot find the FFNs of .* h\.N with ln_2, mlp, mlp\."):
-        ffn_sites(tiny_model(family, layers=1))
+@pytest.mark.parametrize("family", ["granite", "opt", "falcon", "mixtral"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_definition_holds_in_half_precision(family, dtype):
+    model = build(family, **{"granite": {"residual_multiplier": 0.5}}.get(family, {}))
+    sample = sample_for(model)
+    exact = capture(model, sample)[0].z
+    rounded = capture(model.to(dtype), sample)[0].z
+    assert ffn_sites(model)[0].layout is None
+    assert 0 < np.linalg.norm(rounded - exact) < 0.05 * np.linalg.norm(exact)
 
 
 def test_nan_states_name_their_layer():
@@ -119,6 +130,6 @@ def test_the_further_states_are_the_block_s_input_and_what_the_projection_reads(
     site, activations = ffn_sites(model)[1], torch.as_tensor(second.further["activations"])
     update = site.projection(activations)
     if "norm" in site.layout.update:
-        update = site.update(update)
+        update = site.ffn[0](update)
     np.testing.assert_allclose(update.detach(), second.h - second.z, atol=1e-4)
     assert not capture(model, sample)[0].further

@@ -117,14 +117,15 @@ def test_an_interrupted_pass_leaves_the_model_as_it_was(error):
     np.testing.assert_array_equal(removal.rises([1, 2], 0.5), rises)
 
 
-def test_blocks_that_share_state_are_refused():
+def test_blocks_that_share_state_are_run_whole():
     model, shared = tiny_model(), []
     first, _, last = ffn_sites(model)
-    first.update.register_forward_hook(lambda _, __, output: shared.append(output))
-    last.update.register_forward_hook(lambda _, __, output: output + (shared or [0]).pop())
+    first.ffn[0].register_forward_hook(lambda _, __, output: shared.append(output))
+    last.ffn[0].register_forward_hook(lambda _, __, output: output + (shared or [0]).pop())
     model.register_forward_pre_hook(lambda *_: shared.clear())
-    with pytest.raises(UserError, match="depends on more than"):
-        RankRemoval(model, IDS)
+    removal = RankRemoval(model, IDS)
+    expected = plain_losses(model, [2], 0.5) - plain_losses(model)
+    np.testing.assert_allclose(removal.rises([2], 0.5), expected, atol=5e-6)
 
 
 def test_a_loss_that_is_no_number_is_refused():

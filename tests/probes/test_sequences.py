@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+import tiktoken
+import torch
 
 from geoalloc.config.measure import Measure
 from geoalloc.probes.sequences import draw_samples, token_sequences
@@ -69,6 +71,54 @@ def test_sequences_stop_at_the_context(model):
 def test_unusable_text_is_refused(model, texts, message):
     with pytest.raises(UserError, match=message):
         sequences(model, texts)
+
+
+def test_ready_ids_serve_as_documents_or_as_one_stream(model, tmp_path):
+    documents = [tiny_tokenizer()(text)["input_ids"] for text in TEXTS]
+    assert np.array_equal(sequences(model, documents), sequences(model, TEXTS))
+    np.arange(399, dtype=np.uint16).tofile(tmp_path / "val.bin")
+    stream = np.memmap(tmp_path / "val.bin", dtype=np.uint16, mode="r")
+    rows = token_sequences(model, None, stream, count=4, length=40, seed=0)
+    assert (np.diff(rows) == 1).all() and len(set(rows[:, 0] // 40)) == 4
+    for same in (torch.arange(399), list(range(399))):
+        assert np.array_equal(sequences(model, same, count=9)[:4], rows)
+    batch = torch.arange(400).view(10, 40)
+    assert {*map(tuple, sequences(model, batch, count=10))} == {*map(tuple, batch.tolist())}
+
+
+def test_other_tokenizers_give_the_same_sequences(model):
+    own = tiny_tokenizer()
+    text = max(TEXTS, key=len) + " </s> " * 20
+    expected = sequences(model, text[-300:], count=1, length=128)
+    for other in (own.backend_tokenizer, lambda text: own.encode(text, split_special_tokens=True)):
+        found = token_sequences(model, other, text[-300:], count=1, length=128, seed=0)
+        assert np.array_equal(found, expected)
+
+
+def test_tiktoken_joins_documents_and_keeps_its_special_token_out_of_the_cloud(model):
+    ranks = {bytes([byte]): byte for byte in range(256)}
+    special = {"<|endoftext|>": 256}
+    encoding = tiktoken.Encoding(
+        "bytes", pat_str=".", mergeable_ranks=ranks, special_tokens=special
+    )
+    (sample,) = draw_samples(model, encoding, ["a<|endoftext|>"] * 3, Measure(1, 29))
+    assert sample.ids.tolist() == [*b"a<|endoftext|>", 256, *b"a<|endoftext|>"]
+    assert 14 not in sample.positions and len(sample.positions) == 27
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "texts", "message"),
+    [
+        (None, TEXTS, "texts must be token ids"),
+        ("gpt2", TEXTS, "tokenizer must be a tokenizer"),
+        (str.split, TEXTS, "tokenizer must return token ids"),
+        (None, np.ones(500), "whole numbers"),
+        (None, -np.arange(500), "start at 0"),
+    ],
+)
+def test_what_gives_no_token_ids_is_refused(model, tokenizer, texts, message):
+    with pytest.raises(UserError, match=message):
+        token_sequences(model, tokenizer, texts, count=1, length=40, seed=0)
 
 
 def test_another_models_tokenizer_is_refused():

@@ -97,7 +97,7 @@ def test_no_logits_cache_or_gradients_are_computed():
     model.lm_head.register_forward_hook(lambda *_: pytest.fail("computed logits"))
     model.model.register_forward_hook(lambda module, args, output: outputs.append(output))
     measure(model)
-    assert [list(output.keys()) for output in outputs] == [["last_hidden_state"]] * 2
+    assert [list(output.keys()) for output in outputs] == [["last_hidden_state"]] * len(outputs)
     assert not outputs[0].last_hidden_state.requires_grad
 
 

@@ -31,15 +31,16 @@ def by_surgery(model, ids, projections, layer):
     ids = torch.as_tensor(ids)
     sinks = ids[:, :-1] <= 1
     sinks[:, 0] = True
+    sites = ffn_sites(model)
     for index, narrowed in projections.items():
-        site = ffn_sites(model)[index]
+        site = sites[index]
         whole = copy.deepcopy(site.projection)
         site.weight.detach().zero_()[:, narrowed.kept] = narrowed.weight.T
         site.projection.bias = torch.nn.Parameter(narrowed.intercept)
         site.projection.register_forward_hook(
             lambda _, args, out, whole=whole: torch.where(sinks[..., None], whole(*args), out)
         )
-    ffn_sites(model)[layer].block.register_forward_hook(lambda _, x, y: seen.extend([x[0], y]))
+    sites[layer].block.register_forward_hook(lambda _, x, y: seen.extend([x[0], y]))
     with torch.no_grad():
         logits = model(ids[:, :-1]).logits
     losses = torch.nn.functional.cross_entropy(logits.mT, ids[:, 1:], reduction="none").mean(dim=1)

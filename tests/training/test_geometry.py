@@ -1,5 +1,6 @@
 import json
 import logging
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from geoalloc import GeometryCallback, measure_profile
 from geoalloc.allocation.profile import read_profile
 from geoalloc.system import machine
 from geoalloc.training import geometry
+from tests.plain_models import GPT, Block
 from tests.references import SMALL, TEXTS, VOCAB, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
@@ -86,6 +88,88 @@ def test_training_is_bitwise_the_same_with_dropout(tmp_path, monkeypatch, precis
     assert list(written(tmp_path)) == [2, 3]
     assert watched.losses == plain.losses
     assert all(map(torch.equal, plain.parameters(), watched.parameters()))
+
+
+class Restless(Block):
+    """It draws from every generator and keeps counts even in eval mode, and training reads them."""
+
+    def __init__(self):
+        super().__init__(dropout=0.2)
+        self.register_buffer("seen", torch.zeros(()))
+        self.calls, self.scales = 0, []
+
+    def forward(self, x):
+        self.seen += 1
+        self.calls += 1
+        self.scales.append(random.random() + np.random.rand() + torch.rand(()))  # noqa: NPY002
+        return super().forward(x) * (1 + 0.01 * (self.seen + self.calls + sum(self.scales)))
+
+
+class Plain(SomeoneElses):
+    def __init__(self, block=Restless, compiled=lambda model: model):
+        lightning.LightningModule.__init__(self)
+        self.gpt, self.losses = compiled(GPT(block)), []
+
+    def training_step(self, batch, index):
+        loss = self.gpt(batch[:, :-1], batch[:, 1:])[1]
+        self.losses.append(loss.item())
+        return loss
+
+
+def noisy(z, h, activations):
+    return np.abs(activations).mean() + 0 * np.random.rand() * torch.rand(())  # noqa: NPY002
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_plain_module_trains_bitwise_the_same_with_its_own_statistics(tmp_path, precision):
+    def trained(*callbacks):
+        random.seed(0)
+        np.random.seed(0)  # noqa: NPY002
+        module = Plain()
+        module.gpt.transformer.h[1].mlp.eval()
+        return fit(*callbacks, steps=3, module=module, precision=precision)
+
+    plain, watched = trained(), trained(callback(tmp_path, statistics={"mine": noisy}))
+    assert watched.losses == plain.losses
+    assert all(map(torch.equal, plain.state_dict().values(), watched.state_dict().values()))
+    assert [m.training for m in plain.modules()] == [m.training for m in watched.modules()]
+    last = written(tmp_path)[3]
+    assert last["model"] == "GPT at step 3" and last["drift"]["mine_raw"] > 0
+    assert len(last["work"]["mine"]["raw"]) == 2
+
+
+@pytest.mark.slow
+def test_a_compiled_module_trains_the_same_and_is_not_compiled_again(tmp_path):
+    graphs = []
+
+    def trained(*callbacks):
+        torch.compiler.reset()
+        backend = lambda graph, inputs: graphs.append(graph) or graph.forward  # noqa: E731
+        module = Plain(lambda: Block(dropout=0.2), lambda m: torch.compile(m, backend=backend))
+        return fit(*callbacks, steps=3, module=module).losses
+
+    assert trained() == trained(callback(tmp_path, blocks="gpt.transformer.h", ffn="mlp"))
+    assert list(written(tmp_path)) == [2, 3] and len(graphs) == 2
+
+
+@pytest.mark.slow
+def test_a_statistic_added_on_a_resume_drifts_from_its_own_first_curve(tmp_path):
+    saver = ModelCheckpoint(tmp_path, filename="saved", every_n_train_steps=3)
+    fit(callback(tmp_path), saver, steps=3, module=Plain(Block))
+    resumed = callback(tmp_path, statistics={"mine": noisy})
+    fit(resumed, steps=5, module=Plain(Block), resume=tmp_path / "saved.ckpt")
+    drifts = {step: each["drift"].get("mine_raw") for step, each in written(tmp_path).items()}
+    assert drifts[2] is None and drifts[4] == 0 and drifts[5] > 0
+
+
+def test_two_plain_models_need_model_or_forward(tmp_path):
+    module = Plain(Block)
+    module.average = GPT(layers=1)
+    with pytest.raises(ValueError, match=r"Plain holds 2 models.*model="):
+        fit(callback(tmp_path), module=module)
+    fit(callback(tmp_path, forward=lambda ids: module.average(ids)), module=module, steps=1)
+    assert len(written(tmp_path)[1]["dimension"]) == 1
 
 
 @pytest.mark.slow

@@ -64,6 +64,8 @@ def _cells(means: list[float], errors: list[float] | None) -> list[str]:
 
 
 def _notes(profile: Profile) -> Iterator[str]:
+    if blocks := profile.settings.get("blocks"):
+        yield f"The layers are the model's blocks with an FFN: {', '.join(map(str, blocks))}."
     if profile.standard_error:
         yield "± is one standard error over clouds."
     else:

@@ -1,0 +1,161 @@
+"""Run someone's model on token ids, and leave no trace in it."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from geoalloc.system.errors import UserError, require
+
+Forward = Callable[[torch.Tensor], Any]  # of token ids with shape (1, tokens)
+
+# What changes in a forward pass is a counter or a running mean. A larger buffer is a mask or a
+# packed weight, and a copy of each could double the memory.
+_LARGEST_COPIED = 2**20
+
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions", "block_size")
+
+
+def is_transformers(model: Any) -> bool:
+    from transformers import PreTrainedModel
+
+    return isinstance(model, PreTrainedModel)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def dtype_of(model: nn.Module) -> str:
+    dtype = next(each.dtype for each in model.parameters() if each.is_floating_point())
+    return str(dtype).removeprefix("torch.")
+
+
+def context_of(model: Any) -> int | None:
+    """The most tokens that it reads at once, if it says."""
+    config = getattr(model, "config", None)
+    if is_transformers(model):  # where block_size means other things
+        owners, names = [model.config.get_text_config(decoder=True)], _CONTEXT_NAMES[:-1]
+    else:
+        owners, names = [config, model], _CONTEXT_NAMES
+    values = (
+        owner.get(name) if isinstance(owner, Mapping) else getattr(owner, name, None)
+        for owner in owners
+        for name in names
+    )
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
+@contextmanager
+def same_random_state(device: torch.device) -> Iterator[None]:
+    with ExitStack() as undo, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        yield
+
+
+@contextmanager
+def untouched(model: nn.Module) -> Iterator[None]:
+    """On exit, put back the random state, and each module's attributes and buffers.
+
+    RWKV rescales its own weights in eval mode, and notes that in an attribute so as to undo it. So
+    a model that has written to its weights keeps its attributes.
+    """
+    writes = _writes(model)
+    owners = [vars(module) for module in model.modules()]
+    values = [*chain.from_iterable(owner.values() for owner in owners)]
+    containers = [
+        (each, dict(each) if isinstance(each, dict) else list(each))
+        for each in owners + values
+        if isinstance(each, dict | list)
+    ]
+    tensors = [
+        (each, each.detach().clone())
+        for each in chain(values, model.buffers())
+        if torch.is_tensor(each) and _worth_copying(each)
+    ]
+    try:
+        with same_random_state(device_of(model)):
+            yield
+    finally:
+        for container, before in containers if writes == _writes(model) else ():
+            _refill(container, before)
+        for tensor, content in tensors:
+            if not torch.equal(tensor, content):
+                tensor.data.copy_(content)
+
+
+def _writes(model: nn.Module) -> list[int]:
+    return [weight._version for weight in model.parameters() if not weight.is_inference()]
+
+
+def _worth_copying(tensor: torch.Tensor) -> bool:
+    plain = tensor.layout == torch.strided and not tensor.is_meta
+    return plain and tensor.numel() <= _LARGEST_COPIED
+
+
+def _refill(container: Any, before: Any) -> None:
+    """Only if it changed, since torch.compile watches these containers."""
+
+    def members(each: Any) -> list[int]:
+        return [*map(id, chain(each, each.values()) if isinstance(each, dict) else each)]
+
+    if members(container) != members(before):
+        container.clear()
+        (container.update if isinstance(container, dict) else container.extend)(before)
+
+
+@contextmanager
+def observing(model: nn.Module) -> Iterator[None]:
+    """Run `model` without dropout, gradients, autocast or compilation, and leave no trace."""
+    with (
+        ExitStack() as undo,
+        untouched(model),
+        torch.no_grad(),
+        torch.autocast(device_of(model).type, enabled=False),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        # Not eval(): some modules override it to merge weights, which does not undo bit for bit.
+        for module in model.modules():
+            undo.callback(vars(module).__setitem__, "training", module.training)
+            module.training = False
+        yield
+
+
+def run(model: Any, ids: np.ndarray, forward: Forward | None = None) -> None:
+    """One pass over one sequence, for the sake of hooks. A transformers model skips its head."""
+    batch, name = torch.tensor(ids, device=device_of(model))[None], type(model).__name__
+    stock = is_transformers(model) and forward is None
+    with observing(model), ExitStack() as hooks:
+        for module in () if stock else model.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_pre_hook(_require_in_range))
+        try:
+            if stock:
+                model.base_model(input_ids=batch, use_cache=False)
+            else:
+                (forward or model)(batch)
+        except (UserError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            advice = " Pass forward=, a function that runs it on such ids, or a shorter length=."
+            raise UserError(
+                f"{name} failed on token ids of shape {tuple(batch.shape)}, with "
+                f"{type(error).__name__}: {str(error).rstrip('.')}.{'' if stock else advice}"
+            ) from error
+
+
+def _require_in_range(embedding: Any, args: tuple) -> None:
+    """On a GPU, an index out of range would end the user's whole process."""
+    if args and not args[0].is_floating_point() and args[0].numel():
+        largest, rows = int(args[0].max()), embedding.num_embeddings
+        require(
+            largest < rows,
+            f"An embedding of {rows} rows was asked for row {largest}. Use the model's own "
+            "tokenizer, and a length= within its context.",
+        )
