@@ -4,6 +4,7 @@ Files are listed and hashed, and revisions pinned, once for a whole command. So 
 sweep mean the same corpus, tokenizer, reference and code, whatever happens to them meanwhile.
 """
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -15,6 +16,7 @@ from geoalloc.allocation.profile import read_profile
 from geoalloc.allocation.rules import Rule, resolve_rule, statistic_of
 from geoalloc.allocation.widths import Budget
 from geoalloc.artefacts.calibration import Calibrating
+from geoalloc.artefacts.decoded_text import DecodedText
 from geoalloc.artefacts.profile import GivenProfile, MeasuredProfile
 from geoalloc.artefacts.reference import ReferenceModel, is_profile_file, pin_reference
 from geoalloc.artefacts.run import TrainedRun
@@ -22,19 +24,21 @@ from geoalloc.artefacts.text import Text
 from geoalloc.artefacts.tokens import Tokens, pin_tokenizer
 from geoalloc.artefacts.widths import Allocating
 from geoalloc.config.allocation import Allocation
+from geoalloc.config.data import Data
 from geoalloc.config.measure import ON_DEMAND, STATISTICS, Reference
 from geoalloc.config.root import Config
-from geoalloc.data.files import files_source
-from geoalloc.data.sample import sample_source
-from geoalloc.data.streaming import hub_source
+from geoalloc.config.size import OWN_BPE
+from geoalloc.data.documents import Source
+from geoalloc.data.doubts import separator_warnings
+from geoalloc.data.sources import resolve_source
 from geoalloc.system import hub
 from geoalloc.system.errors import UserError, require
-from geoalloc.system.logs import warn_once
+from geoalloc.system.logs import current_log_file, warn_once
 from geoalloc.system.store import T, artefact_folder, file_digest, fingerprint
 from geoalloc.system.user_code import UserFunction, pin_function
 from geoalloc.training.job import Job
 
-_SOURCES = {"sample": sample_source, "files": files_source, "hub": hub_source}
+log = logging.getLogger(__name__)
 
 
 def job_of(config: Config, pin: Callable[..., UserFunction] = pin_function) -> Job:
@@ -51,6 +55,7 @@ class Inputs:
         self._resolved: dict[str, Any] = {}
         # The rules of the sweep in hand, so that a job can allow for the widest of them.
         self.sweep_rules: list[Allocation] = []
+        self._warned: set[tuple[str | None, str]] = set()
 
     def _once(self, resolve: Callable[..., T], *arguments: object) -> T:
         key = f"{resolve.__name__}{arguments!r}"
@@ -63,11 +68,29 @@ class Inputs:
             warn_once(f"Warning: train.{key} has no effect, since {reason}.")
         return job_of(config, partial(self._once, pin_function))
 
-    def text(self, config: Config) -> Text:
-        root, data = config.root_path, config.data
+    def _warn(self, warnings: list[str]) -> None:
+        """Once in each job's log, whether the job trains or finds its work done."""
+        for warning in warnings:
+            if (where := (current_log_file(), warning)) not in self._warned:
+                self._warned.add(where)
+                log.warning("Warning: %s", warning)
+
+    def source(self, root: Path, data: Data) -> Source:
         # How the documents are split has no bearing on what they are.
-        read = replace(data, seed=0, validation_share=0.1, probe_share=0.1, max_tokens=None)
-        return Text(root, data, self._once(_SOURCES[data.kind], read, root))
+        shares = {"validation_share": Data().validation_share, "probe_share": Data().probe_share}
+        source = self._once(resolve_source, replace(data, seed=0, max_tokens=None, **shares), root)
+        self._warn(separator_warnings(source, data, root))
+        return source
+
+    def text(self, config: Config) -> Text:
+        root, data, size = config.root_path, config.data, config.size
+        source = self.source(root, data)
+        if not source.tokenised:
+            return Text(root, data, source)
+        _require_named_tokenizer(size.tokenizer)
+        return DecodedText(
+            root, data, source, self._once(pin_tokenizer, root, size.tokenizer, size.vocab)
+        )
 
     def tokens(self, config: Config) -> Tokens:
         root, size, text = config.root_path, config.size, self.text(config)
@@ -75,8 +98,12 @@ class Inputs:
         limit = self.job(config).budget + 1 if text.source.streamed else None
         if config.data.max_tokens is not None:
             limit = int(config.data.max_tokens)
+        if text.source.validation and text.source.validation.tokenised:
+            _require_named_tokenizer(size.tokenizer)
         tokenizer = self._once(pin_tokenizer, root, size.tokenizer, size.vocab)
-        return Tokens(text, tokenizer, size.vocab, limit)
+        tokens = Tokens(text, tokenizer, size.vocab, limit)
+        self._warn(tokens.warnings(self.job(config)))
+        return tokens
 
     def reference(self, config: Config) -> ReferenceModel:
         devices, on_cpu = config.trainer["devices"], config.trainer["accelerator"] == "cpu"
@@ -140,6 +167,15 @@ class Inputs:
         for resolve in (self.job, self.tokens, self.widths, self.profile):
             with suppress(UserError, hub.NotRecorded), hub.recorded_only():
                 resolve(config)
+
+
+def _require_named_tokenizer(name: str) -> None:
+    require(
+        name != OWN_BPE,
+        f"Token files need the tokenizer that wrote them, and size.tokenizer={OWN_BPE} would learn "
+        "a new one. Set size.tokenizer= to its hub id or folder, and size.vocab= to fit it. For "
+        "GPT-2's, that is size.tokenizer=openai-community/gpt2 size.vocab=50304.",
+    )
 
 
 def _given_profile(root: Path, file: Path) -> GivenProfile:

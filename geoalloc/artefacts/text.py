@@ -9,7 +9,7 @@ from geoalloc.config.fields import hashed_settings
 from geoalloc.data.documents import PROBE, VALIDATION, Source
 from geoalloc.data.selection import Selection, feeding, fill
 from geoalloc.system.errors import require
-from geoalloc.system.store import artefact_folder, fingerprint
+from geoalloc.system.store import Settings, artefact_folder, fingerprint
 
 RECIPE = 1
 
@@ -20,8 +20,11 @@ HELD_OUT_CHARS = {PROBE: 3_000_000, VALIDATION: 32_000_000}
 class Text(Artefact[list[str]]):
     """Its value is the probe documents. The validation side is gathered with the tokens."""
 
-    def __init__(self, root: Path, data: Data, source: Source) -> None:
+    def __init__(
+        self, root: Path, data: Data, source: Source, more: Settings | None = None
+    ) -> None:
         settings = hashed_settings(data) | {"source": source.identity, "text_recipe": RECIPE}
+        settings |= more or {}
         self.settings = {f"data.{key}": value for key, value in settings.items()}
         self.data, self.source, self.fingerprint = data, source, fingerprint(self.settings)
         super().__init__(root, f"text-{self.fingerprint}", f"text/*-{self.fingerprint}/*")

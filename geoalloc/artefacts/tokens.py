@@ -1,4 +1,7 @@
-"""`tokens/NAME-FP/`: a tokenizer and token shards, which grow with the largest budget so far."""
+"""`tokens/NAME-FP/`: a tokenizer and token shards, which grow with the largest budget so far.
+
+The user's own token files stay where they lie, and the manifest says that they were checked.
+"""
 
 import logging
 from collections.abc import Sized
@@ -9,11 +12,20 @@ from tempfile import TemporaryDirectory
 
 from geoalloc.artefacts.base import Artefact
 from geoalloc.artefacts.text import Text
+from geoalloc.artefacts.token_checks import TokenChecks
 from geoalloc.config.size import OWN_BPE
 from geoalloc.data.corpus import Corpus
-from geoalloc.data.documents import PROBE, TRAIN, VALIDATION
+from geoalloc.data.documents import PROBE, START, TRAIN, VALIDATION, Source, documents
+from geoalloc.data.doubts import RUN_WARNINGS, separator_warnings, write_warnings
 from geoalloc.data.manifest import MANIFEST, TOKENIZER, Manifest, read_manifest
 from geoalloc.data.selection import MIN_DOCUMENTS, Selection, feeding, fill
+from geoalloc.data.token_files import (
+    MAX_VALIDATION_TOKENS,
+    note_validation,
+    open_token_files,
+    sides_of,
+)
+from geoalloc.data.token_stream import TokenStream
 from geoalloc.system import hub
 from geoalloc.system.errors import require
 from geoalloc.system.pinned import NO_FILES, PinnedFiles, pin_matching
@@ -62,7 +74,10 @@ class Tokens(Artefact[Manifest]):
         """The training pool is the first `limit` tokens, or all of them."""
         self.text, self.tokenizer, self.vocab, self.limit = text, tokenizer, vocab, limit
         own = {"size.tokenizer": tokenizer.identity, "data.tokens_recipe": RECIPE}
+        if validation := text.source.validation:
+            own["data.validation_source"] = validation.identity
         self.settings = text.settings | own
+        self._in_place = [each for each in (text.source, validation) if each and each.tokenised]
         key = fingerprint(self.settings)
         super().__init__(text.root, f"tokens-{key}", f"tokens/*-{key}/**/*", tokenizer.files)
 
@@ -75,7 +90,7 @@ class Tokens(Artefact[Manifest]):
         if manifest := read_manifest(self.path):
             require_own(self.path / MANIFEST, f"tokens-{fingerprint(manifest.settings)}", self.key)
             self._check_vocab(manifest.vocab_size)
-        whole = manifest and manifest.validation and manifest.covers(self.limit)
+        whole = manifest and not self._lacks_validation(manifest) and manifest.covers(self.limit)
         return manifest if whole else None
 
     def build(self) -> None:
@@ -87,22 +102,31 @@ class Tokens(Artefact[Manifest]):
         manifest = read_manifest(folder) or self._start(folder)
         manifest.verify_tokenizer(folder)
         encoder = Encoder(folder / TOKENIZER, manifest.end_of_text, manifest.dtype)
+        if (own := text.source.validation) and self._lacks_validation(manifest):
+            # First, so that a fault in it does not wait for the training text.
+            with closing(documents(own, text.data, START)) as stream:
+                texts = (document.text for document in stream)
+                write_validation(folder, manifest, encoder, texts, MAX_VALIDATION_TOKENS)
+        if text.source.tokenised:
+            return
         so_far = f", after the {manifest.train_tokens:,} that it holds" if manifest.train else ""
         goal = f" Reading stops at about {limit:,} training tokens." if limit else ""
         log.info("Writing tokens to %s%s.%s", folder, so_far, goal)
-        sides = [] if manifest.validation else [VALIDATION, PROBE]
+        sides = [PROBE] if own else [] if manifest.validation else [VALIDATION, PROBE]
         with text.building() if sides else nullcontext():
             selections = [text.held_out(side) for side in sides]
             start = None if manifest.covers(limit) else manifest.position
             with closing(feeding(text.source, text.data, selections, start)) as stream:
                 extend_training(folder, manifest, encoder, stream, limit)
                 fill(selections, stream)
-        if selections:
-            write_validation(folder, manifest, encoder, text.texts_of(selections[0]))
-        documents = sum(shard.documents for shard in manifest.train)
-        log.info(
-            f"Prepared {manifest.train_tokens:,} training tokens from {documents:,} documents."
-        )
+        if VALIDATION in sides:
+            write_validation(folder, manifest, encoder, text.texts_of(selections[0]), None)
+        count = sum(shard.documents for shard in manifest.train)
+        log.info(f"Prepared {manifest.train_tokens:,} training tokens from {count:,} documents.")
+
+    def _lacks_validation(self, manifest: Manifest) -> bool:
+        source = self.text.source
+        return not (manifest.validation or (source.validation or source).tokenised)
 
     def corpus(self, job: Job) -> Corpus:
         """The windows that `job` reads, from files that are built first if need be."""
@@ -116,12 +140,65 @@ class Tokens(Artefact[Manifest]):
             f"data.max_tokens must be above size.context, which is {context}.",
         )
         manifest = self.ensure()
-        self._require_training_text(manifest.train)
+        if not self.text.source.tokenised:
+            self._require_training_text(manifest.train)
+        train, validation = self._streams_in_place(manifest.vocab_size)
         corpus = Corpus(
-            self.path, manifest, context=context, limit=self.limit, val_tokens=val_tokens
+            self.path,
+            manifest,
+            context=context,
+            limit=self.limit,
+            val_tokens=val_tokens,
+            train=train,
+            validation=validation,
         )
-        _check_amounts(job, self.text.source.label, corpus)
+        _check_amounts(job, self.text.source, corpus)
+        if checks := self._checks(job):
+            checks.ensure(corpus)
         return corpus
+
+    def warnings(self, job: Job) -> list[str]:
+        """Those of the files' names, and those of the tokens once they have been checked."""
+        checks = self._checks(job)
+        return [*self.text.source.warnings, *((checks and checks.find()) or [])]
+
+    def record_warnings(self, job: Job, run_folder: Path) -> None:
+        """For the report, which may be made when the corpus is no longer at hand."""
+        text = self.text
+        if found := self.warnings(job) + separator_warnings(text.source, text.data, self.root):
+            write_warnings(run_folder / RUN_WARNINGS, found)
+
+    def _checks(self, job: Job) -> TokenChecks | None:
+        """Where we hold out by content ourselves, no document is on two sides."""
+        source = self.text.source
+        return TokenChecks(self, job) if source.tokenised or source.validation else None
+
+    def _streams_in_place(self, vocab: int) -> tuple[TokenStream | None, TokenStream | None]:
+        """The training and the validation tokens, each if it lies in the user's own files."""
+        source, data, own = self.text.source, self.text.data, self.text.source.validation
+        train = validation = None
+        if source.tokenised:
+            sides = sides_of(open_token_files(source.files, vocab, data.dtype), data, bool(own))
+            train, validation = sides.train, None if own else sides.validation
+        if own and own.tokenised:
+            validation = TokenStream(open_token_files(own.files, vocab, data.dtype))
+        if validation:
+            note_validation(self.path, (own or source).files, data.dtype, len(validation))
+        return train, validation
+
+    def _check_ids(self, tokenizer: Path, end_of_text: int, vocab: int) -> None:
+        from geoalloc.data.tokenizer import decoded_documents
+
+        dtype = self.text.data.dtype
+        opened = [open_token_files(each.files, vocab, dtype) for each in self._in_place]
+        for source, files in zip(self._in_place, opened, strict=True):
+            start = " ".join(decoded_documents(tokenizer, end_of_text, files[0][:24])).strip()
+            log.info(
+                f"Checking the {sum(map(len, files)):,} {files[0].dtype.name} ids of {source.label}"
+                f", which stay where they are. With {self.tokenizer.name} they begin {start!r}."
+            )
+            for file in files:
+                file.check_ids()
 
     def _start(self, folder: Path) -> Manifest:
         """Put the tokenizer in `folder`, and open its manifest."""
@@ -132,6 +209,7 @@ class Tokens(Artefact[Manifest]):
             made = Path(scratch)
             end_of_text = self._make_tokenizer(sample, made)
             self._check_vocab(ids := count_ids(made))
+            self._check_ids(made, end_of_text, ids)
             files = sorted(file for file in made.iterdir() if file.is_file())
             digests = {file.name: file_digest(file) for file in files}
             for file in files:
@@ -139,6 +217,7 @@ class Tokens(Artefact[Manifest]):
                     partial.write_bytes(file.read_bytes())
         dtype = "<u2" if ids <= 2**16 else "<u4"
         manifest = Manifest(self.settings, dtype, ids, end_of_text, digests)
+        manifest.exhausted = self.text.source.tokenised
         manifest.save(folder)
         sample.unlink(missing_ok=True)
         return manifest
@@ -168,9 +247,9 @@ class Tokens(Artefact[Manifest]):
         require(len(found), f"{self.text.source.label} {message}")
 
 
-def _check_amounts(job: Job, label: str, corpus: Corpus) -> None:
+def _check_amounts(job: Job, source: Source, corpus: Corpus) -> None:
     context = job.size.context
-    too_small = f"{label} is too small for size.context={context}"
+    too_small = f"{source.label} is too small for size.context={context}"
     require(
         corpus.train_windows,
         f"{too_small}: it has {corpus.train_tokens} training tokens. Add text or lower "
@@ -178,7 +257,10 @@ def _check_amounts(job: Job, label: str, corpus: Corpus) -> None:
     )
     require(
         corpus.validation_windows,
-        f"{too_small}: its validation side does not fill one window. Add text, raise "
+        f"The validation set {own.label} does not fill one window of size.context={context}. Add "
+        "text or lower size.context."
+        if (own := source.validation)
+        else f"{too_small}: its validation side does not fill one window. Add text, raise "
         "data.validation_share or lower size.context.",
     )
     if job.budget > (pool := corpus.train_windows * context):
@@ -190,4 +272,9 @@ def _check_amounts(job: Job, label: str, corpus: Corpus) -> None:
         log.warning(
             f"Validation uses all the {corpus.validation_windows * context:,} tokens that are held "
             f"out, fewer than train.val_tokens={job.train.val_tokens:,.0f}."
+        )
+    elif own and len(corpus.validation) - len(corpus.scored) >= context:
+        log.info(
+            f"The validation loss is that of the first {len(corpus.scored) - 1:,} tokens of "
+            f"{own.label}, which has more. Raise train.val_tokens to score more of it."
         )

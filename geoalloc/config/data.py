@@ -18,12 +18,17 @@ from geoalloc.system.errors import require
 # A URL, user:password@host, or a query such as ?token=...
 _ADDRESS = re.compile(r"://|^[^/]*:[^/]*@|\?[\w-]+=")
 
+_ESCAPES = {"\\r\\n": "\n", "\r\n": "\n", "\\n": "\n", "\\t": "\t", "\\f": "\f"}
+_VALIDATION_SHARE = 0.05
+
+DTYPES = ("uint16", "uint32", "int32", "int64")
+
 
 @dataclass
 class Data:
     kind: str = hashed("sample", "Where the text comes from. Choosing data=NAME sets it.")
     # Files count by content, a hub dataset by id and commit.
-    path: str | None = unhashed(None, "A local file or folder, or the id of a hub dataset.")
+    path: str | None = unhashed(None, "A local file, folder or glob, or the id of a hub dataset.")
     subset: str | None = hashed(None, "For a hub dataset: its configuration.")
     split: str = hashed("train", "For a hub dataset: the split to read.")
     revision: str | None = unhashed(None, "For a hub dataset: a branch, tag or commit.")
@@ -33,26 +38,50 @@ class Data:
     )
     seed: int = hashed(0, "Chooses which documents are held out.")
     validation_share: float = hashed(
-        0.05, "The share of the documents held out for the validation loss."
+        _VALIDATION_SHARE, "The share of the documents held out for the validation loss."
     )
     probe_share: float = hashed(0.03, "The share of the documents held out for measuring geometry.")
     # In the protocol, as the size of the training pool.
     max_tokens: float | None = unhashed(
         None, "The most training tokens to prepare. By default all, or the budget for a stream."
     )
+    # The two count by what they hold, as data.validation_source.
+    validation_path: str | None = unhashed(
+        None, "Your own validation set: a local file, folder or glob, of text or of tokens."
+    )
+    validation_split: str | None = unhashed(
+        None, "For a hub dataset: the split of it that is the validation set."
+    )
+    separator: str | None = hashed(
+        None,
+        "The string that ends a document inside a file. \\n stands for a line end.",
+        added=True,
+    )
+    dtype: str | None = hashed(
+        None,
+        "The integer type of token files without a header. By default uint16, or uint32 if the "
+        "tokenizer has over 65,536 ids.",
+        added=True,
+    )
+
+    @property
+    def own_validation(self) -> bool:
+        """Whether the user gives the validation set, so that none is held out."""
+        return bool(self.validation_path or self.validation_split)
 
     def __post_init__(self) -> None:
-        one_of("data.kind", self.kind, ("sample", "files", "hub"))
+        one_of("data.kind", self.kind, ("sample", "files", "hub", "tokens"))
         require(self.kind == "sample" or self.path, f"data={self.kind} needs data.path=.")
         require(
             self.kind != "sample" or not self.path,
             "data=sample reads no data.path. Use data=files or data=hub.",
         )
-        require(
-            not _ADDRESS.search(self.path or ""),
-            "data.path takes a local path or a hub id, never a URL or credentials. Download the "
-            "files, or run `hf auth login` for a private dataset.",
-        )
+        for key in ("path", "validation_path"):
+            require(
+                not _ADDRESS.search(getattr(self, key) or ""),
+                f"data.{key} takes a local path{' or a hub id' * (key == 'path')}, never a URL or "
+                "credentials. Download the files, or run `hf auth login` for a private dataset.",
+            )
         require(
             self.kind == "hub" or (self.subset, self.split, self.revision) == (None, "train", None),
             "data.subset, data.split and data.revision are for data=hub.",
@@ -67,3 +96,41 @@ class Data:
         )
         at_least("data.max_tokens", self.max_tokens, 1)
         at_most("data.max_tokens", self.max_tokens, MAX_TOKENS)
+        self._check_validation()
+        self._check_reading()
+
+    def _check_validation(self) -> None:
+        require(
+            not self.validation_split or (self.kind == "hub" and not self.validation_path),
+            "data.validation_split is for data=hub, in place of data.validation_path.",
+        )
+        require(
+            self.validation_split != self.split,
+            f"data.validation_split={self.split} is the split that is trained on. Name another.",
+        )
+        require(
+            not self.own_validation or self.validation_share == _VALIDATION_SHARE,
+            "data.validation_share has no effect beside your own validation set. Remove it.",
+        )
+
+    def _check_reading(self) -> None:
+        if self.separator is not None:
+            require(self.separator, "data.separator is empty. Give a string, or leave it out.")
+            require(self.kind != "sample", "data=sample has no separators. Remove data.separator.")
+            for typed, meant in _ESCAPES.items():
+                self.separator = self.separator.replace(typed, meant)
+        if self.dtype is not None:
+            one_of("data.dtype", self.dtype, DTYPES)
+            require(
+                self.kind == "tokens" or self.validation_path,
+                "data.dtype is for token files. Use data=tokens, or remove it.",
+            )
+        if self.kind == "tokens":
+            require(
+                self.seed == 0,
+                "data.seed has no effect with data=tokens, which holds out the end of its files.",
+            )
+            require(
+                self.validation_path or (self.separator is None and self.column == "text"),
+                "data.separator and data.column are for text, and data=tokens reads none.",
+            )

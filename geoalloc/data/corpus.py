@@ -1,24 +1,34 @@
 """Finished token files, as windows of `context + 1` tokens at stride `context`."""
 
-from bisect import bisect_right
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
 from geoalloc.data.manifest import TOKENIZER, Manifest, Shard, verify
 from geoalloc.data.order import window_order
+from geoalloc.data.token_stream import TokenStream
 
 
 class Corpus:
     """A run's view of a token folder, checksums verified. Threads may share one.
 
-    The training pool is the first `limit` tokens, or all of them if `limit` is None.
+    The training pool is the first `limit` tokens, or all of them if `limit` is None. `train` and
+    `validation` are given where they lie in the user's own token files.
     """
 
     def __init__(
-        self, folder: Path, manifest: Manifest, *, context: int, limit: int | None, val_tokens: int
+        self,
+        folder: Path,
+        manifest: Manifest,
+        *,
+        context: int,
+        limit: int | None,
+        val_tokens: int,
+        train: TokenStream | None = None,
+        validation: TokenStream | None = None,
     ) -> None:
-        assert manifest.validation is not None and manifest.covers(limit)
+        assert manifest.covers(limit)
         self.folder = folder
         self.tokenizer_folder = folder / TOKENIZER
         self.end_of_text = manifest.end_of_text
@@ -30,16 +40,18 @@ class Corpus:
             return np.asarray(np.memmap(folder / shard.file, manifest.dtype, "r"))
 
         manifest.verify_tokenizer(folder)
-        self.train_tokens = min(manifest.train_tokens, limit or manifest.train_tokens)
-        self._shards: list[np.ndarray] = []
-        self._starts = [0]
-        for shard in manifest.train:
-            if self._starts[-1] < self.train_tokens:
-                self._shards.append(opened(shard))
-                self._starts.append(self._starts[-1] + shard.tokens)
-        self._validation = opened(manifest.validation)
-        self.train_windows = (self.train_tokens - 1) // context
-        self.validation_windows = min(len(self._validation) - 1, val_tokens) // context
+        if train is None:
+            starts = accumulate((shard.tokens for shard in manifest.train), initial=0)
+            shards = zip(manifest.train, starts, strict=False)
+            train = TokenStream([opened(each) for each, at in shards if not limit or at < limit])
+        if validation is None:
+            assert manifest.validation is not None
+            validation = TokenStream([opened(manifest.validation)])
+        self.train, self.validation = train.part(0, limit), validation
+        self.train_tokens = len(self.train)
+        self.train_windows = max(0, self.train_tokens - 1) // context
+        self.validation_windows = min(max(0, len(validation) - 1), val_tokens) // context
+        self.scored = validation.part(0, self.validation_windows * context + 1)
 
     def training_rows(self, seed: int, step: int, batch_size: int) -> np.ndarray:
         """The (batch_size, context + 1) int64 batch of `step`, counted from 0.
@@ -47,18 +59,10 @@ class Corpus:
         Each pass over the pool is a fresh shuffle without replacement.
         """
         windows = window_order(seed, step * batch_size, batch_size, self.train_windows)
-        rows = np.empty((batch_size, self._context + 1), np.int64)
-        for row, window in zip(rows, windows.tolist(), strict=True):
-            start, filled = window * self._context, 0
-            index = bisect_right(self._starts, start) - 1
-            while filled < len(row):
-                offset = start + filled - self._starts[index]
-                piece = self._shards[index][offset : offset + len(row) - filled]
-                row[filled : filled + len(piece)] = piece
-                filled, index = filled + len(piece), index + 1
-        return rows
+        starts = (windows * self._context).tolist()
+        return np.stack([self.train[start : start + self._context + 1] for start in starts])
 
     def validation_rows(self) -> np.ndarray:
-        """One fixed (n, context + 1) int64 set. Any prefix is a fair sample of documents."""
-        windows = np.lib.stride_tricks.sliding_window_view(self._validation, self._context + 1)
-        return windows[:: self._context][: self.validation_windows].astype(np.int64)
+        """One fixed (n, context + 1) int64 set, from the start of the validation tokens."""
+        windows = np.lib.stride_tricks.sliding_window_view(self.scored[:], self._context + 1)
+        return windows[:: self._context].copy()

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from geoalloc.config.data import Data
+from geoalloc.system.pinned import PinnedFile
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,10 @@ class Source:
     identity: str  # a hash of the content, or a hub id and commit
     list_parts: Callable[[], Sequence[Part]]  # may need the network
     streamed: bool = False  # read only as far as it is needed
+    files: Sequence[PinnedFile] = ()  # the user's own that hold it, in order
+    tokenised: bool = False  # they hold ids, so it has no parts
+    validation: "Source | None" = None  # the user's own validation set
+    warnings: tuple[str, ...] = ()  # where its files' names speak against training on it so
 
     @cached_property
     def parts(self) -> Sequence[Part]:
@@ -72,7 +77,8 @@ def side_of(digest: bytes, data: Data) -> str:
     draw = int.from_bytes(digest[-8:], "big") / 2**64
     if draw < data.probe_share:
         return PROBE
-    return VALIDATION if draw >= 1 - data.validation_share else TRAIN
+    held_out = not data.own_validation and draw >= 1 - data.validation_share
+    return VALIDATION if held_out else TRAIN
 
 
 def documents(source: Source, data: Data, start: Position) -> Generator[Document, None, None]:

@@ -1,69 +1,160 @@
 """`data=files`: a file, a folder or a glob."""
 
-import glob
 import logging
-import os
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 from geoalloc.config.data import Data
-from geoalloc.data.documents import Part, Source
-from geoalloc.data.readers import FORMATS, TEXT, format_of, read_records, rule_of
+from geoalloc.data.documents import TRAIN, VALIDATION, Part, Source
+from geoalloc.data.listing import Listing, list_files
+from geoalloc.data.readers import (
+    FORMATS,
+    TEXT,
+    TOKEN_SUFFIXES,
+    format_of,
+    format_read,
+    read_records,
+    rule_of,
+)
+from geoalloc.data.saved import arrow_files, saved_splits, split_meant
+from geoalloc.data.split_names import held_out_by_name
 from geoalloc.system.errors import require
 from geoalloc.system.pinned import PinnedFile, pin
 
 log = logging.getLogger(__name__)
 
+_USE_TOKENS = "If it holds token ids, as nanoGPT's and llm.c's files do, use data=tokens."
 
-def files_source(data: Data, root: Path) -> Source:
-    path = Path(str(data.path)).expanduser()
-    left_out: list[Path] = []
-    warning = "Files of unknown kinds are left out: %d, such as %s. A glob reads any as text."
-    if path.is_file():
-        label, paths = path.name.partition(".")[0], [path]
-    elif path.is_dir():
-        label, paths = path.resolve().name, []
-        for file in files_under(path, root):
-            (paths if format_of(file.name) else left_out).append(file)
-        require(
-            paths,
-            f"{path} holds no file that ends in {', '.join(FORMATS)}. To read other files as "
-            "text, give a glob such as FOLDER/**/*.py.",
-        )
-    else:
-        # A folder that exists is taken literally, even if its name holds brackets.
-        folder = next(parent for parent in path.parents if parent.is_dir())
-        label, matches = folder.resolve().name, _matches(folder, path.relative_to(folder), root)
-        paths = [match for match in matches if not match.is_dir()]
-        left_out = sorted(set(matches).difference(paths, (match.parent for match in matches)))
-        warning = "Folders that the glob matches are not read: %d, such as %s. Use ** to go deeper."
-        require(paths, f"data.path={data.path} matches no file. Check it, from {Path.cwd()}.")
 
-    def parts() -> list[Part]:
-        if left_out:
-            log.warning(warning, len(left_out), left_out[0])
-        return [file_part(file, data) for file in pinned.files]
-
-    kinds = [format_of(file.name) or TEXT for file in paths]
+def files_source(data: Data, root: Path, without: Sequence[PinnedFile] = ()) -> Source:
+    """`without` are the files of the validation set, which may lie among the others."""
+    source = text_source(list_files("data.path", str(data.path), root), TRAIN, data, root, without)
     require(
-        data.column == Data().column or set(kinds) != {TEXT},
+        data.column == Data().column
+        or any(format_read(str(file.location)) != TEXT for file in (*source.files, *without)),
         f"data.column is set, but {data.path} is read as plain text, which has no columns. Remove "
         "the setting, or end the name of a table in .csv, .tsv, .jsonl or .parquet.",
     )
-    pinned = pin(root, paths)
-    return Source(label, pinned.identity(kinds), parts)
+    return source
+
+
+def text_source(
+    listing: Listing, side: str, data: Data, root: Path, without: Sequence[PinnedFile] = ()
+) -> Source:
+    files, left_out = _chosen(listing, side)
+    files = apart_from(files, without)
+
+    def parts() -> list[Part]:
+        if left_out:
+            warning = (
+                "Files of unknown kinds are left out: %d, such as %s. A glob reads any as text."
+            )
+            log.warning(warning, len(left_out), left_out[0])
+        if folders := listing.unentered:
+            warning = (
+                "Folders that the glob matches are not read: %d, such as %s. Use ** to go deeper."
+            )
+            log.warning(warning, len(folders), folders[0])
+        return [file_part(file, data) for file in pinned.files]
+
+    pinned = pin(root, files)
+    identity = pinned.identity([format_read(file) for file in files])
+    warnings = tuple(_warnings(listing, files, left_out, data)) if side == TRAIN else ()
+    return Source(listing.label, identity, parts, files=pinned.files, warnings=warnings)
+
+
+def _chosen(listing: Listing, side: str) -> tuple[list[str], list[str]]:
+    """The files to read, and those of unknown kinds."""
+    folder = listing.folder
+    if not listing.searched:
+        return listing.files, []
+    if splits := saved_splits(folder):
+        split = split_meant(splits, side)
+        require(
+            split,
+            f"The dataset in {folder} has no {side} split. Name the folder of one of its splits: "
+            f"{', '.join(map(str, splits.values()))}.",
+        )
+        return [str(file) for file in arrow_files(splits[str(split)])], []
+    # Saved datasets further down count by their rows, and not by the JSON that describes them.
+    marks = [name for name in listing.files if name.endswith(("/state.json", "/dataset_dict.json"))]
+    saved = {Path(name).parent: saved_splits(Path(name).parent) for name in marks}
+    inside = tuple(f"{each}/" for each, its in saved.items() if its)
+    rows = {str(file) for its in saved.values() for at in its.values() for file in arrow_files(at)}
+    files: list[str] = []
+    left_out: list[str] = []
+    for name in listing.files:
+        if name in rows or not name.startswith(inside):
+            (files if name in rows or format_of(name) else left_out).append(name)
+    tokens = _token_file(left_out)
+    require(
+        files,
+        f"{folder} holds no file that ends in {', '.join(FORMATS)}. "
+        + (f"It holds {tokens}. {_USE_TOKENS}" if tokens else "")
+        + ("" if tokens else "To read other files as text, give a glob such as FOLDER/**/*.py."),
+    )
+    return files, left_out
+
+
+def _token_file(names: list[str]) -> str | None:
+    return next((name for name in names if name.lower().endswith(TOKEN_SUFFIXES)), None)
+
+
+def apart_from(files: list[str], validation: Sequence[PinnedFile]) -> list[str]:
+    """The files that are not those of the validation set, under whatever name."""
+    if not validation:
+        return files
+    taken = {file.path.resolve() for file in validation}
+    names = {path.name for path in taken} | {file.path.name for file in validation}
+    left = [
+        file
+        for file in files
+        if file.rpartition("/")[2] not in names or Path(file).resolve() not in taken
+    ]
+    require(
+        left, "data.validation_path takes every file of data.path, so none is left to train on."
+    )
+    return left
+
+
+def _warnings(listing: Listing, files: list[str], left_out: list[str], data: Data) -> Iterator[str]:
+    names = listing.relative(files)
+    if held := held_out_by_name(names):
+        shown = ", ".join(names[at] for at in list(held)[:3]) + " and more" * (len(held) > 3)
+        advice = "Set data.path= to the training files alone"
+        if not data.own_validation:
+            theirs = [files[at] for at, split in held.items() if split == VALIDATION]
+            value = theirs[0] if len(theirs) == 1 else ""
+            advice += f", and data.validation_path={value} to validate on your own split"
+        yield (
+            f"The training text of {listing.label} includes {shown}, which by name should be held "
+            f"out. {advice}."
+        )
+    if tokens := _token_file(left_out):
+        yield f"Only the text files of {listing.label} are read, and not {tokens}. {_USE_TOKENS}"
+    if listing.searched:
+        yield from unused_split(saved_splits(listing.folder), data)
+
+
+def unused_split(splits: dict[str, Path], data: Data) -> Iterator[str]:
+    split = split_meant(splits, VALIDATION) if len(splits) > 1 else None
+    if split and split != data.split and not data.own_validation:
+        yield (
+            f"Validation holds out part of the training split, and the dataset's own {split} split "
+            f"is not used. To use it, set data.validation_path={splits[split]}."
+        )
 
 
 def file_part(file: PinnedFile, data: Data) -> Part:
-    format = format_of(file.path.name) or TEXT
+    name = str(file.location)
+    format = format_read(name)
 
     def records() -> Iterator[str]:
         with file.path.open("rb") as stream:
-            yield from read_records(stream, str(file.path), format, data)
+            yield from read_records(stream, name, format, data)
 
-    return Part(str(file.path), rule_of(format, data), lambda: while_unchanged(records(), file))
+    return Part(name, rule_of(format, data), lambda: while_unchanged(records(), file))
 
 
 def while_unchanged(records: Iterator[str], file: PinnedFile) -> Iterator[str]:
@@ -73,53 +164,3 @@ def while_unchanged(records: Iterator[str], file: PinnedFile) -> Iterator[str]:
         check()
         yield from batch
     check()
-
-
-def files_under(folder: Path, root: Path) -> list[Path]:
-    """The files below `folder` by name, without hidden ones and without geoalloc's own output."""
-    _require_apart(folder, root)
-    return list(_walk(folder, root, (folder.resolve(),)))
-
-
-def _walk(folder: Path, root: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-        path = folder / entry.name
-        if entry.name.startswith("."):
-            continue
-        if not entry.is_dir():
-            yield path
-        elif path.resolve() not in above and not _is_output(path, root):
-            yield from _walk(path, root, (*above, path.resolve()))
-
-
-def _matches(folder: Path, pattern: Path, root: Path) -> list[Path]:
-    _require_apart(folder, root)
-
-    @cache
-    def is_barred(inner: Path) -> bool:
-        """Whether it is our own output, or a link back up that would repeat the files."""
-        above = {(folder / parent).resolve() for parent in inner.parents}
-        loops = (folder / inner).is_symlink() and (folder / inner).resolve() in above
-        return loops or _is_output(folder / inner, root)
-
-    # Unlike Path.glob, this passes over hidden files, as a shell does.
-    names = map(Path, glob.glob(str(pattern), root_dir=folder, recursive=True))  # noqa: PTH207
-    return [
-        folder / name
-        for name in sorted(set(names))
-        if not any(map(is_barred, name.parents[:-1]))
-        and not ((folder / name).is_dir() and is_barred(name))
-    ]
-
-
-def _is_output(folder: Path, root: Path) -> bool:
-    """Whether `folder` is this job's root, or was an earlier job's."""
-    return folder.resolve() == root.resolve() or (folder / "cache" / "digests").is_dir()
-
-
-def _require_apart(folder: Path, root: Path) -> None:
-    require(
-        folder.resolve() != root.resolve(),
-        f"data.path searches {folder}, which is also root, so results would be read as text. "
-        "Choose another root=, such as a subfolder.",
-    )

@@ -6,28 +6,34 @@
 import csv
 import io
 import json
-import lzma
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain, islice
-from pathlib import PurePath
 from typing import IO, Any
 
 from geoalloc.config.data import Data
-from geoalloc.data.documents import LEADING_BLANK_LINES
+from geoalloc.data import columnar
 from geoalloc.data.header import column_index, dialect_of
-from geoalloc.data.xz import XzReader
+from geoalloc.data.json_array import JsonArray
+from geoalloc.data.plain_text import pieces_of
+from geoalloc.data.records import (
+    AS_JSON,
+    MAX_DOCUMENT_CHARS,
+    TOO_LONG,
+    checked_text,
+    damaged,
+    missing_column,
+    not_json,
+    separated,
+)
+from geoalloc.data.unpacking import COMPRESSIONS, try_unpacking, unpacked
 from geoalloc.system.errors import UserError, require
 
-MAX_DOCUMENT_CHARS = 10_000_000
 _MAX_LINE_CHARS = 6 * MAX_DOCUMENT_CHARS + 100_000  # JSON may spend six characters on one
-_TOO_LONG = f"a document may hold at most {MAX_DOCUMENT_CHARS:,} characters. Split it."
-_NOT_TEXT = "{}, line {}: this is not UTF-8 text; it holds {}. Save it as UTF-8."
 _HALF_A_PAIR = "half of a \\u surrogate pair is missing. Remove it."
-_AS_JSON = "Write one JSON object on each line, or one array of them."
 
-TEXT, JSONL, CSV, TSV, PARQUET = "text", "jsonl", "csv", "tsv", "parquet"
+TEXT, JSONL, CSV, TSV, PARQUET, ARROW = "text", "jsonl", "csv", "tsv", "parquet", "arrow"
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown", ".rst"), TEXT),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), JSONL),
@@ -35,75 +41,68 @@ FORMATS = {
     ".tsv": TSV,
     ".parquet": PARQUET,
 }
-_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
-
-# Where plain text is cut, best first.
-_BREAKS = (re.compile(r"\n[^\S\n]*\n"), re.compile(r"\n"), re.compile(r"\s"))
+TOKEN_SUFFIXES = (".bin", ".npy")
+_COLUMNAR = {PARQUET: columnar.parquet_batches, ARROW: columnar.arrow_batches}
 
 
 def format_of(name: str) -> str | None:
-    path = PurePath(name.lower())
-    return FORMATS.get(path.with_suffix("").suffix if path.suffix in _COMPRESSIONS else path.suffix)
+    """The format of a file that a search of a folder takes, or None."""
+    name = name.lower()
+    suffix = _suffix(name)
+    return FORMATS.get(_suffix(name.removesuffix(suffix)) if suffix in COMPRESSIONS else suffix)
+
+
+def format_read(name: str) -> str:
+    """The format of a file that the user has named."""
+    return format_of(name) or (ARROW if name.endswith(".arrow") else TEXT)
+
+
+def _suffix(name: str) -> str:
+    """As `PurePath(name).suffix`, which would take seconds for a large folder."""
+    stem, dot, suffix = name.rpartition("/")[2].rpartition(".")
+    return dot + suffix if stem else ""
 
 
 def rule_of(format: str, data: Data) -> str:
+    split = f", split at each {data.separator!r}" if data.separator else ""
     if format == TEXT:
-        return f"a text file, cut at the next blank line every {data.document_chars:,} characters"
-    return f"the {data.column!r} value of one {'JSON object' if format == JSONL else 'row'}"
+        cut = f"cut at the next blank line every {data.document_chars:,} characters"
+        return f"a text file{split}, {cut}"
+    return f"the {data.column!r} value of one {'JSON object' if format == JSONL else 'row'}{split}"
 
 
 def read_records(file: IO[bytes], name: str, format: str, data: Data) -> Iterator[str]:
     try:
-        if format == PARQUET:
-            yield from _parquet_cells(file, name, data)
+        if format in _COLUMNAR:
+            yield from separated(columnar.cells(_COLUMNAR[format], file, name, data), data)
             return
-        compression = _COMPRESSIONS.get(PurePath(name).suffix.lower())
-        if compression == "xz":
-            file = io.BufferedReader(XzReader(file))
-        elif compression:
-            # Unlike the zstandard package, pyarrow notices a truncated stream.
-            import pyarrow
-
-            file = pyarrow.CompressedInputStream(file, compression)
-        with io.TextIOWrapper(file, encoding="utf-8-sig") as text:
-            yield from _TEXT_READERS[format](text, name, data)
-    except lzma.LZMAError as error:
-        raise _damaged(name, error) from error
+        if compression := COMPRESSIONS.get(_suffix(name.lower())):
+            try_unpacking(file, name, compression, may_be_array=format == JSONL)
+        with (
+            unpacked(file, name, compression) if compression else nullcontext(file) as content,
+            io.TextIOWrapper(content, encoding="utf-8-sig") as text,
+        ):
+            records = _TEXT_READERS[format](text, name, data)
+            yield from records if format == TEXT else separated(records, data)
     except OSError as error:
         # pyarrow reports bad data as a bare OSError; the system's and the network's are not ours.
         if type(error) is not OSError or error.errno is not None:
             raise
-        raise _damaged(name, error) from error
+        raise damaged(name, error) from error
 
 
-def checked_text(value: Any, place: str, data: Data) -> str:
-    """One cell of a table, which must be a string within the size limit."""
-    if value is None and data.kind == "hub":
-        return ""  # nobody can mend another's dataset, so this counts as a record without text
-    if not isinstance(value, str):
-        found = "null" if value is None else f"of type {type(value).__name__}"
-        raise UserError(
-            f"{place}: {data.column!r} is {found}, not text. Correct it, or set data.column=."
-        )
-    if len(value) > MAX_DOCUMENT_CHARS:
-        raise UserError(f"{place}: {_TOO_LONG}")
-    return value
+def _not_text(name: str, line: int, found: str) -> UserError:
+    advice = "Save it as UTF-8."
+    if name.lower().endswith(TOKEN_SUFFIXES):
+        advice = "If it holds token ids, as nanoGPT's and llm.c's files do, use data=tokens."
+    return UserError(f"{name}, line {line}: this is not UTF-8 text; it holds {found}. {advice}")
 
 
-def missing_column(place: str, column: str, found: Iterable[str]) -> UserError:
-    names = ", ".join(repr(name) for name in found)[:200] or "nothing"
-    return UserError(f"{place}: expected one column {column!r}, found {names}. Set data.column=.")
-
-
-def _damaged(name: str, error: Exception) -> UserError:
-    return UserError(
-        f"{name} is damaged, or is not what its name says ({error}). Fetch or save it again."
-    )
-
-
-def _lines(text: IO[str], name: str, limit: int, together: int = 1) -> Iterator[tuple[int, str]]:
+def _lines(
+    text: IO[str], name: str, limit: int, together: int = 1, number: int = 1
+) -> Iterator[tuple[int, str]]:
     """Lines, `together` at a time, with the first one's number. Any over `limit` come in parts."""
-    number, lines = 1, iter(partial(text.readline, limit), "")
+    lines = iter(partial(text.readline, limit), "")
     while True:
         read: list[str] = []
         try:
@@ -112,56 +111,44 @@ def _lines(text: IO[str], name: str, limit: int, together: int = 1) -> Iterator[
             # The decoder works a block ahead, and the block that failed starts in the next line.
             ahead = len(error.object[: error.start + 1].splitlines()) - 1
             line, byte = number + "".join(read).count("\n") + ahead, error.object[error.start]
-            raise UserError(_NOT_TEXT.format(name, line, f"the byte {byte:#x}")) from error
+            raise _not_text(name, line, f"the byte {byte:#x}") from error
         if not (joined := "".join(read)):
             return
         if "\0" in joined:
             line = number + joined.partition("\0")[0].count("\n")
-            raise UserError(_NOT_TEXT.format(name, line, "a NUL, as UTF-16 and binary files do"))
+            raise _not_text(name, line, "a NUL, as UTF-16 and binary files do")
         yield number, joined
         number += joined.count("\n")
 
 
 def _pieces(text: IO[str], name: str, data: Data) -> Iterator[str]:
-    """Plain text in pieces of 1 to 4 times `document_chars`; the last may be shorter."""
-    shortest, longest = data.document_chars, 4 * data.document_chars
-    held, lines = "", _lines(text, name, limit=4096, together=256)
-    while True:
-        while len(held) < longest and (more := next(lines, None)):
-            held += more[1]
-        if blank := LEADING_BLANK_LINES.match(held, 0, longest):
-            held = held[blank.end() :]
-            continue
-        if not held:
-            return
-        breaks = _BREAKS if len(held) >= longest else _BREAKS[:1]
-        found = (pattern.search(held, shortest, longest) for pattern in breaks)
-        cut = next((match.start() for match in found if match), longest)
-        yield held[:cut]
-        held = held[cut:]
+    return pieces_of(_chunks(text, name), data)
+
+
+def _chunks(text: IO[str], name: str, number: int = 1) -> Iterator[str]:
+    return (chunk for _, chunk in _lines(text, name, 4096, together=256, number=number))
 
 
 def _checked_line(line: str, name: str, number: int) -> str:
     if len(line) == _MAX_LINE_CHARS:
-        raise UserError(f"{name}, line {number}: {_TOO_LONG}")
+        raise UserError(f"{name}, line {number}: {TOO_LONG}")
     return line.removeprefix("\ufeff")  # joining files with `cat` leaves BOMs inside
 
 
-def _parsed(source: str, name: str, first_line: int) -> Any:
+def _parsed(line: str, name: str, number: int) -> Any:
     try:
-        return json.loads(source.rstrip("\n"))
+        return json.loads(line.rstrip("\n"))
     except (ValueError, RecursionError) as error:
-        line, cause = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
-        raise UserError(f"{name}, line {line}: this is not JSON ({cause}). {_AS_JSON}") from error
+        raise not_json(name, number, getattr(error, "msg", error)) from error
 
 
 def _json_records(text: IO[str], name: str) -> Iterator[tuple[str, Any]]:
-    """Each record with its place. A file that is one array is held in memory whole."""
-    begun, lines = False, _lines(text, name, _MAX_LINE_CHARS)
-    for number, line in lines:
+    """Each record with its place."""
+    begun = False
+    for number, line in _lines(text, name, _MAX_LINE_CHARS):
         if not begun and line.lstrip().startswith("["):
-            whole = line + "".join(rest for _, rest in lines)
-            for item, record in enumerate(_parsed(whole, name, number), 1):
+            chunks = chain([line], _chunks(text, name, number + line.endswith("\n")))
+            for item, record in enumerate(JsonArray(chunks, name, number, _MAX_LINE_CHARS), 1):
                 yield f"{name}, item {item}", record
         elif (line := _checked_line(line, name, number)).strip():
             begun = True
@@ -170,7 +157,7 @@ def _json_records(text: IO[str], name: str) -> Iterator[tuple[str, Any]]:
 
 def _json_values(text: IO[str], name: str, data: Data) -> Iterator[str]:
     for place, record in _json_records(text, name):
-        require(isinstance(record, dict), f"{place}: this is not a JSON object. {_AS_JSON}")
+        require(isinstance(record, dict), f"{place}: this is not a JSON object. {AS_JSON}")
         if data.column not in record:
             raise missing_column(place, data.column, record)
         value = checked_text(record[data.column], place, data)
@@ -212,32 +199,10 @@ def _csv_cells(text: IO[str], name: str, data: Data, *, marks: str) -> Iterator[
                 yield checked_text(row[index], place, data)
             number = header_line + rows.line_num
     except csv.Error as error:
-        cause = _TOO_LONG if "field limit" in str(error) else f"this is not CSV ({error})."
+        cause = TOO_LONG if "field limit" in str(error) else f"this is not CSV ({error})."
         raise UserError(
             f"{name}, line {number}: {cause} Check that each quote is closed, or doubled."
         ) from error
-
-
-def _parquet_cells(file: IO[bytes], name: str, data: Data) -> Iterator[str]:
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
-
-    row, column = 0, data.column
-    try:
-        # Buffered reads keep memory flat even if the file is one row group.
-        table = ParquetFile(
-            file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
-        if table.schema_arrow.names.count(column) != 1:
-            raise missing_column(name, column, table.schema_arrow.names)
-        for batch in table.iter_batches(256, columns=[column], use_threads=False):
-            for cell in batch.column(0):
-                row += 1
-                yield checked_text(cell.as_py(), f"{name}, row {row}", data)
-    except UnicodeDecodeError as error:
-        raise UserError(f"{name}, row {row}: this is not UTF-8 text. Save it as UTF-8.") from error
-    except pyarrow.ArrowException as error:
-        raise _damaged(name, error) from error
 
 
 _TEXT_READERS: dict[str, Callable[[IO[str], str, Data], Iterator[str]]] = {

@@ -13,6 +13,7 @@ import numpy as np
 from geoalloc.data.documents import START, TRAIN, VALIDATION, Document, Position
 from geoalloc.data.manifest import Manifest, Shard
 from geoalloc.data.tokenizer import Encoder
+from geoalloc.system.errors import require
 from geoalloc.system.machine import cores
 from geoalloc.system.store import atomic_write
 
@@ -33,13 +34,13 @@ def extend_training(
     """Append shards from `stream` until the manifest covers `limit`."""
     start = manifest.position
     wanted = ((d.text, d.end) for d in stream if d.side == TRAIN and d.end > start)
-    with closing(_encoded(encoder, wanted)) as encoded:
+    with closing(encoded(encoder, wanted)) as results:
         while not manifest.covers(limit):
-            if first := next(encoded, None):
+            if first := next(results, None):
                 # Growing shards stay few, and bound what a kill loses or a budget overshoots.
                 size = max(MIN_SHARD_TOKENS, manifest.train_tokens // 16)
                 path = folder / f"train-{len(manifest.train):05d}.bin"
-                shard, manifest.position = _write(path, chain([first], encoded), size)
+                shard, manifest.position = _write(path, chain([first], results), size)
                 manifest.train.append(shard)
             else:
                 manifest.exhausted = True
@@ -47,18 +48,20 @@ def extend_training(
 
 
 def write_validation(
-    folder: Path, manifest: Manifest, encoder: Encoder, texts: Iterable[str]
+    folder: Path, manifest: Manifest, encoder: Encoder, texts: Iterable[str], limit: int | None
 ) -> None:
-    with closing(_encoded(encoder, ((text, START) for text in texts))) as encoded:
-        manifest.validation, _ = _write(folder / f"{VALIDATION}.bin", encoded, None)
+    with closing(encoded(encoder, ((text, START) for text in texts))) as results:
+        shard, _ = _write(folder / f"{VALIDATION}.bin", results, limit)
+    require(shard.tokens, "The validation set holds no text. Check data.validation_path.")
+    manifest.validation = shard
     manifest.save(folder)
 
 
-def _write(path: Path, encoded: Iterator[Encoded], size: int | None) -> tuple[Shard, Position]:
+def _write(path: Path, results: Iterator[Encoded], size: int | None) -> tuple[Shard, Position]:
     """Write whole documents until there are `size` tokens; return where the last one ended."""
     tokens, documents, position, checksum = 0, 0, START, hashlib.sha256()
     with atomic_write(path) as partial, partial.open("wb", buffering=1 << 20) as file:
-        for ids, end in encoded:
+        for ids, end in results:
             file.write(ids.data)
             checksum.update(ids.data)
             tokens, documents, position = tokens + len(ids), documents + 1, end
@@ -67,7 +70,7 @@ def _write(path: Path, encoded: Iterator[Encoded], size: int | None) -> tuple[Sh
     return Shard(path.name, tokens, documents, checksum.hexdigest()), position
 
 
-def _encoded(
+def encoded(
     encoder: Encoder, texts: Iterable[tuple[str, Position]]
 ) -> Generator[Encoded, None, None]:
     """Two batches are in the tokenizer while this thread reads and writes, so no core idles."""

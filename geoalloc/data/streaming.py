@@ -1,27 +1,34 @@
 """`data=hub`: a Hugging Face dataset, on the hub or in a folder, streamed shard by shard."""
 
-import glob
 import logging
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePath
 from typing import IO
 
 from geoalloc.config.data import Data
-from geoalloc.data import readers
+from geoalloc.data import readers, records
 from geoalloc.data.documents import Part, Source
-from geoalloc.data.files import files_under, while_unchanged
+from geoalloc.data.files import file_part, unused_split, while_unchanged
+from geoalloc.data.listing import files_under
+from geoalloc.data.saved import arrow_files, saved_splits
+from geoalloc.data.unpacking import require_sane_size
 from geoalloc.system import hub
 from geoalloc.system.errors import UserError, require
-from geoalloc.system.pinned import PinnedFiles, pin
+from geoalloc.system.pinned import PinnedFile, PinnedFiles, pin
 
 log = logging.getLogger(__name__)
 
 # `datasets` finds the files of these builders, and our readers read them, retyping nothing.
-_OWN_READERS = {"text": readers.TEXT, "json": readers.JSONL, "csv": readers.CSV}
+_OWN_READERS = {
+    "text": readers.TEXT,
+    "json": readers.JSONL,
+    "csv": readers.CSV,
+    "parquet": readers.PARQUET,
+}
 _CARDS = ("README.md", "dataset_info.json", "dataset_infos.json")
 
 
@@ -38,12 +45,28 @@ def hub_source(data: Data, root: Path) -> Source:
         f"root lies inside the dataset {folder}, so results would be read as text. Move root=.",
     )
     require(not data.revision, f"data.revision is for a hub id, and {repo} is a folder. Remove it.")
-    listing = partial(files_under, folder, root)
+    listing = partial(_paths_under, folder, root)
     pinned = PinnedFiles(pin(root, listing()).files, listing)
     # The names say which split a file belongs to.
     identity = pinned.identity([str(file.path.relative_to(folder)) for file in pinned.files])
-    parts = partial(_folder_parts, folder, data, pinned)
-    return Source(folder.name, identity, parts, streamed=True)
+    if splits := saved_splits(folder):
+        _require_split(repo, splits, data)
+        by_path = {file.path: file for file in pinned.files}
+        files = [by_path[path] for path in arrow_files(splits[data.split])]
+        parts = partial(_saved_parts, files, data)
+    else:
+        files = [file for file in pinned.files if _format_of_data(file.path.name)]
+        parts = partial(_folder_parts, folder, data, pinned)
+    warnings = tuple(unused_split(splits, data))
+    return Source(folder.name, identity, parts, streamed=True, files=files, warnings=warnings)
+
+
+def _paths_under(folder: Path, root: Path) -> list[Path]:
+    return [Path(name) for name in files_under(folder, root)]
+
+
+def _saved_parts(files: list[PinnedFile], data: Data) -> list[Part]:
+    return [file_part(file, data) for file in files]
 
 
 def _hub_parts(repo: str, commit: str, data: Data) -> list[Part]:
@@ -85,12 +108,17 @@ def _resolve(repo: str, commit: str | None, data: Data) -> tuple[str, dict[str, 
     with _explained(repo, f"The dataset {repo}"):
         builder = datasets.load_dataset_builder(repo, data.subset, revision=commit)
     splits = {str(name): list(files) for name, files in (builder.config.data_files or {}).items()}
+    _require_split(repo, splits, data)
+    return builder.name, splits
+
+
+def _require_split(repo: str, splits: Mapping[str, object], data: Data) -> None:
+    key = "validation_split" if data.split == data.validation_split else "split"
     require(
         splits.get(data.split),
-        f"The dataset {repo} has no split {data.split!r}. Set data.split= to one of: "
+        f"The dataset {repo} has no split {data.split!r}. Set data.{key}= to one of: "
         f"{', '.join(splits)}.",
     )
-    return builder.name, splits
 
 
 def _note_unused(present: Iterable[str], splits: dict[str, list[str]]) -> None:
@@ -114,16 +142,12 @@ def _is_zip(name: str) -> bool:
 
 def _part(builder: str, url: str, data: Data) -> Part:
     format = _OWN_READERS.get(builder)
-    if builder == "parquet" and glob.escape(url) != url:
-        format = readers.PARQUET  # `datasets` would take brackets in the name for a pattern
-    if builder == "parquet" and _is_zip(url):
-        format = readers.PARQUET
     if builder == "csv" and readers.format_of(url) == readers.TSV:
         format = readers.TSV
     if format:
         return Part(url, readers.rule_of(format, data), partial(_file_records, url, format, data))
     rule = readers.rule_of(readers.PARQUET, data)
-    return Part(url, rule, partial(_streamed_records, builder, url, data))
+    return Part(url, rule, lambda: records.separated(_streamed_records(builder, url, data), data))
 
 
 def _file_records(url: str, format: str, data: Data) -> Iterator[str]:
@@ -152,8 +176,10 @@ def _zipped_records(file: IO[bytes], url: str, format: str, data: Data) -> Itera
             warning = "Files of another kind in %s are left out: %d, such as %s."
             log.warning(warning, url, len(others), others[0])
         for member, kind in wanted:
+            name = f"{url}/{member.filename}"
+            require_sane_size(name, member.compress_size, member.file_size)
             with archive.open(member) as inner:
-                yield from readers.read_records(inner, f"{url}/{member.filename}", kind, data)
+                yield from readers.read_records(inner, name, kind, data)
 
 
 def _streamed_records(builder: str, url: str, data: Data) -> Iterator[str]:
@@ -164,15 +190,13 @@ def _streamed_records(builder: str, url: str, data: Data) -> Iterator[str]:
     with _explained(str(data.path), url):
         # A resolved list is not looked up on the hub again.
         files = data_files.DataFilesDict(train=data_files.DataFilesList([url], [()]))
-        # By default a batch is a row group, which may be the whole file.
-        options = {"batch_size": 256} if builder == "parquet" else {}
-        shard = load_dataset(builder, data_files=files, split="train", streaming=True, **options)
+        shard = load_dataset(builder, data_files=files, split="train", streaming=True)
         if shard.column_names is not None and data.column not in shard.column_names:
-            raise readers.missing_column(url, data.column, shard.column_names)
+            raise records.missing_column(url, data.column, shard.column_names)
         for batch in shard.select_columns(data.column).iter(batch_size=256):
             for value in batch[data.column]:
                 row += 1
-                yield readers.checked_text(value, f"{url}, row {row}", data)
+                yield records.checked_text(value, f"{url}, row {row}", data)
 
 
 @contextmanager

@@ -66,6 +66,20 @@ def count_ids(folder: Path) -> int:
     return max(Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab().values()) + 1
 
 
+def delimiters(folder: Path, end_of_text: int) -> list[int]:
+    """The ids that lie between documents. Some programs open each one, and close none."""
+    start = json.loads((folder / "tokenizer_config.json").read_bytes()).get("bos_token")
+    vocab = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
+    return sorted({end_of_text, vocab.get(str(start), end_of_text)})
+
+
+def decoded_documents(folder: Path, end_of_text: int, ids: np.ndarray) -> list[str]:
+    pieces = np.split(ids, np.flatnonzero(np.isin(ids, delimiters(folder, end_of_text))))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = [pieces[0].tolist(), *(piece[1:].tolist() for piece in pieces[1:])]
+    return list(tokenizer.decode_batch(texts, skip_special_tokens=True))
+
+
 class Encoder:
     """Documents to ids: nothing cut, nothing padded, and one end-of-text id after each."""
 

@@ -1,38 +1,55 @@
 """Input files, held to the bytes that they had when the command hashed them."""
 
+import logging
+import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from geoalloc.system.errors import UserError, require
-from geoalloc.system.store import file_digest, fingerprint, read_json, write_json
+from geoalloc.system.store import file_digest, fingerprint, is_abandoned, read_json, write_json
+
+log = logging.getLogger(__name__)
 
 _CHANGED = "changed while it was read, or since this command began. Run the command again."
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _stamp(path: Path | str) -> tuple[int, ...]:
     """Empty if there is no such file. ctime moves on every write, and cannot be set back."""
     try:
-        now = path.stat()
+        now = os.stat(path)  # noqa: PTH116
     except OSError:
         return ()
     found = (now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
     return found if stat.S_ISREG(now.st_mode) else ()
 
 
-@dataclass(frozen=True)
-class PinnedFile:
-    path: Path
+class PinnedFile(NamedTuple):
+    location: Path | str  # a corpus gives strings: 100,000 paths take seconds to make and to pickle
     digest: str
     stamp: tuple[int, ...] | None = None  # spares hashing it again
 
+    @property
+    def path(self) -> Path:
+        return Path(self.location)
+
+    @property
+    def size(self) -> int:
+        return self.stamp[1] if self.stamp else self.path.stat().st_size
+
+    def confirmed(self) -> "PinnedFile":
+        """Require the pinned bytes. A file that was only touched, or a node's own copy, will do."""
+        if (now := _stamp(self.location)) == self.stamp:
+            return self
+        require(now and file_digest(self.path) == self.digest, f"{self.location} {_CHANGED}")
+        return self._replace(stamp=now)
+
     def watch(self) -> Callable[[], None]:
         """Require the pinned bytes, and return a cheap check that nothing has written since."""
-        path, start = self.path, _stamp(self.path)
-        # A file that was only touched, or a compute node's own copy of it, will do.
-        same = start == self.stamp or (start and file_digest(path) == self.digest)
-        require(same, f"{path} {_CHANGED}")
+        path, start = self.location, self.confirmed().stamp
         return lambda: require(_stamp(path) == start, f"{path} {_CHANGED}")
 
 
@@ -63,17 +80,32 @@ class PinnedFiles:
 NO_FILES = PinnedFiles([])
 
 
-def pin(root: Path, paths: Sequence[Path]) -> PinnedFiles:
+def pin(root: Path, paths: Sequence[Path | str]) -> PinnedFiles:
     """Hash the files. `root` remembers the digests for as long as none of the files changes."""
-    stamps = {path: _stamp(path) for path in paths}
-    for path, stamp in stamps.items():
-        require(stamp, f"{path} is a broken link or not a regular file. Mend or remove it.")
-    key = fingerprint({"files": [(str(path.absolute()), *stamps[path]) for path in paths]})
-    memo = root / "cache" / "digests" / f"{key}.json"
-    if not memo.exists():
-        write_json(memo, {"digests": [file_digest(path) for path in paths]}, format=1)
-    digests = zip(paths, read_json(memo, format=1)["digests"], strict=True)
-    return PinnedFiles([PinnedFile(path, digest, stamps[path]) for path, digest in digests])
+    stamps = [_stamp(path) for path in paths]
+    if not all(stamps):
+        broken = paths[stamps.index(())]
+        raise UserError(f"{broken} is a broken link or not a regular file. Mend or remove it.")
+    here = f"{Path.cwd()}/"
+    names = (name if name[0] == "/" else here + name for name in map(str, paths))
+    state = [(name, *stamp) for name, stamp in zip(names, stamps, strict=True)]
+    memo = root / "cache" / "digests" / f"{fingerprint({'files': state})}.json"
+    if memo.exists():
+        digests = read_json(memo, format=1)["digests"]
+    else:
+        if (size := sum(stamp[1] for stamp in stamps)) > 2e9:
+            log.info("Hashing %.0f GB in %d files, once.", size / 1e9, len(paths))
+        digests = [file_digest(Path(path)) for path in paths]
+        remember(memo, {"digests": digests})
+    return PinnedFiles([PinnedFile(*each) for each in zip(paths, digests, stamps, strict=True)])
+
+
+def remember(memo: Path, content: Mapping[str, object]) -> None:
+    """Store what can be worked out again, if the disk allows. Clear what killed writers left."""
+    with suppress(OSError):
+        write_json(memo, content, format=1)
+        for partial in filter(is_abandoned, list(memo.parent.glob(".*.partial"))):
+            partial.unlink()
 
 
 def pin_matching(root: Path, folder: Path, patterns: str) -> PinnedFiles:

@@ -3,7 +3,7 @@ import pytest
 
 from geoalloc.artefacts.inputs import Inputs
 from geoalloc.commands.train import preview, train
-from geoalloc.data import files
+from geoalloc.data import listing
 from tests.references import save_reference
 from tests.running import make_config
 
@@ -14,8 +14,8 @@ class Enough(Exception):
 
 @pytest.mark.slow
 def test_a_sweep_lists_its_corpus_once(toy, monkeypatch, capsys):
-    listings, real = [], files.files_under
-    monkeypatch.setattr(files, "files_under", lambda *given: listings.append(1) or real(*given))
+    listings, real = [], listing.files_under
+    monkeypatch.setattr(listing, "files_under", lambda *given: listings.append(1) or real(*given))
     rules = ("allocation=uniform", "allocation=cosine")
     preview([toy.config(rule, f"data.seed={seed}") for rule in rules for seed in (0, 1)], Inputs())
     assert capsys.readouterr().out.endswith("4 new\n")

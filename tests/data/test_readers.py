@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import re
+import tracemalloc
 
 import pyarrow
 import pytest
@@ -13,6 +14,7 @@ from pyarrow import parquet
 from geoalloc.config.data import Data
 from geoalloc.data.documents import START, documents
 from geoalloc.data.files import files_source
+from geoalloc.data.json_array import JsonArray
 from geoalloc.data.readers import MAX_DOCUMENT_CHARS, format_of, read_records
 from geoalloc.system.errors import UserError
 from tests.data.corpora import prose
@@ -238,3 +240,69 @@ def test_an_endless_line_is_refused_without_reading_it_all(name):
 
     with pytest.raises(UserError, match="line 1: a document may hold at most"):
         next(read_records(io.BufferedReader(Endless()), name, format_of(name), Data()))
+
+
+def test_zstd_with_the_longest_window_is_read(read):
+    from backports import zstd
+
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    packed = packer.compress(as_jsonl().encode()) + packer.flush()
+    assert packed[5] >> 3 == 31 - 10  # the frame asks for a window of 2**31 bytes
+    assert read("a.jsonl.zst", packed) == CELLS
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 100])
+def test_an_array_is_read_as_json_loads_reads_it_wherever_its_chunks_end(size):
+    def items(text):
+        chunks = (text[at : at + size] for at in range(0, len(text), size))
+        return list(JsonArray(chunks, "a.json", 1, 1000))
+
+    records = [{"text": cell, "more": [-1.5e-7, None, True, {"a": "]"}]} for cell in CELLS]
+    whole = json.dumps(records, indent=1)
+    assert items(whole) == records and items(" [ ] ") == []
+    for broken in (whole[:-1], whole[:200], whole + "x", whole.replace("},\n {", "}\n {"), "[{},]"):
+        with pytest.raises(json.JSONDecodeError) as expected:
+            json.loads(broken)
+        with pytest.raises(UserError, match=f"line {expected.value.lineno}: this is not JSON"):
+            items(broken)
+
+
+def test_an_array_is_not_held_in_memory(monkeypatch):
+    monkeypatch.setattr("geoalloc.data.readers._MAX_LINE_CHARS", 100_000)
+    file = io.BytesIO(as_array(["a" * 1000] * 30_000).encode())
+    tracemalloc.start()
+    count = sum(1 for _ in read_records(file, "a.json", format_of("a.json"), Data()))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 30_000 and peak < 8e6
+
+
+def first_record(name, content):
+    return next(read_records(io.BytesIO(content), name, format_of(name), Data()))
+
+
+def test_what_unpacks_past_a_limit_is_refused_before_its_first_record(monkeypatch):
+    monkeypatch.setattr("geoalloc.data.unpacking.FREE_BYTES", 2_000_000)
+    ordinary, same = prose(12_000), ["the same"] * 200_000
+    assert first_record("a.jsonl.zst", zstd(as_jsonl(ordinary))) == ordinary[0]
+    assert first_record("a.json", as_array(ordinary).encode()) == ordinary[0]
+    with pytest.raises(UserError, match="one JSON array of more than 2,000,000 bytes"):
+        first_record("a.json.gz", gzip.compress(as_array(ordinary).encode(), 1))
+    lines = as_jsonl(same[:1]) * len(same)
+    parquet.write_table(
+        pyarrow.table({"text": ["a" * 3_000_000]}), out := io.BytesIO(), compression="zstd"
+    )
+    bombs = {
+        "a.jsonl.gz": gzip.compress(lines.encode()),
+        "a.txt.zst": zstd(lines),
+        "a.csv.xz": xz(lines),
+    }
+    for name, bomb in (bombs | {"a.parquet": out.getvalue()}).items():
+        with pytest.raises(UserError, match="more than 2,000,000 bytes and to more than 100 times"):
+            first_record(name, bomb)
+
+
+def test_an_endless_item_of_an_array_is_refused(monkeypatch):
+    monkeypatch.setattr("geoalloc.data.readers._MAX_LINE_CHARS", 1000)
+    with pytest.raises(UserError, match="line 2: a document may hold at most"):
+        first_record("a.json", b'[\n{"text": "' + b"a" * 5_000_000)

@@ -206,7 +206,7 @@ def test_a_shard_of_numbers_is_not_cast_to_text(tmp_path):
     before = text_of(streamed(tmp_path / "out", folder)).fingerprint
     last.write_bytes(last.read_bytes()[:-20])
     assert text_of(streamed(tmp_path / "out", folder)).fingerprint != before
-    with pytest.raises(UserError, match=f"{last.name} cannot be read"):
+    with pytest.raises(UserError, match=f"{last.name} is damaged"):
         read_all(streamed(tmp_path / "out", folder))
 
 

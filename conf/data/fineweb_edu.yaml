@@ -1,0 +1,3 @@
+kind: hub
+path: HuggingFaceFW/fineweb-edu
+subset: sample-10BT

@@ -1,0 +1,64 @@
+import pytest
+
+from geoalloc.artefacts.inputs import Inputs
+from geoalloc.system.errors import UserError
+from tests.data.corpora import config_for, decoded, prose, read_all
+from tests.resolved import ensure_tokens
+
+TEXTS, HELD = ["007", "NA", *prose(2500)], prose(30, seed=1)
+KINDS = pytest.mark.parametrize("kind", ["files", "hub"])
+
+
+def dataset(texts):
+    from datasets import Dataset
+
+    return Dataset.from_dict({"id": range(len(texts)), "text": texts})
+
+
+@KINDS
+def test_a_saved_dataset_is_read_in_order_without_the_caches_beside_it(tmp_path, kind):
+    from datasets import load_from_disk
+
+    dataset(TEXTS).save_to_disk(tmp_path / "set", num_shards=3)
+    load_from_disk(tmp_path / "set").map(lambda row: {"text": "mapped"})
+    assert list(tmp_path.glob("set/cache-*.arrow"))
+    assert read_all(config_for(tmp_path / "out", tmp_path / "set", kind=kind)) == TEXTS
+
+
+@KINDS
+def test_of_saved_splits_train_is_read_and_validation_is_offered(tmp_path, kind, caplog):
+    from datasets import DatasetDict
+
+    splits = {"test": dataset(["no"]), "train": dataset(TEXTS), "validation": dataset(HELD)}
+    DatasetDict(splits).save_to_disk(folder := tmp_path / "set")
+    config = config_for(tmp_path / "out", folder, kind=kind)
+    assert read_all(config) == TEXTS
+    Inputs().tokens(config)
+    setting = f"data.validation_path={folder}/validation"
+    assert setting in caplog.text
+    caplog.clear()
+    corpus = ensure_tokens(config_for(tmp_path / "out", folder, setting, kind=kind))
+    assert decoded(corpus, "validation.bin") == HELD and "Warning" not in caplog.text
+
+
+def test_saved_datasets_inside_a_folder_are_read_beside_its_other_files(tmp_path):
+    dataset(["one", "two"]).save_to_disk(tmp_path / "in/a")
+    (tmp_path / "in/b.txt").write_text("three")
+    assert read_all(config_for(tmp_path / "out", tmp_path / "in")) == ["one", "two", "three"]
+
+
+@KINDS
+def test_a_cut_or_missing_shard_and_a_wrong_column_are_named(tmp_path, kind):
+    from pyarrow import BufferReader, ipc
+
+    dataset(TEXTS).save_to_disk(folder := tmp_path / "set", num_shards=2)
+    with pytest.raises(UserError, match="expected one column 'body', found 'id', 'text'"):
+        read_all(config_for(tmp_path / "out", folder, "data.column=body", kind=kind))
+    last = folder / "data-00001-of-00002.arrow"
+    ipc.open_stream(source := BufferReader(last.read_bytes())).read_next_batch()
+    last.write_bytes(last.read_bytes()[: source.tell()])
+    with pytest.raises(UserError, match=f"{last.name} is damaged"):
+        read_all(config_for(tmp_path / "out", folder, kind=kind))
+    last.unlink()
+    with pytest.raises(UserError, match=f"{last.name} is missing"):
+        read_all(config_for(tmp_path / "out", folder, kind=kind))

@@ -1,0 +1,280 @@
+import io
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from geoalloc.artefacts.inputs import Inputs
+from geoalloc.data.manifest import read_manifest
+from geoalloc.data.order import window_order
+from geoalloc.data.scoring import first_ids, validation_ids
+from geoalloc.data.token_files import TokenFile
+from geoalloc.data.tokenizer import Encoder, train_bpe
+from geoalloc.system.errors import UserError
+from geoalloc.system.pinned import pin
+from tests.data import corpora
+from tests.data.corpora import config_for, decoded, prose, write_jsonl
+from tests.resolved import ensure_tokens, probe_documents, text_of, token_settings
+from tests.running import geoalloc, make_config
+
+TRAIN, VALIDATION = prose(600), prose(40, seed=1)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizer")
+    train_bpe(TRAIN, 300, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ids(tokenizer):
+    """Those of TRAIN, and those of VALIDATION."""
+    return [Encoder(tokenizer, 0, "<u2")(texts)[0] for texts in (TRAIN, VALIDATION)]
+
+
+@pytest.fixture
+def config(tmp_path, tokenizer):
+    (tmp_path / "in").mkdir()
+
+    def config(path="", *more, kind="tokens"):
+        named = f"size.tokenizer={tokenizer}"
+        return config_for(tmp_path / "out", tmp_path / "in" / path, named, *more, kind=kind)
+
+    return config
+
+
+def bare(ids, dtype="<u2"):
+    return np.asarray(ids).astype(dtype).tobytes()
+
+
+def llm_c(ids, magic=20240520, version=1, dtype="<u2"):
+    return bare([magic, version, len(ids), *[0] * 253], "<i4") + bare(ids, dtype)
+
+
+def npy(ids):
+    np.save(out := io.BytesIO(), ids)
+    return out.getvalue()
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / "in" / name).write_bytes(content)
+
+
+def shards(form, suffix, train, validation):
+    parts = np.array_split(train, 7)
+    files = {f"web_train_{n + 1:06d}{suffix}": form(part) for n, part in enumerate(parts)}
+    return files | {f"web_val_000000{suffix}": form(validation)}
+
+
+LAYOUTS = {
+    "nanoGPT": lambda train, val: {
+        "train.bin": bare(train),
+        "val.bin": bare(val),
+        "test.bin": bare(val[::-1]),
+        "prepare.py": b"import os",
+        "readme.md": b"about",
+        "._train.bin": b"?",
+    },
+    "llm.c": lambda *sides: shards(llm_c, ".bin", *sides),
+    "llm.c for Llama 3": lambda *sides: shards(
+        lambda i: llm_c(i, 20240801, 7, "<u4"), ".bin", *sides
+    ),
+    "numpy": lambda *sides: shards(npy, ".npy", *sides),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_windows_are_the_files_own_ids_and_nothing_is_copied(
+    tmp_path, config, ids, layout, caplog
+):
+    train, validation = ids
+    write(tmp_path, LAYOUTS[layout](train, validation))
+    corpus = ensure_tokens(config())
+    assert corpus.train_tokens == len(train) - int(0.03 * len(train))
+    count = corpus.train_windows
+    starts = 16 * window_order(5, 0, count, count)
+    assert (corpus.training_rows(5, 0, count) == train[starts[:, None] + np.arange(17)]).all()
+    rows = corpus.validation_rows()
+    assert len(rows) == (len(validation) - 1) // 16
+    assert (rows[:, :-1].ravel() == validation[: 16 * len(rows)]).all()
+    assert sum(file.stat().st_size for file in (tmp_path / "out").rglob("*.*")) < 30_000
+    assert "they begin '0.0 " in caplog.text and "Warning" not in caplog.text
+
+
+def test_without_a_validation_file_the_end_is_held_out_after_the_probes(tmp_path, config, ids):
+    write(tmp_path, {"all.bin": bare(ids[0])})
+    corpus, total = ensure_tokens(config("all.bin")), len(ids[0])
+    assert corpus.train_tokens == total - int(0.05 * total) - int(0.03 * total)
+    assert (corpus.validation[:] == ids[0][-int(0.05 * total) :]).all()
+    tokenizer = Tokenizer.from_file(str(corpus.tokenizer_folder / "tokenizer.json"))
+    others = tokenizer.decode([*corpus.train[:], *corpus.validation[:]])
+    whole = [text for text in probe_documents(config("all.bin")) if text in TRAIN]
+    assert len(whole) >= 16 and not any(text in others for text in whole)
+
+
+def test_a_validation_file_that_is_left_aside_or_trained_on_is_named(tmp_path, config, ids, caplog):
+    write(tmp_path, {"train.bin": bare(ids[0]), "val.bin": bare(ids[1])})
+    Inputs().tokens(config("train.bin"))
+    assert f"set data.validation_path={tmp_path}/in/val.bin" in caplog.text
+    named = config("train.bin", f"data.validation_path={tmp_path}/in/val.bin")
+    assert token_settings(named) == token_settings(config())
+    Inputs().tokens(config("val.bin"))
+    assert "val.bin, which by name should be held out" in caplog.text
+
+
+def test_text_and_tokens_validate_each_other(tmp_path, config, ids):
+    write(tmp_path, {"train.bin": bare(ids[0]), "held.bin": bare(ids[1])})
+    write_jsonl(tmp_path / "in/train.jsonl", TRAIN)
+    held = write_jsonl(tmp_path / "in/held.jsonl", VALIDATION)
+    on_text = ensure_tokens(config("train.bin", f"data.validation_path={held}"))
+    assert decoded(on_text, "validation.bin") == VALIDATION
+    given = f"data.validation_path={held.with_suffix('.bin')}"
+    on_tokens = ensure_tokens(config("train.jsonl", given, kind="files"))
+    assert (on_tokens.validation_rows() == on_text.validation_rows()).all()
+
+
+def spoilt(ids, at, value):
+    ids = np.resize(ids, 100_000)
+    ids[at] = value
+    return ids
+
+
+FAULTS = {
+    "an id past the vocabulary": (lambda i: bare(spoilt(i, 99_999, 300)), "id 300 at token 99,999"),
+    "one in a shard": (
+        lambda i: llm_c(spoilt(i, 70_000, 999)),
+        "id 999 at token 70,000.* of 300 ids",
+    ),
+    "a negative id": (lambda i: npy(spoilt(i.astype(int), 3, -100)), "id -100 at token 3"),
+    "half an id": (lambda i: bare(i)[:-1], "is cut short"),
+    "a cut shard": (lambda i: llm_c(i)[:-2], "is cut short"),
+    "a cut header": (lambda i: llm_c(i)[:100], "is cut short"),
+    "two shards joined": (lambda i: 2 * llm_c(i), "has been added to"),
+    "a cut array": (lambda i: npy(i)[:-2], "is cut short"),
+    "a cut array header": (lambda i: npy(i)[:30], "is damaged"),
+    "never filled": (lambda i: bare(i) + bytes(5000), "ends in at least 1,024 zeros"),
+    "empty": (lambda i: b"", "holds no tokens"),
+    "32 bits": (lambda i: bare(i, "<u4"), "wrong integer width.*data.dtype=uint32"),
+    "64 bits": (lambda i: bare(i, "<i8"), "wrong integer width"),
+    "32 bits under a header for 16": (lambda i: llm_c(i, dtype="<u4"), "ids of 2 bytes"),
+    "big-endian": (lambda i: bare(i, ">u2"), "past the tokenizer's vocabulary"),
+    "floats": (lambda i: npy(i.astype(float)), "holds float64"),
+    "llm.c's task file": (lambda i: llm_c(i, 20240522), "magic number is 20240522"),
+    "a later version": (lambda i: llm_c(i, version=2), "its version 2"),
+    "text": (lambda i: "\n".join(TRAIN).encode()[:5000], "holds text.*data=files"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_faulty_file_is_refused_and_leaves_nothing(tmp_path, config, ids, fault):
+    form, message = FAULTS[fault]
+    write(tmp_path, {"train.bin": form(ids[0]), "val.bin": bare(ids[1])})
+    with pytest.raises(UserError, match=rf"train\.bin .*{message}"):
+        ensure_tokens(config())
+    assert not (tmp_path / "out" / "tokens").exists()
+
+
+def test_the_width_follows_the_tokenizer_unless_it_is_given(tmp_path, config, ids):
+    def opened(content, vocab):
+        (path := tmp_path / "a.bin").write_bytes(content)
+        return TokenFile(pin(tmp_path / "out", [path]).files[0], vocab, None)
+
+    large = ids[0].astype(int) * 400
+    assert (opened(bare(large, "<u4"), 128_256)[:] == large).all()
+    with pytest.raises(UserError, match="integer width"):
+        opened(bare(ids[0][:1000]), 128_256)
+    with pytest.raises(UserError, match="integer width"):
+        opened(bare(large, "<u4"), 65_536)
+    write(tmp_path, {"a.bin": bare(ids[0], "<u4")})
+    assert (ensure_tokens(config("", "data.dtype=uint32")).train[:99] == ids[0][:99]).all()
+
+
+def test_the_tokenizer_must_be_named_and_one_too_large_is_doubted(tmp_path, config, ids, caplog):
+    write(tmp_path, {"train.bin": bare(np.arange(20_000) % 65)})
+    with pytest.raises(UserError, match="need the tokenizer that wrote them"):
+        text_of(config_for(tmp_path / "out", tmp_path / "in", kind="tokens"))
+    ensure_tokens(config())
+    assert re.search("no id above 64.*has 300.*size.tokenizer=", caplog.text)
+
+
+@pytest.mark.parametrize("path", ["train.bin", "*.bin", ""])
+def test_token_files_under_data_files_name_data_tokens(tmp_path, config, ids, path):
+    write(tmp_path, {"train.bin": bare(ids[0])})
+    with pytest.raises(UserError, match="use data=tokens") as refusal:
+        ensure_tokens(config(path, kind="files"))
+    assert "Save it" not in str(refusal.value)
+
+
+def test_a_readme_beside_token_files_is_not_trained_on_in_silence(tmp_path, config, ids, caplog):
+    write(tmp_path, LAYOUTS["nanoGPT"](*ids))
+    Inputs().tokens(config(kind="files"))
+    assert re.search("Only the text files of in are read.*use data=tokens", caplog.text)
+
+
+def test_a_file_may_be_touched_during_a_run_but_not_changed(tmp_path, config, ids):
+    write(tmp_path, {"train.bin": bare(ids[0])})
+    corpus = ensure_tokens(config())
+    before = corpus.training_rows(0, 0, 4)
+    (tmp_path / "in/train.bin").touch()
+    assert (corpus.training_rows(0, 0, 4) == before).all()
+    write(tmp_path, {"train.bin": bare(ids[0][:50])})
+    with pytest.raises(UserError, match=r"train\.bin changed while it was read"):
+        corpus.training_rows(0, 0, 4)
+
+
+def test_a_finished_run_can_be_scored_on_the_files_even_after_a_move(
+    tmp_path, config, ids, tokenizer
+):
+    write(tmp_path, LAYOUTS["llm.c"](*ids))
+    folder = ensure_tokens(config()).folder
+    source = text_of(config()).source
+    assert (first_ids(source, config().data, tokenizer, 0, None) == np.concatenate(ids)).all()
+    assert (first_ids(source, config().data, tokenizer, 0, 99) == ids[0][:99]).all()
+    shutil.move(tmp_path / "in", tmp_path / "moved")
+    with pytest.raises(UserError, match="If they have moved"):
+        validation_ids(folder, read_manifest(folder), 99)
+    assert ensure_tokens(config(tmp_path / "moved")).folder == folder
+    assert (validation_ids(folder, read_manifest(folder), 99) == ids[1][:99]).all()
+
+
+@pytest.mark.slow
+def test_neither_memory_nor_open_files_grow_with_the_corpus(tmp_path, config, tokenizer):
+    def peak_megabytes(count):
+        for n in range(count):
+            random = np.random.default_rng(n).integers(1, 300, 1 << 20)
+            write(tmp_path, {f"train_{n:03d}.bin": bare(random)})
+        write(tmp_path, {"val.bin": bare(random[::-1][:5000])})
+        arguments = corpora.overrides(tmp_path / "out", tmp_path / "in", kind="tokens")
+        code = """
+import resource, sys
+from tests.data.corpora import *
+resource.setrlimit(resource.RLIMIT_NOFILE, (50, 50))
+corpus = ensure_tokens(make_config(*sys.argv[1:]))
+for step in range(20):
+    corpus.training_rows(0, step, 512)
+sys.exit(print(open("/proc/self/status").read()))"""
+        output = corpora.finish(corpora.start([*arguments, f"size.tokenizer={tokenizer}"], code))
+        return int(re.search(r"VmHWM:\s+(\d+)", output)[1]) / 1024
+
+    small = peak_megabytes(4)
+    assert peak_megabytes(80) < small + 30  # the corpus grows by 152 MB
+
+
+@pytest.mark.slow
+def test_a_geometric_rule_trains_on_token_files(tmp_path, tokenizer, ids):
+    from tests.references import SMALL_OVERRIDES, save_reference
+
+    (tmp_path / "in").mkdir()
+    write(tmp_path, LAYOUTS["llm.c"](*ids))
+    arguments = corpora.overrides(tmp_path / "out", tmp_path / "in", kind="tokens")
+    arguments += [f"size.tokenizer={tokenizer}", "allocation=topo_hyper", "logger=csv"]
+    arguments += [f"reference.source={save_reference(tmp_path / 'model')}", *SMALL_OVERRIDES]
+    geoalloc("train", *arguments)
+    (result,) = (json.loads(path.read_text()) for path in tmp_path.glob("out/**/result.json"))
+    assert result["val_tokens"] == (len(ids[1]) - 1) // 16 * 16 and 4 < result["val_loss"] < 6
+    assert result["rule"]["text.fingerprint"] == text_of(make_config(*arguments)).fingerprint
