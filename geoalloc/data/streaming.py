@@ -75,7 +75,8 @@ def _hub_parts(repo: str, commit: str, data: Data) -> list[Part]:
     builder, splits = _resolve(repo, commit, data)
     with _explained(repo, f"The dataset {repo}"):
         folders = sorted({url.rpartition("/")[0] for url in splits[data.split]})
-        beside = [name for folder in folders for name in HfFileSystem().ls(folder, detail=False)]
+        listings = (partial(HfFileSystem().ls, folder, detail=False) for folder in folders)
+        beside = [name for listing in listings for name in hub.patiently(listing)]
     _note_unused((f"hf://{name}" for name in beside), splits)
     return [_part(builder, url, data) for url in splits[data.split]]
 
@@ -106,7 +107,9 @@ def _resolve(repo: str, commit: str | None, data: Data) -> tuple[str, dict[str, 
     # It would call a counter on another host for each shard, even when the dataset is a folder.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     with _explained(repo, f"The dataset {repo}"):
-        builder = datasets.load_dataset_builder(repo, data.subset, revision=commit)
+        builder = hub.patiently(
+            partial(datasets.load_dataset_builder, repo, data.subset, revision=commit)
+        )
     splits = {str(name): list(files) for name, files in (builder.config.data_files or {}).items()}
     _require_split(repo, splits, data)
     return builder.name, splits

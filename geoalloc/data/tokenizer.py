@@ -45,8 +45,10 @@ def copy_pretrained(name: str, commit: str | None, folder: Path) -> int:
     advice = "Set size.tokenizer= to a hub id, a folder with a tokenizer.json, or bpe."
     try:
         with hub.explained(name, "model"):
-            tokenizer = AutoTokenizer.from_pretrained(
-                name, revision=commit, trust_remote_code=False
+            tokenizer = hub.patiently(
+                lambda: AutoTokenizer.from_pretrained(
+                    name, revision=commit, trust_remote_code=False
+                )
             )
     except UserError:
         raise
