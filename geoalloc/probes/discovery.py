@@ -6,6 +6,7 @@ depends on what, with no tolerance to choose and in a model that has not been tr
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import nn
@@ -73,13 +74,28 @@ class Examination:
     def _parts(self, owner: nn.Module) -> list[nn.Module]:
         """Those named as an FFN and any that work beside them, as a shared expert does."""
         named = anatomy.named_as_ffn(owner)
-        others = [part for _, part in anatomy.parts(owner) if part not in named]
-        alike = [part for part in others if self._acts_as_ffn(part)]
+        others = {part: name for name, part in anatomy.parts(owner) if part not in named}
+        # A list counts whole, since this text need not reach every expert in it.
+        names = {name for part, name in others.items() if self._acts_as_ffn(part)}
+        alike = [part for part, name in others.items() if name in names]
         if named:
             fed = {each for part in named for each in self._fed_by(part, alike)}
             return named + [p for p in alike if p not in fed and not self._fed_by(p, named)]
-        loose = [linear for linear in self._linears_called(owner) if linear in others]
-        return alike or [last for last in loose[1:][-1:] if self._reach(last) == 0]
+        return alike or self._loose_end([p for p in self._linears_called(owner) if p in others])
+
+    def _loose_end(self, linears: list[nn.Module]) -> list[nn.Module]:
+        """The last of some linear maps that lie side by side, if it ends an FFN."""
+        if len(linears) < 2 or self._reach(last := linears[-1]):
+            return []
+        width = anatomy.weight_of(last).shape[0]
+        for before, other in pairwise(linears[:-1]):
+            ends_one = anatomy.weight_of(other).shape[0] == width and self._fed_by(before, [other])
+            both = self._listed([other, last])
+            self._require(
+                not ends_one or self._reach(other) or self._fed_by(other, [last]),
+                f"two linear maps end an FFN ({both}). Name its parts with ffn=",
+            )
+        return [last]
 
     def _acts_as_ffn(self, part: nn.Module) -> bool:
         """Whether it maps each token alone, through several matrices, back to the same width."""
@@ -227,4 +243,4 @@ def _without_weights(call: Call) -> list[torch.Tensor]:
 def _varies(states: torch.Tensor) -> bool:
     """Whether tokens differ."""
     rows = states.reshape(-1, states.shape[-1]).nan_to_num()
-    return bool((rows != rows[0]).any())
+    return bool((rows != rows[:1]).any())

@@ -36,8 +36,8 @@ _SMALL = {
     "num_encoder_attention_heads swa_num_attention_heads swa_num_key_value_heads "
     "linear_num_heads linear_num_key_heads linear_num_value_heads index_n_heads index_num_heads "
     "indexer_n_heads num_experts_per_tok moe_k moe_topk zero_expert_num o_groups n_mamba_heads "
-    "attn_layer_period split_ngram_parts",
-    1: "n_group topk_group n_groups first_k_dense_replace attn_layer_offset",
+    "num_experts_per_token attn_layer_period split_ngram_parts",
+    1: "n_group num_expert_group topk_group n_groups first_k_dense_replace attn_layer_offset",
     0: "num_kv_shared_layers",
 }
 SMALL = {key: value for value, keys in _SMALL.items() for key in keys.split()}
@@ -58,12 +58,7 @@ _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _ZAMBA = {"layers_block_type": ["mamba", "hybrid"] * 2}
 NEEDS = {
     "axk1": _LATENT,
-    "bailing_hybrid": {
-        "layer_group_size": 2,
-        "n_group": None,
-        "topk_group": None,
-        "num_local_experts": 16,
-    },
+    "bailing_hybrid": {"layer_group_size": 2},
     "blt": {"encoder_config": _BYTES, "decoder_config": _BYTES},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 2, 4]}}
@@ -78,7 +73,6 @@ NEEDS = {
     },
     "dots3_note_text": _DOTS,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "kimi_linear": {"num_experts_per_token": 2},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": _LATENT,

@@ -117,6 +117,10 @@ def wide():
     return nn.Linear(WIDTH, 48)
 
 
+def narrow():
+    return nn.Linear(48, WIDTH)
+
+
 PLAIN = {"mix": Attention, "think": dense}
 BLOCKS = {
     "nanoGPT": (Block, ["mlp"]),
@@ -134,7 +138,7 @@ BLOCKS = {
         ["moe", "always"],
     ),
     "loose matrices": (
-        block_of(loose, mix=Attention, a=wide, b=wide, c=lambda: nn.Linear(48, WIDTH)),
+        block_of(loose, mix=Attention, a=wide, b=wide, c=narrow),
         ["c."],
     ),
     "wrapped residuals": (
@@ -159,6 +163,27 @@ def test_an_ffn_that_starts_at_zero_is_still_found():
             weight.data.zero_()
     sites = ffn_sites(model, ids=IDS)
     assert [site.ffn for site in sites] == [(block.think,) for block in model.transformer.h]
+
+
+def test_an_expert_that_the_first_text_does_not_reach_is_silenced_too():
+    def forward(self, x):
+        x = x + self.mix(x)
+        return x + self.pool[int(x.shape[1] == len(IDS))](x)
+
+    model = GPT(block_of(forward, mix=Attention, pool=lambda: nn.ModuleList([dense(), dense()])))
+    states = capture(model, SAMPLE, sites=ffn_sites(model, ids=IDS[:20]))
+    np.testing.assert_allclose(states[1].z, output_of(model, 1, ["pool"]), atol=1e-5)
+
+
+def test_two_loose_ffns_side_by_side_must_be_named():
+    def forward(self, x):
+        x = x + self.mix(x)
+        return x + self.b(self.a(x).relu()) + self.d(self.c(x).relu())
+
+    model = GPT(block_of(forward, mix=Attention, a=wide, b=narrow, c=wide, d=narrow))
+    with pytest.raises(UserError, match=r"two linear maps end an FFN \(b, d\)"):
+        captured(model)
+    assert_reads(model, ["b.", "d."], ffn=["b", "d"])
 
 
 class SequenceFirst(GPT):
