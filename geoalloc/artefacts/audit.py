@@ -6,12 +6,13 @@ verdict is kept in `cache/audits/`.
 
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from geoalloc.artefacts.reference_model import ReferenceModel
 from geoalloc.model.stored_tensors import Misfit, is_idle, layer_of, stored_tensors
 from geoalloc.system import hub
-from geoalloc.system.errors import UserError, require
+from geoalloc.system.errors import require
 from geoalloc.system.model_files import CONFIG, WEIGHTS, ModelFiles, weight_files
 from geoalloc.system.purge import one_download
 from geoalloc.system.store import Settings, read_json, read_object, slug, write_json
@@ -41,20 +42,21 @@ _unreadable: set[Path] = set()  # a dead network is waited for only once a comma
 
 def require_sound(root: Path, reference: ReferenceModel, folder: Path) -> None:
     """`folder` holds a profile of `reference` that no check of its weights preceded."""
-    if reference.kind == "run":
+    if reference.kind == "run" or folder in _unreadable:
         return
-    if not _verdict(root, reference.revision).exists() and folder not in _unreadable:
+    fault = known_fault(root, reference.revision)
+    if not _verdict(root, reference.revision).exists():
         try:
-            _judge(root, reference)
-        except (UserError, OSError) as error:
+            fault = _judge(root, reference)
+        except Exception as error:  # no failure of the check may cost a sound profile
             _unreadable.add(folder)
             log.warning(
                 "Warning: %s is reused unchecked. It was measured before geoalloc made sure that "
                 "every weight is loaded, and the model cannot be read now. %s",
-                *(folder, error),
+                folder,
+                error,
             )
-    if fault := known_fault(root, reference.revision):
-        raise UserError(f"{fault} What {folder} holds was measured without them, and is not used.")
+    require(not fault, f"{fault} What {folder} holds was measured without them, and is not used.")
 
 
 def known_fault(root: Path, revision: object) -> str | None:
@@ -74,7 +76,8 @@ def _verdict(root: Path, revision: object) -> Path:
 
 
 @one_download()
-def _judge(root: Path, reference: ReferenceModel) -> None:
+def _judge(root: Path, reference: ReferenceModel) -> str | None:
+    """The fault, if there is one."""
     source, fault = reference.source, None
     reference.fetch(weights=False)
     config = read_object(source.folder / CONFIG)
@@ -90,8 +93,10 @@ def _judge(root: Path, reference: ReferenceModel) -> None:
         except Misfit as error:
             fault = str(error)
     elif source.commit is None:
-        return  # as quick to see again as to look up
-    write_json(_verdict(root, reference.revision), {"fault": fault}, format=1)
+        return None  # as quick to see again as to look up
+    with suppress(OSError):  # a root may be read-only
+        write_json(_verdict(root, reference.revision), {"fault": fault}, format=1)
+    return fault
 
 
 def _plainly_whole(config: Settings, source: ModelFiles) -> bool:

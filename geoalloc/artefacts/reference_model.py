@@ -75,14 +75,15 @@ class ReferenceModel:
 
     def model(self, dtype: Any, *, states_only: bool) -> Any:
         """On the CPU, with its adapter merged."""
-        from geoalloc.model.pretrained import load_pretrained
+        from geoalloc.model.pretrained import load_pretrained, without_adapter
         from geoalloc.model.saving import load_run
 
         self.fetch()
         plain, trusted = self._parts[0], self.settings.trust_remote_code
         with self._explained():
             if plain.kind == "run":
-                model = load_run(plain.source.folder)
+                with without_adapter(plain.source.folder) as bare:
+                    model = load_run(bare)
                 # model.to(dtype) would round the rotary frequencies too.
                 for parameter in model.parameters():
                     parameter.data = parameter.data.to(dtype)

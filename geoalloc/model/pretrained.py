@@ -68,7 +68,7 @@ def load_pretrained(folder: Path, label: str, dtype: Any, *, trusted: bool, head
     config = architecture(folder / CONFIG, label, trusted)
     # The default attention kernel drops Gemma 2's soft cap on attention scores, without a word.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    with _without_adapter(folder) as bare, _no_load_report():
+    with without_adapter(folder) as bare, _no_load_report():
         model, report = _auto_class(config).from_pretrained(
             bare,
             config=config,
@@ -87,7 +87,7 @@ def load_pretrained(folder: Path, label: str, dtype: Any, *, trusted: bool, head
 
 
 @contextmanager
-def _without_adapter(folder: Path) -> Iterator[Path]:
+def without_adapter(folder: Path) -> Iterator[Path]:
     """transformers would attach an adapter itself, and then report on its weights alone."""
     if not (folder / ADAPTER_CONFIG).exists():
         yield folder

@@ -1,6 +1,6 @@
 """The files of one model, in a folder or at a commit of the hub. Loading reads only folders."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -111,14 +111,16 @@ def hub_files(root: Path, repo: str, wanted: str | None = None) -> ModelFiles:
     """The list is recorded beside the revision. Without it, what is cached must do."""
     commit = hub.revision(root, repo, "model", wanted)
     record = root / "revisions" / f"{slug(repo)}-{fingerprint({'files': [repo, commit]})}.json"
-    if not record.exists():
-        try:
-            sizes = _listing(repo, commit)
-        except UserError as error:
-            cached = folder_files(ModelFiles(repo, {}, commit).folder)
-            return ModelFiles(repo, cached.sizes, commit, str(error))
+    if record.exists():
+        return ModelFiles(repo, read_json(record, format=1)["files"], commit)
+    try:
+        sizes = _listing(repo, commit)
+    except UserError as error:
+        cached = folder_files(ModelFiles(repo, {}, commit).folder)
+        return ModelFiles(repo, cached.sizes, commit, str(error))
+    with suppress(OSError):  # a root may be read-only
         write_json(record, {"repo": repo, "commit": commit, "files": sizes}, format=1)
-    return ModelFiles(repo, read_json(record, format=1)["files"], commit)
+    return ModelFiles(repo, sizes, commit)
 
 
 def _listing(repo: str, commit: str) -> dict[str, int]:

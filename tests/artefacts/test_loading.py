@@ -9,6 +9,7 @@ from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from geoalloc import load_run
 from geoalloc.system.errors import UserError
 from tests.artefacts.test_reference import edit_config
 from tests.references import VOCAB, save_reference, tiny_model, tiny_tokenizer
@@ -152,7 +153,7 @@ def adapted(model, folder, base=None, kind=None, **options):
     for parameter in wrapped.parameters():
         if parameter.requires_grad:
             parameter.data += 0.05 * torch.randn_like(parameter)
-    wrapped.save_pretrained(folder, save_embedding_layers=model.config.vocab_size != VOCAB)
+    wrapped.save_pretrained(folder, save_embedding_layers=model.config.vocab_size == VOCAB + 8)
     path = folder / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": base}))
     return wrapped
@@ -185,6 +186,12 @@ def test_an_adapters_profile_is_that_of_the_merged_model(folder, configure, tmp_
     merged = saved(adapted(tiny_model(), folder).merge_and_unload(), tmp_path / "merged")
     assert ensure_profile(configure(folder)).work == ensure_profile(configure(merged)).work
     assert ensure_profile(configure(folder)).work != base.work
+
+
+@pytest.mark.slow
+def test_an_adapter_of_a_run_is_merged_once(toy, configure):
+    folder = toy.train("allocation=manual", "allocation.widths=[128,48,16]").folder
+    assert_loads_as(configure(folder), adapted(load_run(folder), folder))
 
 
 def test_an_adapter_counts_by_its_settings_and_by_its_base(folder, configure, tmp_path):
