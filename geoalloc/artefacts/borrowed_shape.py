@@ -58,22 +58,23 @@ def _built(name: str, file: Path, settings: Settings, trusted: bool) -> list[int
         return None
     import transformers
 
-    from geoalloc.model.pretrained import architecture, weightless
+    from geoalloc.model.pretrained import architecture, has_decoder, weightless
     from geoalloc.model.pruned import pruned_tensors, resize
     from geoalloc.model.stored_tensors import stored_tensors
     from geoalloc.probes.anatomy import built_widths
 
     own_code = "auto_map" in settings
-    if settings["model_type"] not in transformers.CONFIG_MAPPING and not (own_code and trusted):
-        log.warning(
-            "Warning: transformers cannot build size.like=%s, so its widths are those that its "
-            "config states. Some families build others.%s",
-            name,
-            " reference.trust_remote_code=true lets its own code build it." * own_code,
-        )
-        return None
     try:
-        config = architecture(file, f"size.like={name}", trusted)
+        known = settings["model_type"] in transformers.CONFIG_MAPPING or (own_code and trusted)
+        config = architecture(file, "It", trusted) if known else None
+        if config is None or not has_decoder(config):
+            log.warning(
+                "Warning: transformers builds no decoder from size.like=%s, so its widths are "
+                "those that its config states. Some families build others.%s",
+                name,
+                " reference.trust_remote_code=true lets its own code build it." * own_code,
+            )
+            return None
         model = weightless(config, trusted)
         listed = settings.get("intermediate_size")
         if isinstance(listed, list) and listed != getattr(config, "intermediate_size", None):

@@ -19,9 +19,10 @@ def merged(model: Any, folder: Path, label: str) -> Any:
         "Name an unquantised base in its adapter_config.json.",
     )
     try:
+        config = PeftConfig.from_pretrained(str(folder))
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of missing keys and tied layers, both handled here
-            return _merged(model, folder, label)
+            return _merged(model, config, folder, label)
     except UserError:
         raise
     except (ValueError, RuntimeError, TypeError, KeyError, AttributeError) as error:
@@ -32,8 +33,7 @@ def merged(model: Any, folder: Path, label: str) -> Any:
         ) from error
 
 
-def _merged(model: Any, folder: Path, label: str) -> Any:
-    config = PeftConfig.from_pretrained(str(folder))
+def _merged(model: Any, config: Any, folder: Path, label: str) -> Any:
     require(
         not (config.is_prompt_learning or config.is_adaption_prompt),
         f"The adapter {label} is a learnt prompt, which cannot be merged into weights. "

@@ -1,5 +1,6 @@
 """Someone else's model, from its folder: with every weight that it was saved with, and no other."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from geoalloc.model.stored_tensors import (
 )
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.model_files import ADAPTER_CONFIG, CONFIG, read_config, weight_files
+from geoalloc.system.store import Settings
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +32,10 @@ log = logging.getLogger(__name__)
 def architecture(file: Path, label: str, trusted: bool) -> Any:
     """The transformers config in `file`. `trusted` lets the model's own code run."""
     settings = read_config(file)
-    widths, kind = settings.get("intermediate_size"), settings.get("model_type")
-    stock = transformers.CONFIG_MAPPING[kind] if kind in transformers.CONFIG_MAPPING else None  # noqa: SIM401
     try:
-        config = AutoConfig.from_pretrained(
-            file.parent if file.name == CONFIG else file, trust_remote_code=trusted
-        )
+        config = _config(file, settings, trusted)
     except Exception as error:  # a field of the wrong type raises a class of the hub's own
-        if not (stock and widths and isinstance(widths, list)):
-            raise ValueError(str(error)) from error
-        # A pruner's list. The weights themselves give each layer its width.
-        config = stock.from_dict(settings | {"intermediate_size": max(widths)})
+        raise ValueError(str(error)) from error
     require(
         not config.is_encoder_decoder,
         f"{label} is an encoder-decoder, with two stacks of layers. Name a decoder.",
@@ -48,13 +43,40 @@ def architecture(file: Path, label: str, trusted: bool) -> Any:
     return config
 
 
+def _config(file: Path, settings: Settings, trusted: bool) -> Any:
+    if "auto_map" in settings or settings.get("model_type") not in transformers.CONFIG_MAPPING:
+        return AutoConfig.from_pretrained(
+            file.parent if file.name == CONFIG else file, trust_remote_code=trusted
+        )
+    widths = settings.get("intermediate_size")
+    with TemporaryDirectory(prefix="geoalloc-") as scratch:
+
+        def read(content: Settings) -> Any:
+            Path(scratch, CONFIG).write_text(json.dumps(content))
+            return AutoConfig.from_pretrained(scratch)
+
+        try:
+            return read(settings)
+        except Exception:
+            if not isinstance(widths, list):
+                raise
+            # A pruner's list. The weights themselves give each layer its width.
+            return read(settings | {"intermediate_size": max(widths)})
+
+
+def has_decoder(config: Any) -> bool:
+    return _is_causal(config) or type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def _is_causal(config: Any) -> bool:
+    own = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    return own or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
 def _auto_class(config: Any) -> Any:
-    causal = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-    causal = causal or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if not causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return AutoModelForImageTextToText
-    require(causal, f"transformers has no causal language model of the type {config.model_type}.")
-    return AutoModelForCausalLM
+    kind = config.model_type
+    require(has_decoder(config), f"transformers has no causal language model of the type {kind}.")
+    return AutoModelForCausalLM if _is_causal(config) else AutoModelForImageTextToText
 
 
 def weightless(config: Any, trusted: bool) -> Any:

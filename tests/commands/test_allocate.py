@@ -140,6 +140,13 @@ def test_the_budget_is_of_the_widths_that_are_built(settings, width, arguments, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_windows_saved_is_built(encoding, arguments, tmp_path):
+    (file := tmp_path / "mine.json").write_text(json.dumps(LFM2), encoding=encoding)
+    assert written(arguments, tmp_path, f"size.like={file}")["widths"] == [768] * 3
+
+
+@pytest.mark.slow
 def test_a_pruned_models_budget_is_of_its_weights(arguments, tmp_path):
     from tests.artefacts.test_loading import pruned
 
