@@ -165,11 +165,15 @@ class ReferenceModel:
             f"{source.location} has a missing or damaged tokenizer. Save the model's own there."
         )
         trusted = self.settings.trust_remote_code
-        # It would read config.json for itself, and reject a pruned model's list of widths.
-        options = {"config": self._architecture()} if self._parts[0].kind != "run" else {}
+        config = None
+        if self._parts[0].kind != "run":
+            # It would read config.json for itself, and reject a pruned model's list of widths.
+            config = self._architecture()
+            # transformers corrects the tokenizers of some models, which it knows by their hub ids.
+            config.name_or_path = self._parts[0].location
         try:
             tokenizer = AutoTokenizer.from_pretrained(
-                source.folder, trust_remote_code=trusted, **options
+                source.folder, trust_remote_code=trusted, config=config
             )
         except (OSError, ValueError, TypeError) as error:
             if "trust_remote_code" in str(error):

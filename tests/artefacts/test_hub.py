@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
+from transformers import AutoTokenizer
 
 from geoalloc.artefacts.inputs import Inputs
 from geoalloc.commands.calibrate import calibrate
@@ -11,7 +12,7 @@ from geoalloc.commands.diagnose import diagnose
 from geoalloc.commands.prepare import prepare
 from geoalloc.system.errors import UserError
 from tests.artefacts.test_loading import assert_loads_as, saved
-from tests.references import tiny_model
+from tests.references import save_reference, tiny_model
 from tests.resolved import ensure_profile, ensure_tokens, probe_documents, reference_of
 
 LIMITED = {"RateLimit": '"api";r=0;t=120', "RateLimit-Policy": '"fixed window";"api";q=500;w=300'}
@@ -99,6 +100,15 @@ def test_a_gate_names_the_licence_page(hub, use, waits, status, cause):
     with pytest.raises(UserError, match=f"{cause}.*https://huggingface.co/{use[1]} "):
         use[0]()
     assert not waits
+
+
+@pytest.mark.parametrize("repo", ["owner/name", "deepseek-ai/deepseek-coder-tiny"])
+def test_the_tokenizer_is_the_one_that_transformers_gives_for_the_id(hub, configure, repo):
+    save_reference(hub.folder, "gpt2")
+    (hub.folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    with reference_of(configure(repo)).loaded() as (_, tokenizer):
+        assert type(tokenizer) is type(AutoTokenizer.from_pretrained(repo))
+        assert (type(tokenizer).__name__ == "GPT2Tokenizer") == (repo == "owner/name")
 
 
 def weights_fetched(hub):
