@@ -101,7 +101,7 @@ def _judge(root: Path, reference: ReferenceModel) -> str | None:
 
 def _plainly_whole(config: Settings, source: ModelFiles) -> bool:
     read = _ALWAYS_READ[config["model_type"]]
-    layers = config.get("num_hidden_layers", config.get("n_layer", 0))
+    layers = config.get("num_hidden_layers") or config.get("n_layer") or 0
     return all(
         floating and re.fullmatch(read, _PLACE.sub("", name)) and (layer_of(name) or 0) < layers
         for name, floating in _headers(source).items()

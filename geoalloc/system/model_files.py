@@ -21,8 +21,10 @@ WEIGHTS = (
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 # What a config, a tokenizer or the model's own code may read.
-_SMALL = ("*config*.json", "*token*", "*vocab*", "merges*", "*.model", "*.codes", "*.py", "*.txt")
-_SMALL += ("*.index.json", "tekken.json", "emoji.json")
+_SMALL = (
+    *("*config*.json", "*.index.json", "*.py", "*.txt"),
+    *("*token*", "*vocab*", "merges*", "*.model", "*.codes", "tekken.json", "emoji.json"),
+)
 _LARGE = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx")
 
 DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")  # as families spell it

@@ -91,6 +91,28 @@ def test_a_quantiser_that_is_not_installed_is_named(folder, configure):
         logits(configure(folder))
 
 
+OWN_CODE = {
+    "settings.py": "from transformers import LlamaConfig\n"
+    "class Config(LlamaConfig): model_type = 'trusted'",
+    "network.py": "from transformers import LlamaForCausalLM\nfrom .settings import Config\n"
+    "class Model(LlamaForCausalLM): config_class = Config",
+}
+
+
+@pytest.mark.slow
+def test_a_hub_models_own_code_runs_once_trusted(hub, folder, configure, tmp_path, monkeypatch):
+    for module in ("transformers.dynamic_module_utils", "transformers.utils"):
+        monkeypatch.setattr(f"{module}.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    for name, code in OWN_CODE.items():
+        (folder / name).write_text(code)
+    classes = {"AutoConfig": "settings.Config", "AutoModelForCausalLM": "network.Model"}
+    edit_config(folder, model_type="trusted", auto_map=classes)
+    config = configure("owner/name", "reference.trust_remote_code=true")
+    reference_of(config).check()
+    assert_loads_as(config, tiny_model())
+
+
 def pruned(family, widths, **options):
     model = tiny_model(family, **options)
     for name, parameter in model.named_parameters():
