@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from decimal import Decimal
 from types import NoneType
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -28,6 +28,9 @@ def for_hydra(argument: str, schema: type, filters: Collection[str] = ()) -> str
     declared = declared_keys(schema).get(key)
     annotation = declared.type if declared else None
     types = _plain_types(annotation)
+    is_list = any(get_origin(each) is list for each in (annotation, *get_args(annotation)))
+    if is_list and not re.match(r"\[|\$\{|null$|$|\w+\(", value):
+        value = f"[{value}]"
     if int in types:
         value = _FLOAT.sub(_as_integer, value)
     elif types == {str} or not value.isascii():

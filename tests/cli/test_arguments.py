@@ -28,6 +28,8 @@ def test_text_arrives_as_it_was_typed(text):
         ("train.val_every=2.5E+3", 2500),
         ("size.layers=6.0", 6),
         ("allocation.widths=[1e2,64]", [100, 64]),
+        ("allocation.widths=100,64", [100, 64]),
+        ("search.rules=cosine", ["cosine"]),
         ("search.rules=[é,cosine]", ["é", "cosine"]),
         ("allocation.function.note=é", {"_target_": None, "note": "é"}),
     ],
