@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from geoalloc import runs
 from geoalloc.config.families import family_of
 from geoalloc.model.decoder import variable_width_class
+from geoalloc.model.stored_tensors import some_of
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.store import atomic_write, check_format, file_digest, read_object, write_text
 
@@ -84,7 +85,7 @@ def export_tokenizer(run_folder: Path, folder: Path) -> None:
 
 
 def load_whole(model_class: Any, source: str | Path, **options: Any) -> Any:
-    """`from_pretrained`, but a weight that it would fill with random numbers is an error."""
+    """`from_pretrained`, but a weight that it would drop or fill at random is an error."""
     model, report = model_class.from_pretrained(
         source, ignore_mismatched_sizes=True, output_loading_info=True, **options
     )
@@ -92,6 +93,10 @@ def load_whole(model_class: Any, source: str | Path, **options: Any) -> Any:
         raise UserError(
             f"The weights of {source} do not fit its config.json: {absent[0]} is missing "
             f"or has another shape ({len(absent)} in all). Save or download the model again."
+        )
+    if unused := report["unexpected_keys"]:
+        raise UserError(
+            f"{source} holds tensors that its config.json has no place for: {some_of(unused)}."
         )
     return model
 

@@ -160,6 +160,14 @@ def test_a_compact_export_never_loads_as_another_model(run, tmp_path):
         assert str(tmp_path.parent).encode() not in file.read_bytes(), file.name
 
 
+def test_load_run_drops_no_tensor_of_a_compact_folder(run, tmp_path):
+    out = export(run.folder, tmp_path / "model", "compact")
+    bias = {"model.layers.0.mlp.down_proj.bias": torch.ones(32)}
+    padding.write_weights(out, dict(load_run(run.folder).named_parameters()) | bias)
+    with pytest.raises(UserError, match=r"no place for: .*down_proj\.bias"):
+        load_run(out)
+
+
 @pytest.mark.parametrize("format", ["padded", "compact"])
 @pytest.mark.parametrize("source", ["released BPE", "pretrained"])
 def test_the_eos_token_is_one_id_and_the_run_is_unchanged(source, format, run, tmp_path):
