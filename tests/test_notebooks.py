@@ -8,7 +8,7 @@ import pytest
 from nbclient import NotebookClient
 
 from tests.references import SMALL, save_reference
-from tests.reporting.sweeps import write_seeds
+from tests.reporting.sweeps import write_scores, write_seeds
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
@@ -36,10 +36,12 @@ def test_the_tour(tmp_path):
 def test_the_sweep(tmp_path):
     write_seeds(tmp_path, "uniform", [3.1, 5.1, 4.2])
     write_seeds(tmp_path, "cosine", [2.1, 4.11, 3.19, "diverged"])
-    shown = execute("sweep.ipynb", tmp_path, ROOT=str(tmp_path), RIVAL="cosine")
+    write_scores(tmp_path, "quiz", lambda run: run.final_loss / 10)
+    shown = execute("sweep.ipynb", tmp_path, ROOT=str(tmp_path), RIVAL="cosine", METRIC="quiz")
     assert sum("image/png" in output for output in shown) == 4
-    statuses, deltas = (output["text/html"] for output in shown if "text/html" in output)
+    statuses, scores, deltas = (output["text/html"] for output in shown if "text/html" in output)
     assert "diverged" in statuses
+    assert "0.411" in scores
     assert "better where neither diverged" in deltas
 
 

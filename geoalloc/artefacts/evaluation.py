@@ -74,7 +74,7 @@ class ScoredRun(Artefact[Score]):
             counts=measured.counts,
             hardware=scorer.machine.name,
             precision=measured.precision,
-            versions=versions(),
+            versions=versions() | measured.versions,
             git_commit=git_commit(),
         )
         # The name is taken only now, so that a command which fails leaves it free.

@@ -113,6 +113,8 @@ def _footer(
             "These rates were timed one after another, so Δ holds any change in the machine's "
             f"load. metric={metric.name}_ratio does not."
         )
+    if metric.is_exact:
+        notes.append("Memory is counted and not sampled, so its verdicts need no test and no fit.")
     if unscored:
         notes.append(f"Protocols in which no run has a score are left out: {', '.join(unscored)}.")
     if config.only.chosen:

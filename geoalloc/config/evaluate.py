@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from geoalloc.config.data import Data
-from geoalloc.config.fields import MAX_SEQUENCES, at_least, at_most, hashed, one_of, unhashed
+from geoalloc.config.fields import at_least, at_most, hashed, one_of, unhashed
 from geoalloc.config.report import Filters
 from geoalloc.system.errors import require
 
@@ -89,7 +89,7 @@ class EvaluateConfig:
         for key in ("limit", "speed_batch", "microbatch"):
             at_least(key, getattr(self, key), 1)
         for key in ("fewshot", "speed_batch", "microbatch"):
-            at_most(key, getattr(self, key), MAX_SEQUENCES)
+            at_most(key, getattr(self, key), 4096)
         require(
             re.fullmatch(r"auto|cpu|gpu|cuda(:\d+)?", self.device),
             f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.",

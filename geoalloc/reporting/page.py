@@ -62,7 +62,7 @@ def page(findings: Findings) -> str:
         ],
         overview=findings.overview,
         stressed=VERDICTS,
-        metric=metric.name if metric.is_evaluation else "",
+        by_metric=metric.in_title,
         footer=findings.footer,
         figures=[
             (*FIGURES[name], base64.b64encode(figures[name].read_bytes()).decode())

@@ -42,7 +42,8 @@ def publish(config: ReportConfig, findings: Findings) -> None:
         },
     ) as run:
         with survived():
-            log_summary(run, findings)
+            # Under keys of its own, since the dashboard's panels are about val_loss.
+            log_summary(run, findings, prefix=f"{metric.name}/" * metric.is_evaluation)
         place = None if run.offline or run.disabled else (run.entity, run.project)
         if place:
             log.info("Logged the report to %s", run.url)

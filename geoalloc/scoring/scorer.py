@@ -1,7 +1,7 @@
 """What every kind of evaluation offers, and the machine that it runs on."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ class Measured:
     values: dict[Measure, float]
     counts: dict[str, int]
     precision: str
+    versions: dict[str, str] = field(default_factory=dict)  # of libraries that training lacks
 
 
 @dataclass

@@ -7,6 +7,7 @@ import logging
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from importlib.util import find_spec
 from numbers import Real
 from pathlib import Path
@@ -14,8 +15,10 @@ from typing import Any
 
 import numpy as np
 import torch
+import yaml
 
 from geoalloc.evaluations import Measure
+from geoalloc.model.saving import load_tokenizer
 from geoalloc.runs import Run
 from geoalloc.scoring.scorer import MIXED, Machine, Measured, Scorer
 from geoalloc.system.errors import UserError, require
@@ -40,30 +43,41 @@ def load_tasks(
     from lm_eval.tasks import TaskManager
 
     logging.getLogger("lm_eval.models.huggingface").setLevel(logging.ERROR)  # of its own options
-    specs = {name: str(Path(name).expanduser()) for name in names}
-    files = {name for name in names if name.endswith((".yaml", ".yml"))}
-    for name in files:
-        require(Path(specs[name]).is_file(), f"The task {name} is not a file. Check the path.")
     folders = [Path(include_path).expanduser()] if include_path else []
+    specs, files = [], set()
+    for name in dict.fromkeys(names):
+        if not name.endswith((".yaml", ".yml")):
+            specs.append(name)
+        elif group := _group_in(path := Path(name).expanduser()):
+            specs.append(group)  # the harness loads a group only by its name
+            folders.append(path.parent)
+        else:
+            specs.append(str(path))
+            files.add(str(path))
     with _explained("The tasks cannot be listed"):
         manager = TaskManager(include_path=folders, include_defaults=False)
         # Listing the harness's own thousands of tasks takes a while.
-        if any(name not in (*files, *manager.all_subtasks) for name in names):
+        if any(spec not in (*files, *manager.all_subtasks) for spec in specs):
             manager = TaskManager(include_path=folders)
-    for name in names:
+    for spec in specs:
         require(
-            name in files or name in manager.all_tasks,
-            f"There is no task {name}. `lm_eval ls tasks` lists the harness's. For your own, give "
+            spec in files or spec in manager.all_tasks,
+            f"There is no task {spec}. `lm_eval ls tasks` lists the harness's. For your own, give "
             "its YAML file, or its folder as include_path=.",
         )
     tasks = []
-    for name, spec in specs.items():
-        with _explained(f"The task {name} cannot be loaded"):
+    for spec in specs:
+        with _explained(f"The task {spec} cannot be loaded"):
             loaded = manager.load([spec])
-            # A file's task is known by the name inside it.
-            label = next(iter(loaded["groups"] or loaded["tasks"])) if name in files else name
-            tasks.append(Task(machine, label, loaded, fewshot, limit))
+            name = next(iter(loaded["tasks"])) if spec in files else spec
+            tasks.append(Task(machine, name, loaded, fewshot, limit))
     return tasks
+
+
+def _group_in(path: Path) -> str | None:
+    require(path.is_file(), f"The task {path} is not a file. Check the path.")
+    with _explained(f"The task {path} cannot be read"):
+        return yaml.load(path.read_bytes(), yaml.BaseLoader).get("group")  # it runs no !function
 
 
 class Task(Scorer):
@@ -76,6 +90,8 @@ class Task(Scorer):
         tasks = loaded["tasks"].values()
         for task in tasks:
             own = task.get_config("num_fewshot")  # as in the harness, a task's own 0 wins
+            if fewshot and own == 0:
+                warn_once(f"Warning: the task {task.task_name} takes no examples, so no fewshot=.")
             task.set_config("num_fewshot", (own or 0) if fewshot is None or own == 0 else fewshot)
         shots = "/".join(map(str, sorted({task.get_config("num_fewshot") for task in tasks})))
         about = f"the task {name}, {shots}-shot" + (f", limit {limit:,}" if limit else "")
@@ -106,7 +122,6 @@ class Task(Scorer):
     def score(self, run: Run, model: Any) -> Measured:
         from lm_eval.evaluator import evaluate
         from lm_eval.models.huggingface import HFLM
-        from transformers import AutoTokenizer
 
         assert run.result
         context, precision = (
@@ -116,7 +131,7 @@ class Task(Scorer):
         wrapped = HFLM(
             model,
             backend="causal",
-            tokenizer=AutoTokenizer.from_pretrained(run.folder),
+            tokenizer=load_tokenizer(run.folder),
             max_length=context,
             batch_size=self.machine.microbatch(context),
             # In training a document follows the end-of-text token, and no other begins it.
@@ -134,7 +149,9 @@ class Task(Scorer):
         values = dict(self._values(found))
         require(values, f"The task {self.label} gives no figure with a higher_is_better.")
         questions = sum(each["effective"] for each in found["n-samples"].values())
-        return Measured(values, {"questions": questions}, precision)
+        return Measured(
+            values, {"questions": questions}, precision, {"lm_eval": version("lm_eval")}
+        )
 
     def _values(self, found: Any) -> Iterator[tuple[Measure, float]]:
         """The task's or group's own figures, and then those of its parts."""

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 LOSS = Measure("loss", "loss", NATS, higher_is_better=False)
 BITS_PER_BYTE = Measure("bits_per_byte", "loss", "bits per byte", higher_is_better=False)
 
+_CORPUS = ("data.source", "data.subset", "data.split", "data.column")
 _CHARS_PER_TOKEN = 10  # to gather for each token of the limit: twice what English needs
 
 
@@ -108,8 +109,11 @@ class OtherText(_TextScorer):
     ) -> None:
         settings = {key: value for key, value in settings.items() if not key.endswith("_share")}
         about = f"the text of {data.path or source.label}"
-        label = source.label
-        super().__init__(machine, "text", label, about, settings | {"data.max_tokens": limit})
+        if data.kind == "hub":
+            about += f" ({', '.join(filter(None, (data.subset, data.split)))})"
+        super().__init__(
+            machine, "text", source.label, about, settings | {"data.max_tokens": limit}
+        )
         self._source, self._data, self._limit = source, data, limit
         self._selection = Selection(source, data, VALIDATION, _CHARS_PER_TOKEN * limit)
         self._by_tokenizer: dict[tuple[str, int], np.ndarray] = {}
@@ -124,7 +128,8 @@ class OtherText(_TextScorer):
         require(len(selection), f"{self._source.label} holds no text to score.")
 
     def tokens(self, run: Run, end_of_text: int) -> np.ndarray:
-        if run.identity.protocol_settings.get("data.source") == self._source.identity:
+        trained = run.identity.protocol_settings
+        if all(trained.get(key) == self.settings[key] for key in _CORPUS):
             warn_once(
                 f"Warning: runs were trained on {self._source.label}, and all of it is scored, so "
                 "their loss is too low. For its held-out part alone, leave out data=."

@@ -224,6 +224,28 @@ def test_a_task_counts_by_its_questions(root, quiz, caplog):
         score(root, **by_name)
 
 
+def test_a_group_gives_its_own_figure_and_then_those_of_its_tasks(root, quiz, monkeypatch):
+    # Listing the harness's own tasks would take most of this file's time.
+    monkeypatch.setattr("lm_eval.tasks.manager.__file__", str(quiz))
+    quiz.with_stem("again").write_text(quiz.read_text().replace("task: quiz", "task: again"))
+    group = quiz.with_stem("group")
+    group.write_text("group: both\ntask: [quiz, again]\naggregate_metric_list: [{metric: acc}]")
+    first = score(root, tasks=[str(group)], limit=3, only=Filters(seed="0")).iloc[0]
+    assert first["both"] == first["both.acc"] == first["both.again.acc"] == first["both.quiz.acc"]
+    assert first["both"] in (1 / 3, 2 / 3)
+    with pytest.raises(UserError, match="There is no task quizz"):
+        score(root, tasks=["quizz"])
+
+
+def test_a_sliding_window_and_capped_logits_are_kept(trained, tmp_path, monkeypatch):
+    shape = "size.family=gemma3 size.window=8 size.logit_cap=2"
+    monkeypatch.setattr("geoalloc.scoring.speed.SECONDS", 0)
+    trained.train(*shape.split(), "allocation=cosine", "size.multiple=8", f"root={tmp_path}")
+    score(tmp_path, speed=True)
+    (found,) = score(tmp_path).itertuples()
+    assert found.validation == pytest.approx(found.val_loss, abs=1e-6) and found.speed > 0
+
+
 def test_speed_is_that_of_the_true_widths(root, monkeypatch):
     from geoalloc.scoring import speed
 

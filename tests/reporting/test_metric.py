@@ -130,6 +130,16 @@ def test_a_loss_in_nats_keeps_its_perplexity_and_the_papers_effect(root, report)
     assert "find 0.05 with" in report(effect=0.05)[0]
 
 
+def test_memory_is_exact_so_it_needs_no_test(root, report):
+    write_seeds(root, "same", UNIFORM)
+    memory = {"uniform": 100.0, "good": 101.5, "same": 100.0}
+    measure = ("memory", "memory", "MiB", False)
+    write_scores(root, "speed", lambda run: memory[run.identity.allocation], measure, "speed")
+    text, _ = report("speed.memory")
+    assert "good against uniform is worse: Δ is exactly +1.50 MiB. same against" in text
+    assert "same against uniform is equal" in text and "pooled fit" not in text
+
+
 def test_runs_without_a_score_are_named_beside_the_verdict(root, report):
     write_run(root, "uniform", 3, 4.0)
     write_run(root, "good", 3, 9.0)

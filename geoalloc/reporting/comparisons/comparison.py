@@ -76,8 +76,7 @@ class Comparison:
     @property
     def title(self) -> str:
         corpus = f"corpus {self.corpus}, " if self.corpus else ""
-        metric = f", by {self.metric.name}" if self.metric.is_evaluation else ""
-        return f"Size {self.size}, {corpus}protocol {self.protocol}{metric}"
+        return f"Size {self.size}, {corpus}protocol {self.protocol}{self.metric.in_title}"
 
     @property
     def contenders(self) -> list[Row]:

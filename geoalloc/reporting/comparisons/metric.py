@@ -31,6 +31,16 @@ class Metric:
         return self.measure.noun
 
     @property
+    def heading(self) -> str:
+        """Of its column in a table, whose title names it in full."""
+        return "loss" if self.noun == "loss" else "mean"
+
+    @property
+    def is_exact(self) -> bool:
+        """Memory is counted, and no seed changes it."""
+        return self.kind == "speed" and self.noun == "memory"
+
+    @property
     def sign(self) -> int:
         """Times a value, it gives one of which less is better."""
         return -1 if self.measure.higher_is_better else 1
@@ -61,6 +71,10 @@ class Metric:
     def title(self) -> str:
         return f"{self.name}: {self.noun}" if self.is_evaluation else "final validation loss"
 
+    @property
+    def in_title(self) -> str:
+        return f", by {self.name}" if self.is_evaluation else ""
+
     def amount(self, value: float, spec: str) -> str:
         return f"{value:{spec}} {self.measure.unit}".strip()
 
@@ -78,7 +92,7 @@ OWN_LOSS = Metric()
 
 
 def digits_for(value: float) -> str:
-    return ".4f" if abs(value) < 50 else ".2f" if abs(value) < 1e6 else ".3e"
+    return ".4f" if abs(value) < 50 else ".2f" if abs(value) < 1e6 else ".2e"
 
 
 @dataclass(frozen=True)

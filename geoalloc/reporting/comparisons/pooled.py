@@ -81,7 +81,8 @@ def _pooled_fit(comparison: Comparison, known: Callable[[Budget], list[KnownRule
         for run in runs
         if run.value is not None
     ]
-    surface = fit_surface(*zip(*finished, strict=True)) if finished else None
+    has_scatter = finished and not comparison.metric.is_exact
+    surface = fit_surface(*zip(*finished, strict=True)) if has_scatter else None
     shapes = {widths for widths, _, _ in finished}
     region = _region(shapes, comparison) if surface and surface.usable else None
     baseline = next((row for row in rows if row.variant is comparison.baseline), None)

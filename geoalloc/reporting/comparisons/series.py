@@ -119,7 +119,8 @@ class Series:
 
     @property
     def title(self) -> str:
-        return f"Across {self.setting.name}" + (f", at {self.where}" if self.where else "")
+        where = f", at {self.where}" if self.where else ""
+        return f"Across {self.setting.name}{where}{self.metric.in_title}"
 
     @property
     def lead(self) -> str:

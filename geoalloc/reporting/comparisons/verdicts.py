@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.stats.paired import ALPHA
 
-BETTER, WORSE, NOT_RESOLVED = "better", "worse", "not resolved"
+BETTER, WORSE, EQUAL, NOT_RESOLVED = "better", "worse", "equal", "not resolved"
 
 
 def verdict(comparison: Comparison, row: Row) -> str | None:
     """None for the baseline, and where there is no baseline."""
     if not comparison.baseline or row.variant is comparison.baseline:
         return None
+    if row.paired and comparison.metric.is_exact:
+        return EQUAL if not row.paired.delta else BETTER if row.paired.delta < 0 else WORSE
     if not row.paired or row.p_holm is None or row.p_holm >= ALPHA:
         return NOT_RESOLVED
     direction = BETTER if comparison.metric.sign * row.paired.delta < 0 else WORSE
@@ -31,6 +33,8 @@ def _finding(comparison: Comparison, row: Row) -> str:
     if not paired:
         return f"{undecided}: no seed {metric.done} for both."
     delta = metric.amount(paired.delta, metric.signed)
+    if metric.is_exact:
+        return f"{name} against {baseline} is {verdict(comparison, row)}: Δ is exactly {delta}."
     if row.p_holm is None:
         why = "one seed" if paired.delta_sd is None else "the same Δ in every seed"
         return f"{undecided}: Δ is {delta}, and {why} gives no interval."
@@ -74,7 +78,8 @@ def _reservations(comparison: Comparison, row: Row) -> Iterator[str]:
             "by the search's own verdict."
         )
     tested = sum(each.p_holm is not None for each in comparison.contenders)
-    if verdict(comparison, row) != NOT_RESOLVED and tested < len(comparison.contenders):
+    is_tested = row.p_holm is not None and verdict(comparison, row) != NOT_RESOLVED
+    if is_tested and tested < len(comparison.contenders):
         yield (
             f"The correction covers only {tested} of {len(comparison.contenders)} rules, since the "
             "others have no test yet."

@@ -46,7 +46,7 @@ def delta_table(comparison: Comparison, columns: tuple[str, ...]) -> Table:
     metric = comparison.metric
     kept = [each for each in columns if each != "perplexity" or metric.in_nats]
     rows = (_cells(comparison, row) for row in comparison.rows)
-    headings = [each.replace("loss", metric.noun) for each in kept]
+    headings = [each.replace("loss", metric.heading) for each in kept]
     return Table(headings, [[cells[each] for each in kept] for cells in rows])
 
 

@@ -21,7 +21,7 @@ _OTHER_TOKENS = {
 def series_section(series: Series) -> Section:
     levels = [level for own in series.levels.values() for level in own]
     metric, lead = series.metric, series.lead
-    headings = (f"rule at {series.setting.name}", "n", metric.noun, "sd", "Δ", "95% t interval")
+    headings = (f"rule at {series.setting.name}", "n", metric.heading, "sd", "Δ", "95% t interval")
     width = len(headings) if any(each.row.paired for each in levels) else 4
     tables = [Table(headings[:width], [_cells(each)[:width] for each in levels], _MOST_PRINTED)]
     sentences, notes = list(_rates(series)), list(_notes(series))
