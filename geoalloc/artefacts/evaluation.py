@@ -57,7 +57,7 @@ class ScoredRun(Artefact[Score]):
 
     def find(self) -> Score | None:
         stored = self.evaluating.stored()
-        return stored and evaluations.read_score(self.root, stored, self.run)
+        return evaluations.read_score(self.root, stored, self.run) if stored else None
 
     def build(self) -> None:
         from geoalloc.model.saving import load_run

@@ -88,7 +88,7 @@ def _scorers(config: EvaluateConfig, inputs: Inputs) -> list["Scorer"]:
 
 def _named(config: EvaluateConfig, scorers: list["Scorer"]) -> list[Evaluating]:
     """Of several evaluations, `name` is that of the text, and a prefix to the others."""
-    names = []
+    names: list[str] = []
     for scorer in scorers:
         own = slug(scorer.label.replace(".", "_"))
         is_whole = len(scorers) == 1 or scorer.kind == "text"

@@ -12,6 +12,7 @@ from geoalloc.system.errors import require
 OWN_TEXT = "validation"
 DEFAULT_TOKENS = 5_000_000
 _MOST_TOKENS = 10**9  # the text is held in memory
+_UNUSED = "For training only."
 
 
 @dataclass
@@ -22,6 +23,8 @@ class ScoredData(Data):
         OWN_TEXT, "Where the text comes from: data=NAME sets it. By default each run's own."
     )
     seed: int = hashed(0, "Chooses the order of the documents, and so those within the limit.")
+    validation_share: float = hashed(Data().validation_share, _UNUSED)
+    probe_share: float = hashed(Data().probe_share, _UNUSED)
     max_tokens: float | None = unhashed(
         None, f"The most tokens to score. By default {DEFAULT_TOKENS:,}, or those of val_loss."
     )

@@ -78,7 +78,7 @@ class OwnText(_TextScorer):
 
     def __init__(self, machine: Machine, root: Path, limit: int | None) -> None:
         settings = {"data.kind": VALIDATION, "data.max_tokens": limit}
-        super().__init__(machine, "validation", VALIDATION, "its own validation text", settings)
+        super().__init__(machine, "validation", VALIDATION, "each run's own validation text", settings)
         self._root, self._limit = root, limit
 
     def tokens(self, run: Run, end_of_text: int) -> np.ndarray:

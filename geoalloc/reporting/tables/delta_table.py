@@ -30,7 +30,7 @@ _PRINTED = (
 def legend(metric: Metric, effect: float) -> str:
     what = "Loss is in nats,"
     if metric.is_evaluation:
-        what = f"{metric.name} is a run's {metric.axis(metric.noun)} for {metric.about}, averaged"
+        what = f"{metric.name} is the {metric.axis(metric.noun)} for {metric.about}, averaged"
     side = "above" if metric.measure.higher_is_better else "below"
     return (
         f"{what} over n paired seeds. Δ is the rule minus the baseline, so {side} 0 is "
