@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from geoalloc.runs import Identity, Run
+from geoalloc.system.errors import UserError
 from geoalloc.system.store import Settings, as_record, fingerprint, read_json, require_own
 
 FORMAT = 1
@@ -16,6 +17,10 @@ Kind = Literal["validation", "text", "task", "speed"]
 
 NATS = "nats"
 RATE = "tokens/s"
+
+
+class SharedFault(UserError):
+    """A fault of the evaluation and not of one run, so that it is no use to go on to the next."""
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 
 from geoalloc import evaluations
 from geoalloc.artefacts.base import Artefact
-from geoalloc.evaluations import Evaluation, Score
+from geoalloc.evaluations import Evaluation, Score, SharedFault
 from geoalloc.runs import Run
-from geoalloc.system.errors import UserError
 from geoalloc.system.store import locked, write_json
 from geoalloc.training.provenance import git_commit, versions
 
@@ -17,10 +16,6 @@ if TYPE_CHECKING:
     from geoalloc.scoring.scorer import Scorer
 
 RECIPE = 1  # raise it when a correction changes a score
-
-
-class NameTaken(UserError):
-    """It is no fault of any one run."""
 
 
 class Evaluating:
@@ -41,7 +36,7 @@ class Evaluating:
             for key in (sorted(old.keys() | new.keys()) if stored.kind == asked.kind else ["kind"])
             if old.get(key) != new.get(key)
         )
-        raise NameTaken(
+        raise SharedFault(
             f"The name {asked.name} stands for {stored.about}, and this evaluation differs: "
             f"{changes}. Choose another name=, or delete {self.folder} to score all runs afresh."
         )

@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING
 
 from filelock import Timeout
 
-from geoalloc.artefacts.evaluation import Evaluating, NameTaken, ScoredRun
+from geoalloc.artefacts.evaluation import Evaluating, ScoredRun
 from geoalloc.artefacts.inputs import Inputs
-from geoalloc.config.data import Data
 from geoalloc.config.evaluate import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
-from geoalloc.config.root import Config
-from geoalloc.evaluations import Score
+from geoalloc.evaluations import Score, SharedFault
 from geoalloc.reporting.comparisons.filters import select
 from geoalloc.reporting.frame import RUN_COLUMNS
 from geoalloc.reporting.tables.score_table import print_scores
@@ -30,7 +28,7 @@ log = logging.getLogger(__name__)
 
 def evaluate(config: EvaluateConfig, inputs: Inputs) -> None:
     runs = _finished_runs(config)
-    planned = _named(config, _scorers(config, inputs))
+    planned = _named(config, _scorers(config, inputs, runs))
     for evaluating in planned:
         evaluating.stored()  # refuses a name that is taken, before any work is done
     failures = sum(_score_all(evaluating, runs) for evaluating in planned)
@@ -52,12 +50,10 @@ def _finished_runs(config: EvaluateConfig) -> list[Run]:
     return sorted(runs, key=lambda run: (run.identity.protocol, run.identity.seed))
 
 
-def _scorers(config: EvaluateConfig, inputs: Inputs) -> list["Scorer"]:
+def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["Scorer"]:
     data, limit = config.data, int(config.data.max_tokens or 0) or None
     # Before torch is imported, so that a mistyped path is refused at once.
-    text = (
-        None if data.kind == OWN_TEXT else inputs.text(Config(config.root, data=Data(**vars(data))))
-    )
+    source = None if data.kind == OWN_TEXT else inputs.source(config.root_path, data)
 
     import torch
     from transformers.utils.logging import disable_progress_bar
@@ -72,10 +68,8 @@ def _scorers(config: EvaluateConfig, inputs: Inputs) -> list["Scorer"]:
     torch.set_num_threads(min(torch.get_num_threads(), cores()))
     machine = Machine(choose_device(config.device, "device"), config.precision, config.microbatch)
     scorers: list[Scorer] = []
-    if text:
-        scorers.append(
-            OtherText(machine, text.source, data, text.settings, limit or DEFAULT_TOKENS)
-        )
+    if source:
+        scorers.append(OtherText(machine, source, data, limit or DEFAULT_TOKENS, runs))
     elif config.wants_text:
         scorers.append(OwnText(machine, config.root_path, limit))
     if config.tasks:
@@ -110,8 +104,6 @@ def _score_all(evaluating: Evaluating, runs: list[Run]) -> int:
         f"{name} is {scorer.about}. Scoring {len(waiting)} of {len(runs)} runs, on "
         f"{scorer.machine.device} ({scorer.machine.name})."
     )
-    if waiting:
-        scorer.prepare()
     failures = 0
     for wait in (False, True):  # at first, pass over the runs that another process is scoring
         for each in list(waiting):
@@ -131,7 +123,7 @@ def _score(scored: ScoredRun, wait: bool) -> Score | None:
     place = scored.run.identity.place
     try:
         score = scored.ensure(wait=wait)
-    except NameTaken:
+    except SharedFault:
         raise
     except UserError as error:
         log.error("Error: %s has no score. %s", place, error)

@@ -11,7 +11,8 @@ from geoalloc.system.errors import require
 
 OWN_TEXT = "validation"
 DEFAULT_TOKENS = 5_000_000
-_MOST_TOKENS = 10**9  # the text is held in memory
+NOT_SCORING = ("seed", "validation_share", "probe_share", "validation_path", "validation_split")
+_MOST_TOKENS = 2 * 10**8  # they are held in memory
 _UNUSED = "For training only."
 
 
@@ -22,9 +23,11 @@ class ScoredData(Data):
     kind: str = hashed(
         OWN_TEXT, "Where the text comes from: data=NAME sets it. By default each run's own."
     )
-    seed: int = hashed(0, "Chooses the order of the documents, and so those within the limit.")
+    seed: int = hashed(0, _UNUSED)
     validation_share: float = hashed(Data().validation_share, _UNUSED)
     probe_share: float = hashed(Data().probe_share, _UNUSED)
+    validation_path: str | None = unhashed(None, _UNUSED)
+    validation_split: str | None = unhashed(None, _UNUSED)
     max_tokens: float | None = unhashed(
         None, f"The most tokens to score. By default {DEFAULT_TOKENS:,}, or those of val_loss."
     )
@@ -38,12 +41,12 @@ class ScoredData(Data):
         ]
         for key in changed:
             require(
-                not key.startswith(("validation_", "probe_")),
+                key not in NOT_SCORING,
                 f"data.{key} is for training. evaluate scores all the text at data.path.",
             )
             require(
                 self.kind != OWN_TEXT or key in ("kind", "max_tokens"),
-                f"data.{key} needs a source of text. Add data=files or data=hub.",
+                f"data.{key} needs a source of text. Add data=files, data=hub or data=tokens.",
             )
         if self.kind != OWN_TEXT:
             super().__post_init__()

@@ -51,9 +51,6 @@ class Scorer(ABC):
     about: str
     settings: Settings
 
-    def prepare(self) -> None:  # noqa: B027
-        """Read what all runs share, so that a fault in it is not laid to each of them."""
-
     @abstractmethod
     def score(self, run: Run, model: Any) -> Measured:
         """`model` is the run's, on the machine's device. It is not used afterwards."""

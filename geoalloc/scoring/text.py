@@ -3,9 +3,7 @@
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import closing
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +12,19 @@ import torch
 from tokenizers import Tokenizer
 
 from geoalloc.config.data import Data
-from geoalloc.data.documents import START, VALIDATION, Source, documents
-from geoalloc.data.manifest import MANIFEST, read_manifest, verify
-from geoalloc.data.selection import Selection
-from geoalloc.data.tokenizer import Encoder
-from geoalloc.evaluations import NATS, Measure
+from geoalloc.config.evaluate import NOT_SCORING
+from geoalloc.config.fields import hashed_settings
+from geoalloc.data.documents import VALIDATION, Source
+from geoalloc.data.manifest import MANIFEST, read_manifest
+from geoalloc.data.scoring import first_ids, validation_ids
+from geoalloc.evaluations import NATS, Measure, SharedFault
 from geoalloc.model.loss import SummedLoss
 from geoalloc.model.saving import TOKENIZER
 from geoalloc.runs import Run
 from geoalloc.scoring.scorer import MIXED, Machine, Measured, Scorer
-from geoalloc.system.errors import require
+from geoalloc.system.errors import UserError, require
 from geoalloc.system.logs import warn_once
-from geoalloc.system.store import Settings, artefact_folder, file_digest, fingerprint
+from geoalloc.system.store import artefact_folder, file_digest, fingerprint, read_object
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,6 @@ LOSS = Measure("loss", "loss", NATS, higher_is_better=False)
 BITS_PER_BYTE = Measure("bits_per_byte", "loss", "bits per byte", higher_is_better=False)
 
 _CORPUS = ("data.source", "data.subset", "data.split", "data.column")
-_CHARS_PER_TOKEN = 10  # to gather for each token of the limit: twice what English needs
 
 
 class _TextScorer(Scorer):
@@ -60,9 +58,9 @@ def _windows(tokens: np.ndarray, context: int, microbatch: int) -> Iterator[np.n
     whole = (len(tokens) - 1) // context
     for first in range(0, whole, microbatch):
         starts = context * np.arange(first, min(first + microbatch, whole))
-        yield tokens[starts[:, None] + np.arange(context + 1)].astype(np.int64)
+        yield tokens[starts[:, None] + np.arange(context + 1)]
     if len(rest := tokens[whole * context :]) > 1:
-        yield rest[None].astype(np.int64)
+        yield rest[None]
 
 
 def count_bytes(tokens: np.ndarray, tokenizer_folder: Path, end_of_text: int) -> int:
@@ -78,7 +76,9 @@ class OwnText(_TextScorer):
 
     def __init__(self, machine: Machine, root: Path, limit: int | None) -> None:
         settings = {"data.kind": VALIDATION, "data.max_tokens": limit}
-        super().__init__(machine, "validation", VALIDATION, "each run's own validation text", settings)
+        super().__init__(
+            machine, "validation", VALIDATION, "each run's own validation text", settings
+        )
         self._root, self._limit = root, limit
 
     def tokens(self, run: Run, end_of_text: int) -> np.ndarray:
@@ -90,42 +90,32 @@ class OwnText(_TextScorer):
         }
         folder = artefact_folder(self._root / "tokens", "NAME", fingerprint(own), MANIFEST)
         manifest = read_manifest(folder)
-        require(
-            manifest and manifest.validation,
-            f"Its validation tokens, {folder}, are gone. Restore them, or build them again with "
-            "`geoalloc prepare` and the settings that it was trained with.",
-        )
-        assert manifest and manifest.validation
-        verify(folder, {manifest.validation.file: manifest.validation.sha256})
         count = min(run.result.val_tokens, self._limit or run.result.val_tokens)
-        return np.fromfile(folder / manifest.validation.file, manifest.dtype, count + 1)
+        ids = validation_ids(folder, manifest, count + 1) if manifest else None
+        if ids is None:
+            raise UserError(
+                f"Its validation tokens, {folder}, are gone. Restore them, or build them again "
+                "with `geoalloc prepare` and the settings that it was trained with."
+            )
+        return ids
 
 
 class OtherText(_TextScorer):
-    """All of a corpus, or a fair sample of its documents, in each run's own tokens."""
+    """A corpus from its start, in each run's own tokens."""
 
     def __init__(
-        self, machine: Machine, source: Source, data: Data, settings: Settings, limit: int
+        self, machine: Machine, source: Source, data: Data, limit: int, runs: Sequence[Run]
     ) -> None:
-        settings = {key: value for key, value in settings.items() if not key.endswith("_share")}
+        own = hashed_settings(data) | {"source": source.identity, "max_tokens": limit}
+        settings = {f"data.{key}": value for key, value in own.items() if key not in NOT_SCORING}
         about = f"the text of {data.path or source.label}"
         if data.kind == "hub":
             about += f" ({', '.join(filter(None, (data.subset, data.split)))})"
-        super().__init__(
-            machine, "text", source.label, about, settings | {"data.max_tokens": limit}
-        )
+        if source.tokenised:
+            settings["tokenizer"] = _one_tokenizer(runs)
+        super().__init__(machine, "text", source.label, about, settings)
         self._source, self._data, self._limit = source, data, limit
-        self._selection = Selection(source, data, VALIDATION, _CHARS_PER_TOKEN * limit)
-        self._by_tokenizer: dict[tuple[str, int], np.ndarray] = {}
-
-    def prepare(self) -> None:
-        selection = self._selection
-        with closing(documents(self._source, self._data, START)) as stream:
-            for document in stream:
-                selection.offer(document._replace(side=VALIDATION))
-                if selection.complete:
-                    break
-        require(len(selection), f"{self._source.label} holds no text to score.")
+        self._last: tuple[tuple[str, int], np.ndarray] | None = None  # with its tokenizer
 
     def tokens(self, run: Run, end_of_text: int) -> np.ndarray:
         trained = run.identity.protocol_settings
@@ -134,16 +124,32 @@ class OtherText(_TextScorer):
                 f"Warning: runs were trained on {self._source.label}, and all of it is scored, so "
                 "their loss is too low. For its held-out part alone, leave out data=."
             )
-        key = file_digest(run.folder / TOKENIZER), end_of_text
-        if key not in self._by_tokenizer:
-            self._by_tokenizer[key] = self._encode(Encoder(run.folder, end_of_text, "<u4"))
-        return self._by_tokenizer[key]
+        tokenizer = file_digest(run.folder / TOKENIZER), end_of_text
+        if not self._last or self._last[0] != tokenizer:
+            self._last = tokenizer, self._read(run, end_of_text)
+        return self._last[1]
 
-    def _encode(self, encoder: Encoder) -> np.ndarray:
-        texts, parts, count = self._selection.texts(), [np.zeros(0, "<u4")], 0
-        while count <= self._limit + 1 and (batch := list(islice(texts, 256))):
-            parts.append(encoder(batch)[0])
-            count += len(parts[-1])
-        if count > self._limit + 1:
-            log.info(f"Only {self._limit:,} tokens of the text are scored. See data.max_tokens.")
-        return np.concatenate(parts)[: self._limit + 1]
+    def _read(self, run: Run, end_of_text: int) -> np.ndarray:
+        try:
+            ids = first_ids(self._source, self._data, run.folder, end_of_text, self._limit + 2)
+            require(len(ids) > 1, f"{self._source.label} holds no text to score.")
+        except UserError as error:
+            raise SharedFault(str(error)) from error
+        if len(ids) > self._limit + 1:
+            log.warning(
+                f"Warning: only the first {self._limit:,} tokens of {self._source.label} are "
+                "scored. For more, raise data.max_tokens."
+            )
+        return ids[: self._limit + 1]
+
+
+def _one_tokenizer(runs: Sequence[Run]) -> str:
+    """Token files do not say whose ids they hold, but they cannot be those of two tokenizers."""
+    files = {run.identity.protocol: run.folder / TOKENIZER for run in runs}
+    digests = {fingerprint(read_object(file)["model"]["vocab"]) for file in files.values()}
+    require(
+        len(digests) < 2,
+        "data=tokens suits one tokenizer, and these runs have several. Choose the runs of the one "
+        "that wrote the files, with size= or protocol=.",
+    )
+    return "".join(digests)

@@ -96,11 +96,36 @@ def test_its_own_validation_text_gives_val_loss_and_the_runs_stay_as_they_are(ro
     assert "Scoring 4 of 4 runs, on cpu" in caplog.text
 
 
-def test_so_does_a_copy_of_the_validation_documents_in_any_order(root, tmp_path):
+def test_so_does_a_copy_of_the_validation_documents(root, tmp_path):
     _, *documents = next(root.glob("text/*/validation.jsonl")).read_bytes().splitlines(True)
-    (copy := tmp_path / "held.jsonl").write_bytes(b"".join(reversed(documents)))
+    (copy := tmp_path / "held.jsonl").write_bytes(b"".join(documents))
     results = score(root, copy, tokens=find_runs(root)[0].result.val_tokens)
     assert list(results.held) == pytest.approx(list(results.val_loss), abs=1e-6)
+
+
+def test_so_does_the_users_own_validation_file(trained, tmp_path, text):
+    run = trained.train(f"data.validation_path={text}", f"root={tmp_path / 'own'}")
+    score(tmp_path / "own")
+    (found,) = score(tmp_path / "own", text, tokens=run.result.val_tokens).itertuples()
+    assert (found.fox, found.validation) == pytest.approx((found.val_loss,) * 2, abs=1e-6)
+
+
+def test_so_do_token_files_but_only_for_runs_of_one_tokenizer(root, trained, tmp_path):
+    (files := tmp_path / "ids").mkdir()
+    made = next(root.glob("tokens/*"))
+    shutil.copy(made / "train-00000.bin", files / "train.bin")
+    shutil.copy(made / "validation.bin", files / "val.bin")
+    own = ("data=tokens", f"data.path={files}", f"size.tokenizer={made / 'tokenizer'}")
+    trained.train(*own, f"root={root}")
+    score(root)
+    data = ScoredData("tokens", str(files / "val.bin"), max_tokens=1056)
+    evaluate(config := EvaluateConfig(str(root), "ids", data, device="cpu"), Inputs())
+    results = load_results(root)
+    for column in (results.ids, results.validation):
+        assert list(column) == pytest.approx(list(results.val_loss), abs=1e-6)
+    trained.train("size.vocab=300", f"root={root}")
+    with pytest.raises(UserError, match="suits one tokenizer"):
+        evaluate(config, Inputs())
 
 
 def test_all_of_a_text_is_scored_as_stock_transformers_would(root, text):
@@ -181,7 +206,7 @@ def test_a_damaged_run_stops_no_other_and_is_named(root, text, caplog):
 def test_the_training_corpus_gets_a_warning_and_lost_tokens_an_error(root, trained, caplog):
     score(root, trained.text, tokens=100)
     assert "runs were trained on text" in caplog.text
-    assert "Only 100 tokens" in caplog.text
+    assert "only the first 100 tokens" in caplog.text
     shutil.rmtree(root / "tokens")
     with pytest.raises(UserError, match="4 of 4"):
         score(root)

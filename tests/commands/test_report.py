@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from geoalloc.config.report import Filters, ReportConfig
+from geoalloc.data.doubts import RUN_WARNINGS, write_warnings
 from geoalloc.system.errors import UserError
 from tests.allocation.profiles import noisy_profile, stored
 from tests.reporting.sweeps import read_sheet, write_run, write_seeds
@@ -22,6 +23,14 @@ def root(tmp_path):
 
 def cells(row, names):
     return [row[name] for name in names.split()]
+
+
+def test_a_warning_about_the_corpus_reaches_every_format(root, report):
+    write_warnings(next(root.glob("runs/*/*/seed1")) / RUN_WARNINGS, ["It holds <|endoftext|>."])
+    assert "It holds <|endoftext|>." in report()[0]
+    for name in ("report.html", "deltas.md", "deltas.tex"):
+        written = (root / "report" / name).read_text()
+        assert "endoftext" in written and "<|endoftext|>" not in written
 
 
 def test_every_column(root, report):

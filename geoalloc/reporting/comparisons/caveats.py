@@ -23,6 +23,7 @@ def marked(comparison: Comparison, row: Row) -> str:
 
 def caveats(comparison: Comparison) -> list[str]:
     return [
+        *comparison.data_warnings,
         *_variants(comparison.rows),
         *_budgets(comparison.rows),
         *_baseline(comparison),

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from geoalloc.config.report import ReportConfig
+from geoalloc.data.doubts import warnings_of_runs
 from geoalloc.reporting.comparisons.metric import OWN_LOSS, Metric
 from geoalloc.reporting.comparisons.protocols import Description, describe
 from geoalloc.reporting.comparisons.variants import Variant, variants_by_protocol
@@ -86,6 +87,10 @@ class Comparison:
     @property
     def baseline(self) -> Variant | None:
         return self.candidates[0] if len(self.candidates) == 1 else None
+
+    @cached_property
+    def data_warnings(self) -> list[str]:
+        return warnings_of_runs([run for row in self.rows for run in row.variant.runs])
 
     @cached_property
     def _planned(self) -> dict[tuple[int, ...], set[int]]:

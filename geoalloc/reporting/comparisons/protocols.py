@@ -9,6 +9,7 @@ from geoalloc.runs import Run
 from geoalloc.system.store import Settings
 
 SOURCE, PATH, VAL_TOKENS = "data.source", "data.path", "train.val_tokens"
+_INTERNAL = ("data.decoded_by", "data.ends_in_validation")  # they follow from the other settings
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ def describe(protocols: Sequence[Sequence[Run]]) -> list[Description]:
 
 
 def _as_run(runs: Sequence[Run]) -> Settings:
-    settings = runs[0].identity.protocol_settings
+    settings = {k: v for k, v in runs[0].identity.protocol_settings.items() if k not in _INTERNAL}
+    if path := runs[0].command.get("data", {}).get("validation_path"):
+        settings["data.validation_path"] = path
     used = next((run.result.val_tokens for run in runs if run.result and run.final_loss), 0)
     if used and used != settings.get(VAL_TOKENS, used):
         return settings | {VAL_TOKENS: f"{used} (of {settings[VAL_TOKENS]:.0f} asked for)"}

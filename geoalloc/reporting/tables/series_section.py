@@ -15,6 +15,9 @@ _OTHER_TOKENS = {
     "train.val_tokens",
     "data.seed",
     "data.validation_share",
+    "data.validation_source",
+    "data.separator",
+    "data.document_chars",
 }
 
 
