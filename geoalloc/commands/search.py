@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 from geoalloc.allocation.rules import resolve_rule
@@ -37,6 +38,9 @@ class Launcher(Protocol):
     @property
     def swept(self) -> str:
         """The settings that tell this search from the others of its command."""
+
+    def announce(self, planned: Sequence[Planned]) -> None:
+        """Tell `geoalloc status` which runs are to come."""
 
     def launch(self, jobs: list[list[str]]) -> list[str]:
         """The status of each, once all have returned. If one failed, that is an error."""
@@ -76,8 +80,9 @@ def search(
     config: Config, inputs: Inputs, launcher: Launcher, apart: Apart, presets: Presets
 ) -> None:
     design, rules = _design(config), presets("search.rules", config.search.rules)
+    planned = partial(_planned, config, inputs, design, launcher.swept)
     if config.dry_run:
-        return _preview(config, inputs, design, launcher.swept)
+        return list_and_price(planned(), confirm_seeds=config.search.confirm_seeds)
     uniform = design.explored[0]
     first = _named(_Trial(config, uniform, config.seed), inputs)
     choosing = Choosing(first.identity, first.root, design, config.search)
@@ -89,12 +94,14 @@ def search(
 
         # 1. Explore, and 2. choose. A choice that is stored is never made again.
         if (choice := choosing.find()) is None:
+            launcher.announce(planned())
             rivals = _rule_widths(config, inputs, rules, design.budget, apart)
             log.info("Exploring %d shapes on seeds %s.", len(design.explored), choosing.seeds)
             losses = _train(config, design.explored, choosing.seeds, inputs, launcher)
             choice = choosing.ensure(losses, rivals)
 
         # 3. Confirm, on seeds that had no part in the choice.
+        launcher.announce(planned())
         if seeds := choice.confirmation_seeds:
             log.info("\nConfirming widths %s on seeds %s.", choice.widths, seeds)
         result = confirming.ensure(
@@ -178,7 +185,7 @@ def _rule_widths(
     return widths
 
 
-def _preview(config: Config, inputs: Inputs, design: Design, swept: str) -> None:
+def _planned(config: Config, inputs: Inputs, design: Design, swept: str) -> list[Planned]:
     own, uniform = config.search, design.explored[0]
     seeds = list(range(config.seed, config.seed + own.explore_seeds + own.confirm_seeds))
     explore, fresh = seeds[: own.explore_seeds], seeds[own.explore_seeds :]
@@ -199,4 +206,4 @@ def _preview(config: Config, inputs: Inputs, design: Design, swept: str) -> None
         rows.append(base := planned(uniform, seed))
         unchosen = replace(base, rule="shape", run=None, status="new", place="(not chosen yet)")
         rows.append(planned(choice, seed) if choice else unchosen)
-    list_and_price(rows, confirm_seeds=own.confirm_seeds)
+    return rows

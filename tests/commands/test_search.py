@@ -40,11 +40,19 @@ class MadeUp:
         self.config, self.slopes, self.dies_after = config, slopes, dies_after
         self.inputs, self.trained = Inputs(), []
 
+    def announce(self, planned):
+        self.announced = planned
+
     def launch(self, jobs):
         for job in jobs:
             if len(self.trained) == self.dies_after:
                 raise KeyboardInterrupt
-            self.train(with_overrides(self.config, job))
+            config = with_overrides(self.config, job)
+            assert config.allocation in self.inputs.sweep_rules
+            assert self.inputs.known_run(config).key in [
+                p.run and p.run.key for p in self.announced
+            ]
+            self.train(config)
         return ["finished"] * len(jobs)
 
     def train(self, config):
