@@ -64,6 +64,7 @@ def require_room(job: Job, hardware: Hardware) -> None:
     needs = {hardware.first_device: state_bytes(job, hardware) + sequence_bytes(job, hardware)}
     # A GPU's weights and optimiser's state pass through the host on a resume.
     needs.setdefault(torch.device("cpu"), 4 * _parameters(job) + _optimizer_bytes(job))
+    needs[torch.device("cpu")] += 8 * job.tokens_per_step // hardware.processes  # one batch
     runs = job.train.runs_per_card
     shared = f" for each of train.runs_per_card={runs} runs" if runs > 1 else ""
     for device, needed in needs.items():
