@@ -37,6 +37,15 @@ def is_linear(module: nn.Module) -> bool:
     return is_matrix and not isinstance(module, nn.Embedding)
 
 
+def is_packed(model: nn.Module) -> bool:
+    """Whether some of its weights are stored as integers, or are hidden from `matrices`."""
+    return any(not weight.is_floating_point() for weight in matrices(model).values()) or any(
+        min(getattr(each, "in_features", 0), getattr(each, "out_features", 0)) > 1
+        and not matrices(each)
+        for each in model.modules()
+    )
+
+
 def linears(module: nn.Module) -> list[nn.Module]:
     """Its linear maps. One with an adapter inside counts once."""
     if is_linear(module):
@@ -105,9 +114,13 @@ def has_experts(ffn: list[nn.Module]) -> bool:
     )
 
 
+def _text_stacks(model: nn.Module) -> dict[str, list[nn.Module]]:
+    return {name: each for name, each in stacks(model).items() if not _NOT_TEXT.search(name)}
+
+
 def text_blocks(model: Any) -> list[nn.Module]:
     """The blocks of a transformers model's text tower."""
-    found = {name: each for name, each in stacks(model).items() if not _NOT_TEXT.search(name)}
+    found = _text_stacks(model)
     require(found, f"{type(model).__name__} has no list of blocks, so it has no layers to read.")
     return max(found.values(), key=lambda blocks: sum(bool(named_as_ffn(b)) for b in blocks))
 
@@ -120,6 +133,8 @@ def built_widths(model: Any) -> list[int]:
     name, hidden = type(model).__name__, model.config.get_text_config(decoder=True).hidden_size
     ffns = [ffn for block in text_blocks(model) if (ffn := named_as_ffn(opened(block)))]
     require(ffns, f"No block of {name} has a part that is named as an FFN.")
+    rivals = [path for path, each in _text_stacks(model).items() if any(map(named_as_ffn, each))]
+    require(len(rivals) < 2, f"{name} has several lists of blocks: {', '.join(rivals)}.")
     widths = []
     for ffn in ffns:
         require(

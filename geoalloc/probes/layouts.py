@@ -1,13 +1,14 @@
 """The fast path: families whose Z can be read off in one pass, with no block run twice."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from geoalloc.probes.anatomy import unwrapped
 from geoalloc.probes.trials import floats
 
 
@@ -39,6 +40,14 @@ LAYOUTS = (
     Layout("GPT-NeoX", "mlp", "mlp.dense_4h_to_h", "post_attention_layernorm", "attention"),
     Layout("Phi", "mlp", "mlp.fc2", attention="self_attn"),
 )
+
+
+def blocks_by_name(model: Any) -> list[nn.Module]:
+    """No weight is looked at, so the fast path also serves quantised models."""
+    for path in ("layers", "h", "language_model.layers", "model.layers"):
+        with suppress(AttributeError):
+            return [*map(unwrapped, model.base_model.get_submodule(path).children())]
+    return []
 
 
 def layout_by_names(model: Any, blocks: list[nn.Module]) -> Layout | None:

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from geoalloc.probes import anatomy
 from geoalloc.probes.discovery import Examination, Found
-from geoalloc.probes.layouts import Layout, add_up, layout_by_names, summands
+from geoalloc.probes.layouts import Layout, add_up, blocks_by_name, layout_by_names, summands
 from geoalloc.probes.running import Forward, dtype_of, is_transformers, run
 from geoalloc.probes.trials import Call, by_token, intercepting, total
 from geoalloc.system.errors import require
@@ -105,9 +105,14 @@ def ffn_sites(model: Any, hints: Hints = NO_HINTS, ids: np.ndarray | None = None
     stock = is_transformers(model) and hints.forward is None
     if ids is None or stock:
         ids = trial_ids(model)
-    blocks, ran = _blocks(model, hints, ids)
-    if stock and not hints.ffn and (sites := _by_layout(model, blocks, ids)):
+    if stock and hints.blocks is None and not hints.ffn and (sites := _by_layout(model, ids)):
         return sites
+    require(
+        not anatomy.is_packed(model),
+        f"Cannot read {type(model).__name__}: it has packed, quantised weights, and its blocks "
+        "have no known layout. Load it in a floating-point dtype.",
+    )
+    blocks, ran = _blocks(model, hints, ids)
     sites = _by_behaviour(model, hints, blocks, ran, ids)
     if not stock and hints.forward is None:
         _require_sequence(model, sites, ids)
@@ -184,9 +189,10 @@ def _given(model: nn.Module, blocks: str | Sequence[nn.Module]) -> list[nn.Modul
     return [anatomy.unwrapped(member) for member in members if anatomy.matrices(member)]
 
 
-def _by_layout(model: Any, blocks: list[nn.Module], ids: np.ndarray) -> list[Site]:
+def _by_layout(model: Any, ids: np.ndarray) -> list[Site]:
     """The fast path's sites, if every block has a known layout's names and also its sum."""
-    layout = layout_by_names(model, blocks)
+    blocks = blocks_by_name(model)
+    layout = layout_by_names(model, blocks) if blocks else None
     if layout is None:
         return []
     agreed: list[bool] = []

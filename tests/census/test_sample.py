@@ -9,6 +9,7 @@ import pytest
 from geoalloc.probes import anatomy
 from geoalloc.system import machine
 from tests.census import count
+from tests.census.building import weightless
 
 pytestmark = pytest.mark.slow
 
@@ -50,6 +51,11 @@ def test_it_agrees_with_the_independent_computation(family):
 def test_it_is_refused_with_the_reason(family):
     row = count.examine(family)
     assert row["outcome"] == "refused" and REFUSED[family] in row["note"]
+
+
+def test_two_lists_of_blocks_give_no_widths():
+    with pytest.raises(ValueError, match="several lists of blocks"):
+        anatomy.built_widths(weightless("hrm_text")[1])
 
 
 def test_the_census_would_notice_a_forgotten_shared_expert(monkeypatch):

@@ -16,7 +16,8 @@ from geoalloc.commands.diagnose import diagnose
 from geoalloc.config.diagnose import Diagnose
 from geoalloc.probes.sensitivity import RankRemoval
 from geoalloc.system.errors import UserError
-from tests.references import SMALL_OVERRIDES, save_reference
+from tests.census.building import build
+from tests.references import SMALL_OVERRIDES, save_reference, tiny_tokenizer
 from tests.resolved import diagnosis_of, probe_documents, profile_folder
 from tests.running import command, imported_by, make_config
 
@@ -146,6 +147,20 @@ def test_the_report_overlays_and_pools(fresh, tmp_path, capsys):
     assert all(text in printed for text in ("of toy", "of other", "Pooled over 2 models"))
     assert len(table.read_text().splitlines()) == 1 + 3 * 9
     assert figure == tmp_path / "report" / "diagnostics.png" and figure.exists()
+
+
+@pytest.mark.slow
+def test_other_layouts_are_diagnosed_and_experts_only_measured(finished, tmp_path):
+    def config(family):
+        build(family).save_pretrained(tmp_path / family)
+        tiny_tokenizer().save_pretrained(tmp_path / family)
+        return make_config(*finished, f"reference.source={tmp_path / family}", f"root={tmp_path}")
+
+    assert [layer.rank for layer in diagnosis_of(config("opt")).ensure().layers] == [32] * 4
+    experts = diagnosis_of(config("mixtral"))
+    with pytest.raises(UserError, match="block 1 is a mixture of experts"):
+        experts.ensure()
+    assert len(experts.profile.find().dimension) == 4
 
 
 def test_a_profile_alone_is_refused(finished, tmp_path):

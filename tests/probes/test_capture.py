@@ -2,6 +2,7 @@ import copy
 from dataclasses import replace
 
 import numpy as np
+import peft
 import pytest
 import torch
 
@@ -100,6 +101,44 @@ def test_the_definition_holds_in_half_precision(family, dtype):
     rounded = capture(model.to(dtype), sample)[0].z
     assert ffn_sites(model)[0].layout is None
     assert 0 < np.linalg.norm(rounded - exact) < 0.05 * np.linalg.norm(exact)
+
+
+class Packed(torch.nn.Module):
+    """Stands in for a quantiser's linear map, which keeps integers in a buffer."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self.register_buffer("qweight", (100 * linear.weight.detach()).round().to(torch.int8))
+
+    def forward(self, x):
+        return x @ self.qweight.T.float() / 100
+
+
+def packed(model):
+    for owner in [*model.base_model.modules()]:
+        for name, child in owner.named_children():
+            if isinstance(child, torch.nn.Linear):
+                setattr(owner, name, Packed(child))
+    return model
+
+
+def test_packed_weights_are_read_by_the_fast_path_and_refused_by_the_other():
+    model = tiny_model()
+    exact, rounded = (capture(m, sample_for(model))[0].h for m in (model, packed(tiny_model())))
+    assert 0 < np.linalg.norm(rounded - exact) < 0.1 * np.linalg.norm(exact)
+    with pytest.raises(UserError, match="packed, quantised weights"):
+        ffn_sites(packed(tiny_model("opt", ffn_dim=48, word_embed_proj_dim=32)))
+
+
+def test_a_model_with_an_unmerged_adapter_is_read_as_the_merged_one():
+    options = {"r": 2, "target_modules": ["q_proj", "fc2"], "init_lora_weights": False}
+    model = peft.get_peft_model(build("opt"), peft.LoraConfig(**options))
+    sample = sample_for(model)
+    found = capture(model, sample, ["activations"])
+    for states, merged in zip(found, capture(model.merge_and_unload(), sample), strict=True):
+        np.testing.assert_allclose(states.z, merged.z, atol=1e-4)
+        assert states.further["activations"].shape == (24, 48)
 
 
 def test_nan_states_name_their_layer():
