@@ -11,6 +11,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from tests.machine.running_checks import FAILED, PASSED, Check, Session
@@ -26,12 +27,13 @@ LARGE = [
 @dataclass
 class Plan:
     machine: Check
-    timed: list[Check]  # each has the card to itself
+    first: list[Check]  # these and the last have the card to themselves
     lanes: list[list[Check]]  # side by side, since compiling takes a core and leaves the card idle
+    last: list[Check]
 
     @property
     def checks(self):
-        return [self.machine, *self.timed, *(check for lane in self.lanes for check in lane)]
+        return [self.machine, *chain(self.first, *self.lanes, self.last)]
 
 
 def module(name, *arguments):
@@ -67,20 +69,21 @@ def plan(sizes, device, root, settings=()):
     text = ("data=sample", "size.tokenizer=bpe", "train.steps=20", "train.val_tokens=4096")
     least, most = (large or small)[0], (large or small)[-1]
     batch = ["train.batch_size=64"] * bool(large)
+    timed = (*batch, "bench.seconds=10")
     contenders = ("--rounds=7", "--rules=", "--peers=stock eager")
     peers = module("tests.benchmarks.training", *contenders, *at(least, *text, *batch))
     resume = module("tests.machine.kill_and_resume", *hardware)
     return Plan(
         Check("the driver and torch", module("tests.machine.describe", device)),
-        timed=[
-            Check(f"beside stock transformers: {least}", peers, proof=r"\| stock eager \|"),
-            bench(f"the largest microbatch: {most}", most, "train.microbatch=auto", *batch),
-        ],
+        first=[Check(f"beside stock transformers: {least}", peers, proof=r"\| stock eager \|")],
         lanes=[
-            # All that needs much memory is in one lane.
-            steps(large[::-1]) + cuda_tests("440m fits its memory", "440m") * ("440m" in sizes),
+            steps(large[::-1]),  # the only lane that needs much memory
             cuda_tests("the CUDA tests", "not 440m"),
             [Check("a kill and resume", resume), *steps(small)],
+        ],
+        last=[
+            bench(f"the largest microbatch: {most}", most, "train.microbatch=auto", *timed),
+            *cuda_tests("the CUDA tests of memory: 440m", "440m") * ("440m" in sizes),
         ],
     )
 
@@ -90,10 +93,12 @@ def carry_out(planned, session, lanes_at_once):
     if planned.machine.status == FAILED:  # every other check would only repeat it
         print(planned.machine.output.partition("\ntorch: ")[2] or planned.machine.output)
         return
-    for check in planned.timed:
-        session.run(check, share=1 / 4)
+    for check in planned.first:
+        session.run(check, share=1 / 3)
     with ThreadPoolExecutor(lanes_at_once) as pool:
         list(pool.map(lambda lane: [session.run(each, 2 / 3) for each in lane], planned.lanes))
+    for check in planned.last:
+        session.run(check, share=1)
 
 
 def parse():
@@ -119,7 +124,7 @@ def parse():
 
 def check_machine(options, scratch):
     planned = plan(options.sizes, "cpu" if options.cpu else "cuda", scratch, options.settings)
-    for group in (planned.timed, *planned.lanes):
+    for group in (planned.first, *planned.lanes, planned.last):
         group[:] = [check for check in group if options.only.lower() in check.name.lower()]
     if len(planned.checks) == 1 and options.only not in planned.machine.name:
         raise SystemExit(f"No check has {options.only!r} in its name.")
@@ -138,7 +143,7 @@ def check_machine(options, scratch):
     statuses = [check.status for check in planned.checks]
     print(f"{statuses.count(PASSED)} of {len(statuses)} passed. See {options.out.resolve()}")
     if set(statuses) - {PASSED, FAILED} and planned.machine.status != FAILED:
-        print("Some did not end. Run it again, which reuses compiled code, or raise --minutes.")
+        print("Some did not end. Raise --minutes, or pick one with --only.")
     return set(statuses) == {PASSED}
 
 
