@@ -48,6 +48,11 @@ class ScoredData(Data):
                 self.kind != OWN_TEXT or key in ("kind", "max_tokens"),
                 f"data.{key} needs a source of text. Add data=files, data=hub or data=tokens.",
             )
+        require(
+            not Path(self.path or ".").match(f"text/*-{'[0-9a-f]' * 10}/validation.jsonl"),
+            f"{self.path} is geoalloc's own record of held-out text, and no corpus. To score each "
+            "run on its own validation text, leave out data= and data.path=.",
+        )
         if self.kind != OWN_TEXT:
             super().__post_init__()
 

@@ -20,7 +20,7 @@ _UNITS = {"decode": RATE, "prefill": RATE, "memory": "MiB"}
 _SHARE = "% of uniform"
 
 DECODED = 32  # tokens, or half the context if that is less
-ROUNDS, SECONDS = 5, 1.0  # the least of each, for one run
+ROUNDS, SECONDS = 6, 1.0  # the least of each, for one run
 
 
 class Speed(Scorer):

@@ -328,6 +328,7 @@ def test_a_gpu_gives_val_loss_too(root):
         ({"device": "tpu"}, {}, "device must be"),
         ({}, {"path": "x"}, "Add data=files"),
         ({}, {"kind": "sample", "validation_share": 0.5}, "scores all the text"),
+        ({}, {"kind": "files", "path": "o/text/a-6dec5ba23b/validation.jsonl"}, "leave out data="),
         ({"speed": True}, {"max_tokens": 5}, "is for text"),
     ],
 )
