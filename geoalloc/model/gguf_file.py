@@ -26,7 +26,7 @@ class Written:
 
 
 class _Tensor(np.ndarray):
-    def tofile(self, file: Any, *_: Any) -> None:  # type: ignore[override]
+    def tofile(self, file: Any, *_: Any, **__: Any) -> None:
         """NumPy's own drops the cause of a failed write, and can miss that a short one failed."""
         file.write(self.data)
 
