@@ -81,7 +81,8 @@ class Examination:
         if named:
             fed = {each for part in named for each in self._fed_by(part, alike)}
             return named + [p for p in alike if p not in fed and not self._fed_by(p, named)]
-        return alike or self._loose_end([p for p in self._linears_called(owner) if p in others])
+        loose = [inside[0] for inside in map(anatomy.linears, others) if len(inside) == 1]
+        return alike or self._loose_end([p for p in self._linears_called(owner) if p in loose])
 
     def _loose_end(self, linears: list[nn.Module]) -> list[nn.Module]:
         """The last of some linear maps that lie side by side, if it ends an FFN."""
@@ -102,9 +103,9 @@ class Examination:
         calls = self._calls_of(part)
         if anatomy.is_linear(part) or len(anatomy.matrices(part)) < 2 or not calls:
             return False
-        inputs, outputs = calls[0].inputs, calls[0].again()
-        keeps_shape = inputs and outputs and inputs[0].shape == outputs[0].shape
-        return bool(keeps_shape) and self._reach(part) == 0
+        ends = calls[0].inputs[:1] + calls[0].again()[:1]
+        sizes = [(end.numel(), end.shape[-1:]) for end in ends]  # it may flatten the batch
+        return len(ends) == 2 and sizes[0] == sizes[1] and self._reach(part) == 0
 
     def _reach(self, part: nn.Module) -> int:
         """How many tokens further on the first token is felt, in the output of `part`.

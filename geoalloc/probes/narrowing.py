@@ -187,6 +187,6 @@ class Narrowing:
 
         with (
             self.model.get_input_embeddings().register_forward_pre_hook(read_ids),
-            self.sites[layer].projection.register_forward_hook(apply),
+            self.sites[layer].linear.register_forward_hook(apply),
         ):
             yield

@@ -18,7 +18,8 @@ Forward = Callable[[torch.Tensor], Any]  # of token ids with shape (1, tokens)
 # packed weight, and a copy of each could double the memory.
 _LARGEST_COPIED = 2**20
 
-_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_target_positions", "block_size")
+_CONTEXT_NAMES = ["max_position_embeddings", "max_seq_len", "max_target_positions"]
+_PLAIN_CONTEXT_NAMES = ["block_size", "context_length", "n_ctx", "sequence_len"]
 
 
 def is_transformers(model: Any) -> bool:
@@ -40,9 +41,9 @@ def context_of(model: Any) -> int | None:
     """The most tokens that it reads at once, if it says."""
     config = getattr(model, "config", None)
     if is_transformers(model):  # where block_size means other things
-        owners, names = [model.config.get_text_config(decoder=True)], _CONTEXT_NAMES[:-1]
+        owners, names = [model.config.get_text_config(decoder=True)], _CONTEXT_NAMES
     else:
-        owners, names = [config, model], _CONTEXT_NAMES
+        owners, names = [config, model], _CONTEXT_NAMES + _PLAIN_CONTEXT_NAMES
     values = (
         owner.get(name) if isinstance(owner, Mapping) else getattr(owner, name, None)
         for owner in owners

@@ -41,7 +41,7 @@ class RankRemoval:
                     self._directions[layer] = weakest_first(site.weight).cpu()
                 dropped = self._directions[layer][:, : self.removed(layer, fraction)]
                 hook = partial(_project_out, dropped.to(site.weight.device))
-                hooks.enter_context(site.projection.register_forward_hook(hook))
+                hooks.enter_context(site.linear.register_forward_hook(hook))
             return self._replay.losses() - self.baseline
 
 

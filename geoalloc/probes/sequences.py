@@ -72,7 +72,7 @@ def token_sequences(
         waiting = deque(documents[window * length :][:length] for window in windows)
     else:
         waiting = deque(documents[index] for index in generator.permutation(len(documents)))
-    opening = [*tokens.opening] if waiting and isinstance(waiting[0], str) else []
+    opening: list[int] = [*tokens.opening] if waiting and isinstance(waiting[0], str) else []
     separator = opening if tokens.end is None or tokens.end in opening else [tokens.end, *opening]
     sequences = np.empty((count, length), dtype=np.int64)
     for index in range(count):

@@ -71,6 +71,12 @@ class Site(Found):
         return _where(self.number, self.blocks)
 
     @property
+    def linear(self) -> nn.Module:
+        """The projection, for callers that have made sure of it."""
+        assert self.projection is not None
+        return self.projection
+
+    @property
     def transposed(self) -> bool:
         """Whether `projection.weight` is stored as (width, hidden), as in GPT-2."""
         return isinstance(self.projection, Conv1D)
@@ -78,7 +84,7 @@ class Site(Found):
     @property
     def weight(self) -> torch.Tensor:
         """A (hidden, width) view of the projection's weight. Writing to it changes the model."""
-        return anatomy.weight_of(self.projection)
+        return anatomy.weight_of(self.linear)
 
     def state(self, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
         return total([outputs[index] for index in self.stream])

@@ -96,8 +96,7 @@ def _misses(
     counted: torch.Tensor,
 ) -> Iterator[torch.Tensor]:
     """How far the block's output moves when its projection gives each of `narrowed`."""
-    assert site.projection is not None
-    projection, update = site.projection, site.ffn[0]
+    projection, update = site.linear, site.ffn[0]
 
     def moved(given: torch.Tensor) -> torch.Tensor:
         if site.layout:  # in Gemma and OLMo 2 a norm lies between the projection and the stream

@@ -8,8 +8,8 @@ import pytest
 
 from geoalloc.probes import anatomy
 from geoalloc.system import machine
-from tests.census import count
-from tests.census.building import weightless
+from tests.census import count, oracle
+from tests.census.building import build, weightless
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +51,13 @@ def test_it_agrees_with_the_independent_computation(family):
 def test_it_is_refused_with_the_reason(family):
     row = count.examine(family)
     assert row["outcome"] == "refused" and REFUSED[family] in row["note"]
+
+
+@pytest.mark.parametrize("family", ["opt", "bloom", "bert", "llama4_text", "granitemoeshared"])
+def test_behaviour_alone_finds_the_ffn(family, monkeypatch):
+    monkeypatch.setattr(anatomy, "named_as_ffn", lambda block: [])
+    model = build(family)
+    assert not count.disagreement(count.measured_clouds(model), oracle.clouds(model, count.IDS))
 
 
 def test_two_lists_of_blocks_give_no_widths():
