@@ -13,8 +13,7 @@ from pathlib import Path
 
 from geoalloc.config.data import Data
 from geoalloc.data.documents import Source
-from geoalloc.data.files import file_part
-from geoalloc.data.readers import TEXT, format_read
+from geoalloc.data.readers import TEXT, format_read, read_records
 from geoalloc.data.sources import resolve_source
 from geoalloc.runs import ListedRun, Run
 from geoalloc.system.errors import UserError
@@ -79,16 +78,17 @@ def _search(files: Sequence[PinnedFile], data: Data) -> _Found:
     as_written = replace(data, separator=None, document_chars=_CHARS_OF_EACH // 2)
     for at in sorted(range(len(files)), key=lambda at: -files[at].size)[:_FILES]:
         markers, records, chars = [], 0, 0
-        with suppress(UserError, OSError):  # reading it in earnest will say what is wrong
-            for text in file_part(files[at], as_written).records():
-                records, chars = records + 1, chars + len(text)
+        format = format_read(name := str(files[at].location))
+        # Reading it in earnest will say what is wrong with it.
+        with suppress(UserError, OSError), files[at].path.open("rb") as file:
+            for text in read_records(file, name, format, as_written, glance=True):
+                records, chars = records + 1, chars + len(text) + 1
                 if data.separator and data.separator in (text := text.replace("\r\n", "\n")):
                     found.separator, text = True, text.replace(data.separator, "\n")
                 markers += [match[0]] if (match := _MARKER.search(text)) else []
                 if chars >= _CHARS_OF_EACH:
                     break
-        is_text = format_read(str(files[at].location)) == TEXT
-        if markers and (is_text or len(markers) >= _SHARE_OF_ROWS * records):
+        if markers and (format == TEXT or len(markers) >= _SHARE_OF_ROWS * records):
             return replace(found, marker=markers[0], file=at)
         if (left := left - chars) <= 0:
             break

@@ -71,12 +71,15 @@ def rule_of(format: str, data: Data) -> str:
     return f"the {data.column!r} value of one {'JSON object' if format == JSONL else 'row'}{split}"
 
 
-def read_records(file: IO[bytes], name: str, format: str, data: Data) -> Iterator[str]:
+def read_records(
+    file: IO[bytes], name: str, format: str, data: Data, *, glance: bool = False
+) -> Iterator[str]:
+    """A `glance` takes only the first records, so it need not know how far the file unpacks."""
     try:
         if format in _COLUMNAR:
             yield from separated(columnar.cells(_COLUMNAR[format], file, name, data), data)
             return
-        if compression := COMPRESSIONS.get(_suffix(name.lower())):
+        if (compression := COMPRESSIONS.get(_suffix(name.lower()))) and not glance:
             try_unpacking(file, name, compression, may_be_array=format == JSONL)
         with (
             unpacked(file, name, compression) if compression else nullcontext(file) as content,

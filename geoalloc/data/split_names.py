@@ -13,6 +13,7 @@ _WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "heldout"), VALIDATION),
     **dict.fromkeys(("test", "testing"), TEST),
 }
+_ANYWHERE = re.compile("|".join(_WORDS))
 _WORD = re.compile(rf"(?<![^-_./\d])({'|'.join(_WORDS)})(?![^-_./\d])")
 _ALONE = re.compile(r"(val|valid|validation|test)\.")
 
@@ -24,8 +25,9 @@ class Named(NamedTuple):
 
 def named(name: str) -> Named | None:
     """By the last such word, so that a file's own name wins over its folder's."""
-    found = list(_WORD.finditer(name.lower()))
-    return Named(_WORDS[found[-1][1]], name.lower()[: found[-1].start()]) if found else None
+    name = name.lower()
+    found = _ANYWHERE.search(name) and list(_WORD.finditer(name))  # the first is far quicker
+    return Named(_WORDS[found[-1][1]], name[: found[-1].start()]) if found else None
 
 
 def held_out_by_name(names: Sequence[str]) -> dict[int, str]:
@@ -34,12 +36,7 @@ def held_out_by_name(names: Sequence[str]) -> dict[int, str]:
     Such a word is common in ordinary names. It counts only if it is a whole name, or if another
     name has "train" in its place.
     """
-    splits = {
-        at: each
-        for at, name in enumerate(names)
-        if _WORD.search(name.lower())
-        if (each := named(name))
-    }
+    splits = {at: each for at, name in enumerate(names) if (each := named(name))}
     trained = {each.before for each in splits.values() if each.split == TRAIN}
     return {
         at: each.split

@@ -3,10 +3,11 @@ import re
 
 import pytest
 
-from geoalloc.data.documents import START, documents
+from geoalloc.artefacts.inputs import Inputs
+from geoalloc.data.documents import PROBE, START, documents
 from geoalloc.system.errors import UserError
-from tests.data.corpora import config_for, read_all, write_jsonl
-from tests.resolved import text_of
+from tests.data.corpora import config_for, prose, read_all, write_jsonl
+from tests.resolved import ensure_tokens, text_of
 from tests.running import make_config
 
 
@@ -119,3 +120,16 @@ def test_credentials_are_refused_and_not_repeated(path):
 def test_a_setting_that_is_missing_or_would_be_ignored_is_refused(overrides):
     with pytest.raises(UserError, match=r"data\.(path|split)"):
         make_config(*overrides.split())
+
+
+def test_the_next_build_clears_what_killed_ones_left(tmp_path):
+    config = config_for(tmp_path / "out", write_jsonl(tmp_path / "a.jsonl", prose(300)))
+    tokens = Inputs().tokens(config)
+    text = tokens.text.held_out(PROBE)._path.parent
+    folders = (tokens.path, tokens.path / "tokenizer", text, *tmp_path.glob("out/cache/[dm]*"))
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".train-00009.bin.0a1b2c3d.partial").touch()
+    ensure_tokens(config)
+    text_of(config_for(tmp_path / "out", write_jsonl(tmp_path / "b.jsonl", prose(9))))
+    assert len(folders) == 5 and not list(tmp_path.glob("out/**/*.partial"))

@@ -2,10 +2,12 @@ import io
 import json
 import lzma
 import re
+import threading
 import zipfile
 
 import pyarrow
 import pytest
+from fsspec.implementations.local import LocalFileOpener
 from pyarrow import parquet
 
 from geoalloc.artefacts.inputs import job_of
@@ -228,3 +230,16 @@ def test_a_dataset_folder_may_not_hold_root(dataset):
     with pytest.raises(UserError, match="root lies inside the dataset"):
         text_of(streamed(dataset / "outputs", dataset))
     assert not (dataset / "outputs").exists()
+
+
+def test_parquet_is_read_by_the_calling_thread_alone(tmp_path, dataset, monkeypatch):
+    """A thread that is still reading when a stream is left early aborts the process at exit."""
+    readers, real = set(), LocalFileOpener.read
+
+    def read(self, *size):
+        readers.add(threading.get_ident())
+        return real(self, *size)
+
+    monkeypatch.setattr(LocalFileOpener, "read", read)
+    assert read_all(streamed(tmp_path, dataset)) == TEXTS
+    assert readers == {threading.get_ident()}
