@@ -8,6 +8,7 @@ from geoalloc.artefacts.base import Artefact
 from geoalloc.data.corpus import Corpus
 from geoalloc.data.doubts import read_warnings, write_warnings
 from geoalloc.data.overlap import PASSAGE, find_overlap
+from geoalloc.data.token_files import MAX_VALIDATION_TOKENS
 from geoalloc.data.token_stream import CHUNK_TOKENS
 from geoalloc.system.store import fingerprint
 from geoalloc.training.job import Job
@@ -23,13 +24,14 @@ _ENOUGH_TOKENS = 10_000  # for some id to come from the last quarter of the voca
 
 
 class TokenChecks(Artefact[list[str]]):
-    """Its value is the warnings, for the pool and the validation windows that a job reads."""
+    """Its value is the warnings, for the training pool of a job."""
 
     def __init__(self, tokens: "Tokens", job: Job) -> None:
         self.tokens = tokens
-        scored = int(job.train.val_tokens) // job.size.context * job.size.context
-        read = {"tokens": tokens.key, "pool": tokens.limit, "scored": scored}
-        key = fingerprint({"recipe": RECIPE, **read, "context": job.size.context})
+        # More than a small job scores, so that the answer is about the set and holds for the next.
+        self._span = min(max(int(job.train.val_tokens), CHUNK_TOKENS), MAX_VALIDATION_TOKENS)
+        read = {"tokens": tokens.key, "pool": tokens.limit, "validation": self._span}
+        key = fingerprint({"recipe": RECIPE, **read})
         self._name = f"warnings-{key}.json"
         super().__init__(tokens.root, f"warnings-{key}", f"tokens/*/warnings-{key}*")
 
@@ -63,15 +65,16 @@ class TokenChecks(Artefact[list[str]]):
 
         log.info(f"Looking for the validation text in {len(corpus.train):,} training tokens.")
         marks = delimiters(corpus.tokenizer_folder, corpus.end_of_text)
-        found = find_overlap(corpus.train, corpus.scored, marks)
+        found = find_overlap(corpus.train, corpus.validation.part(0, self._span), marks)
         if not found.shared_tokens:
             log.info("No document of it, and no passage of %d tokens, was found there.", PASSAGE)
             return
         share = 100 * found.shared_tokens / found.tokens
+        which = "first " if len(corpus.validation) > self._span else ""
         yield (
-            f"The validation set overlaps the training text: {share:.3g}% of its "
-            f"{found.tokens:,} scored tokens lie in a document, or a passage of {PASSAGE} tokens, "
-            f"that is also trained on. Of its {found.documents:,} documents, "
-            f"{found.shared_documents:,} are there whole. That flatters the loss. To avoid it, "
-            "remove them from data.path, or set data.validation_path= to other text."
+            f"The validation set overlaps the training text: {share:.3g}% of its {which}"
+            f"{found.tokens:,} tokens lie in a document, or a passage of {PASSAGE} tokens, that is "
+            f"also trained on. Of those {found.documents:,} documents, {found.shared_documents:,} "
+            "are there whole. That flatters the loss. To avoid it, remove them from data.path, or "
+            "set data.validation_path= to other text."
         )

@@ -9,9 +9,15 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from geoalloc.config.data import Data
-from geoalloc.data.records import checked_text, damaged, missing_column
+from geoalloc.data.records import (
+    MAX_DOCUMENT_CHARS,
+    TOO_LONG,
+    checked_text,
+    damaged,
+    missing_column,
+)
 from geoalloc.data.unpacking import require_sane_size
-from geoalloc.system.errors import UserError
+from geoalloc.system.errors import UserError, require
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
@@ -44,6 +50,9 @@ def parquet_batches(file: IO[bytes], name: str, column: str) -> Iterator[Any]:
     groups = [table.metadata.row_group(index) for index in range(table.num_row_groups)]
     places = [index for index, each in enumerate(table.schema) if each.path == column]
     chunks = [group.column(place) for group in groups for place in places]
+    for chunk in chunks:  # a character takes at most four bytes
+        fits = chunk.total_uncompressed_size <= 5 * MAX_DOCUMENT_CHARS * max(1, chunk.num_values)
+        require(fits, f"{name}: {TOO_LONG}")
     packed = sum(chunk.total_compressed_size for chunk in chunks)
     require_sane_size(name, packed, sum(chunk.total_uncompressed_size for chunk in chunks))
     yield from table.iter_batches(256, columns=[column], use_threads=False)

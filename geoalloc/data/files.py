@@ -11,9 +11,10 @@ from geoalloc.data.listing import Listing, list_files
 from geoalloc.data.readers import (
     FORMATS,
     TEXT,
-    TOKEN_SUFFIXES,
+    USE_TOKENS,
     format_of,
     format_read,
+    holds_tokens,
     read_records,
     rule_of,
 )
@@ -23,8 +24,6 @@ from geoalloc.system.errors import require
 from geoalloc.system.pinned import PinnedFile, pin
 
 log = logging.getLogger(__name__)
-
-_USE_TOKENS = "If it holds token ids, as nanoGPT's and llm.c's files do, use data=tokens."
 
 
 def files_source(data: Data, root: Path, without: Sequence[PinnedFile] = ()) -> Source:
@@ -60,7 +59,7 @@ def text_source(
 
     pinned = pin(root, files)
     identity = pinned.identity([format_read(file) for file in files])
-    warnings = tuple(_warnings(listing, files, left_out, data)) if side == TRAIN else ()
+    warnings = tuple(_warnings(listing, pinned.files, left_out, data)) if side == TRAIN else ()
     return Source(listing.label, identity, parts, files=pinned.files, warnings=warnings)
 
 
@@ -87,18 +86,14 @@ def _chosen(listing: Listing, side: str) -> tuple[list[str], list[str]]:
     for name in listing.files:
         if name in rows or not name.startswith(inside):
             (files if name in rows or format_of(name) else left_out).append(name)
-    tokens = _token_file(left_out)
+    tokens = next(filter(holds_tokens, left_out), None)
     require(
         files,
         f"{folder} holds no file that ends in {', '.join(FORMATS)}. "
-        + (f"It holds {tokens}. {_USE_TOKENS}" if tokens else "")
+        + (f"It holds {tokens}. {USE_TOKENS}" if tokens else "")
         + ("" if tokens else "To read other files as text, give a glob such as FOLDER/**/*.py."),
     )
     return files, left_out
-
-
-def _token_file(names: list[str]) -> str | None:
-    return next((name for name in names if name.lower().endswith(TOKEN_SUFFIXES)), None)
 
 
 def apart_from(files: list[str], validation: Sequence[PinnedFile]) -> list[str]:
@@ -118,7 +113,10 @@ def apart_from(files: list[str], validation: Sequence[PinnedFile]) -> list[str]:
     return left
 
 
-def _warnings(listing: Listing, files: list[str], left_out: list[str], data: Data) -> Iterator[str]:
+def _warnings(
+    listing: Listing, read: Sequence[PinnedFile], left_out: list[str], data: Data
+) -> Iterator[str]:
+    files = [str(file.location) for file in read]
     names = listing.relative(files)
     if held := held_out_by_name(names):
         shown = ", ".join(names[at] for at in list(held)[:3]) + " and more" * (len(held) > 3)
@@ -131,8 +129,14 @@ def _warnings(listing: Listing, files: list[str], left_out: list[str], data: Dat
             f"The training text of {listing.label} includes {shown}, which by name should be held "
             f"out. {advice}."
         )
-    if tokens := _token_file(left_out):
-        yield f"Only the text files of {listing.label} are read, and not {tokens}. {_USE_TOKENS}"
+    sizes = {path: path.stat().st_size for path in map(Path, left_out[:1000]) if path.is_file()}
+    if sizes and sum(sizes.values()) > sum(file.size for file in read):
+        largest = str(max(sizes, key=sizes.__getitem__))
+        advice = "Give data.path= a glob of the files to read, which may be of any kind."
+        yield (
+            f"Most of {listing.label} is left out, as files of unknown kinds such as {largest}. "
+            + (USE_TOKENS if holds_tokens(largest) else advice)
+        )
     if listing.searched:
         yield from unused_split(saved_splits(listing.folder), data)
 

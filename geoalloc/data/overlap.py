@@ -67,7 +67,7 @@ class _Index:
 
     def found(self) -> np.ndarray:
         """For each of the hashes, in their first order, whether it was marked."""
-        return np.isin(self._hashes, self._sorted[self._marked])
+        return self._marked[np.searchsorted(self._sorted, self._hashes)]
 
 
 def _whole_documents(ids: Ids, delimiters: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:

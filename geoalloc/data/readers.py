@@ -42,6 +42,7 @@ FORMATS = {
     ".parquet": PARQUET,
 }
 TOKEN_SUFFIXES = (".bin", ".npy")
+USE_TOKENS = "If it holds token ids, as nanoGPT's and llm.c's files do, use data=tokens."
 _COLUMNAR = {PARQUET: columnar.parquet_batches, ARROW: columnar.arrow_batches}
 
 
@@ -55,6 +56,10 @@ def format_of(name: str) -> str | None:
 def format_read(name: str) -> str:
     """The format of a file that the user has named."""
     return format_of(name) or (ARROW if name.endswith(".arrow") else TEXT)
+
+
+def holds_tokens(name: str) -> bool:
+    return name.lower().endswith(TOKEN_SUFFIXES)
 
 
 def _suffix(name: str) -> str:
@@ -95,9 +100,7 @@ def read_records(
 
 
 def _not_text(name: str, line: int, found: str) -> UserError:
-    advice = "Save it as UTF-8."
-    if name.lower().endswith(TOKEN_SUFFIXES):
-        advice = "If it holds token ids, as nanoGPT's and llm.c's files do, use data=tokens."
+    advice = USE_TOKENS if holds_tokens(name) else "Save it as UTF-8."
     return UserError(f"{name}, line {line}: this is not UTF-8 text; it holds {found}. {advice}")
 
 

@@ -8,10 +8,11 @@ from geoalloc.config.data import Data
 from geoalloc.data.documents import TRAIN, VALIDATION, Source
 from geoalloc.data.files import apart_from, files_source, text_source
 from geoalloc.data.listing import Listing, list_files
-from geoalloc.data.readers import TOKEN_SUFFIXES, format_of
+from geoalloc.data.readers import TOKEN_SUFFIXES, format_of, holds_tokens
 from geoalloc.data.sample import sample_source
 from geoalloc.data.split_names import named
 from geoalloc.data.streaming import hub_source
+from geoalloc.data.unpacking import COMPRESSIONS
 from geoalloc.system.errors import require
 from geoalloc.system.pinned import pin
 
@@ -37,7 +38,7 @@ def _validation(data: Data, root: Path) -> Source | None:
     if not data.validation_path:
         return None
     listing = list_files("data.validation_path", data.validation_path, root)
-    tokens = [file for file in listing.files if _holds_tokens(file)]
+    tokens = [file for file in listing.files if holds_tokens(file)]
     others = [file for file in listing.files if format_of(file)]
     if tokens and (data.kind == "tokens" or not others):
         by_name = _by_split(listing, tokens)
@@ -47,15 +48,18 @@ def _validation(data: Data, root: Path) -> Source | None:
 
 def _tokens_source(data: Data, root: Path, validation: Source | None) -> Source:
     listing = list_files("data.path", str(data.path), root)
-    files = [file for file in listing.files if _holds_tokens(file) or not listing.searched]
+    files = [file for file in listing.files if holds_tokens(file) or not listing.searched]
     require(
         files,
         f"{listing.folder} holds no file that ends in {' or '.join(TOKEN_SUFFIXES)}. Name the "
         "token files with a glob, or use data=files for text.",
     )
-    require(
-        not format_of(files[0]), f"{files[0]} is named as text is, not as tokens. Use data=files."
-    )
+    for file in files:
+        require(not format_of(file), f"{file} is named as text is, not as tokens. Use data=files.")
+        require(
+            Path(file).suffix.lower() not in COMPRESSIONS,
+            f"{file} is compressed, and token files are read in place. Unpack it.",
+        )
     files = apart_from(files, validation.files if validation else ())
     by_name = _by_split(listing, files)
     source = _of_tokens(listing.label, by_name.get(TRAIN, files), root)
@@ -75,10 +79,6 @@ def _tokens_source(data: Data, root: Path, validation: Source | None) -> Source:
     return replace(source, validation=validation, warnings=tuple(warnings))
 
 
-def _holds_tokens(name: str) -> bool:
-    return name.lower().endswith(TOKEN_SUFFIXES)
-
-
 def _by_split(listing: Listing, files: list[str]) -> dict[str, list[str]]:
     splits: dict[str, list[str]] = {}
     for file, name in zip(files, listing.relative(files), strict=True):
@@ -87,7 +87,7 @@ def _by_split(listing: Listing, files: list[str]) -> dict[str, list[str]]:
 
 
 def _validation_beside(file: Path) -> Path | None:
-    others = (other for other in sorted(file.parent.iterdir()) if _holds_tokens(other.name))
+    others = (other for other in sorted(file.parent.iterdir()) if holds_tokens(other.name))
     return next((o for o in others if (each := named(o.name)) and each.split == VALIDATION), None)
 
 

@@ -69,12 +69,17 @@ def test_overlap_is_reported_again_by_every_command(tmp_path, splits, caplog):
     probes = probe_documents(config_for(tmp_path / "out", splits / "train.jsonl"))
     trained = [text for text in TRAIN if text not in probes]
     leaky = write_jsonl(tmp_path / "leaky.jsonl", VALID[:15] + trained[100:105])
-    config = config_for(tmp_path / "out", splits / "train.jsonl", f"data.validation_path={leaky}")
+    config = config_for(
+        tmp_path / "out",
+        splits / "train.jsonl",
+        f"data.validation_path={leaky}",
+        "train.val_tokens=64",
+    )
     for command in (ensure_tokens, ensure_tokens, Inputs().tokens):
         caplog.clear()
         command(config)
         (share,) = re.findall(r"overlaps the training text: ([\d.]+)%", caplog.text)
-        assert 22 < float(share) < 27 and re.search("Of its 20 documents, [45] are", caplog.text)
+        assert 22 < float(share) < 27 and re.search("Of those 20 documents, [45] are", caplog.text)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +175,17 @@ def test_a_marker_that_is_read_as_text_is_named(tmp_path, name, content, more, w
         caplog.clear()
         text_of(config_for(tmp_path / "out", tmp_path / name, *more))
         assert warning in caplog.text if warning else not caplog.text
+
+
+def test_a_folder_that_is_mostly_left_out_is_named_by_every_command(tmp_path, caplog):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/README.md").write_text("About this corpus.")
+    (tmp_path / "in/wiki.raw").write_text("Short.")
+    Inputs().tokens(config := config_for(tmp_path / "out", tmp_path / "in"))
+    assert not caplog.text
+    (tmp_path / "in/wiki.raw").write_text("\n".join(TRAIN))
+    Inputs().tokens(config)
+    assert re.search(r"Most of in is left out.*wiki\.raw.*data\.path=", caplog.text)
 
 
 @pytest.mark.slow

@@ -306,3 +306,9 @@ def test_an_endless_item_of_an_array_is_refused(monkeypatch):
     monkeypatch.setattr("geoalloc.data.readers._MAX_LINE_CHARS", 1000)
     with pytest.raises(UserError, match="line 2: a document may hold at most"):
         first_record("a.json", b'[\n{"text": "' + b"a" * 5_000_000)
+
+
+def test_a_giant_parquet_cell_is_refused_from_the_footer_alone(monkeypatch):
+    monkeypatch.setattr("geoalloc.data.columnar.MAX_DOCUMENT_CHARS", 1000)
+    with pytest.raises(UserError, match=r"a\.parquet: a document may hold at most"):
+        first_record("a.parquet", as_parquet(["a" * 100_000]))

@@ -213,7 +213,7 @@ def test_token_files_under_data_files_name_data_tokens(tmp_path, config, ids, pa
 def test_a_readme_beside_token_files_is_not_trained_on_in_silence(tmp_path, config, ids, caplog):
     write(tmp_path, LAYOUTS["nanoGPT"](*ids))
     Inputs().tokens(config(kind="files"))
-    assert re.search("Only the text files of in are read.*use data=tokens", caplog.text)
+    assert re.search("Most of in is left out.*use data=tokens", caplog.text)
 
 
 def test_a_file_may_be_touched_during_a_run_but_not_changed(tmp_path, config, ids):
