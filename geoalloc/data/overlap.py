@@ -56,7 +56,8 @@ def find_overlap(train: Ids, validation: Ids, delimiters: Sequence[int]) -> Over
 
 class _Index:
     def __init__(self, hashes: np.ndarray) -> None:
-        self._hashes, self._sorted = hashes, np.sort(hashes)
+        self._order = np.argsort(hashes)
+        self._sorted = hashes[self._order]
         self._marked = np.zeros(len(hashes), bool)
 
     def mark(self, hashes: np.ndarray) -> None:
@@ -67,7 +68,10 @@ class _Index:
 
     def found(self) -> np.ndarray:
         """For each of the hashes, in their first order, whether it was marked."""
-        return self._marked[np.searchsorted(self._sorted, self._hashes)]
+        found = np.empty_like(self._marked)
+        # Of equal hashes, only the first was marked.
+        found[self._order] = self._marked[np.searchsorted(self._sorted, self._sorted)]
+        return found
 
 
 def _whole_documents(ids: Ids, delimiters: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
