@@ -77,8 +77,15 @@ class Inputs:
 
     def source(self, root: Path, data: Data) -> Source:
         # How the documents are split has no bearing on what they are.
-        shares = {"validation_share": Data().validation_share, "probe_share": Data().probe_share}
-        source = self._once(resolve_source, replace(data, seed=0, max_tokens=None, **shares), root)
+        usual = Data()
+        read = replace(
+            data,
+            seed=0,
+            max_tokens=None,
+            validation_share=usual.validation_share,
+            probe_share=usual.probe_share,
+        )
+        source = self._once(resolve_source, read, root)
         self._warn(separator_warnings(source, data, root))
         return source
 
