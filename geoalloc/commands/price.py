@@ -297,6 +297,8 @@ def _token_bytes(first: Planned) -> tuple[str, int]:
     if not first.baseline:  # only what comes from the hub can be unnamed
         return "", each * first.job.budget
     tokens = first.baseline.tokens
+    if tokens.text.source.tokenised:  # read in place
+        return tokens.key, 0
     manifest = read_manifest(tokens.path)
     written = manifest.train_tokens if manifest else 0
     return tokens.key, each * max(0, (tokens.limit or 0) - written)
