@@ -3,7 +3,7 @@
 import logging
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PurePath
@@ -15,6 +15,7 @@ from geoalloc.data.documents import Part, Source
 from geoalloc.data.files import file_part, unused_split, while_unchanged
 from geoalloc.data.listing import files_under
 from geoalloc.data.saved import arrow_files, saved_splits
+from geoalloc.data.split_names import named
 from geoalloc.data.unpacking import require_sane_size
 from geoalloc.system import hub
 from geoalloc.system.errors import UserError, require
@@ -29,7 +30,7 @@ _OWN_READERS = {
     "csv": readers.CSV,
     "parquet": readers.PARQUET,
 }
-_CARDS = ("README.md", "dataset_info.json", "dataset_infos.json")
+_CARDS = ("README.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
 def hub_source(data: Data, root: Path) -> Source:
@@ -49,16 +50,33 @@ def hub_source(data: Data, root: Path) -> Source:
     pinned = PinnedFiles(pin(root, listing()).files, listing)
     # The names say which split a file belongs to.
     identity = pinned.identity([str(file.path.relative_to(folder)) for file in pinned.files])
-    if splits := saved_splits(folder):
-        _require_split(repo, splits, data)
-        by_path = {file.path: file for file in pinned.files}
-        files = [by_path[path] for path in arrow_files(splits[data.split])]
+    splits, by_path = saved_splits(folder), {file.path: file for file in pinned.files}
+    rows = {name: arrow_files(place) for name, place in splits.items()}
+    caches = sorted(
+        {path for path in by_path if path.suffix == ".arrow"}.difference(*rows.values())
+    )
+    warnings = list(unused_split(splits, data))
+    # `datasets` finds a saved folder's files by their names, so it also takes the caches of `map`
+    # and any split of a like name. Stored tokens were read so, and the fingerprint is the same.
+    if data.split in rows and not caches and not _has_namesake(data.split, splits):
+        files = [by_path[path] for path in rows[data.split]]
         parts = partial(_saved_parts, files, data)
     else:
         files = [file for file in pinned.files if _format_of_data(file.path.name)]
         parts = partial(_folder_parts, folder, data, pinned)
-    warnings = tuple(unused_split(splits, data))
-    return Source(folder.name, identity, parts, streamed=True, files=files, warnings=warnings)
+    if splits and caches:
+        warnings.append(
+            f"data=hub reads {caches[0].name} in {folder.name} as more rows, though it is no part "
+            "of the saved dataset. Use data=files, which reads the saved rows alone."
+        )
+    return Source(
+        folder.name, identity, parts, streamed=True, files=files, warnings=tuple(warnings)
+    )
+
+
+def _has_namesake(split: str, splits: Iterable[str]) -> bool:
+    sides = {name: each.split for name in splits if (each := named(name))}
+    return list(sides.values()).count(sides.get(split, "")) > 1
 
 
 def _paths_under(folder: Path, root: Path) -> list[Path]:
@@ -111,17 +129,13 @@ def _resolve(repo: str, commit: str | None, data: Data) -> tuple[str, dict[str, 
             partial(datasets.load_dataset_builder, repo, data.subset, revision=commit)
         )
     splits = {str(name): list(files) for name, files in (builder.config.data_files or {}).items()}
-    _require_split(repo, splits, data)
-    return builder.name, splits
-
-
-def _require_split(repo: str, splits: Mapping[str, object], data: Data) -> None:
     key = "validation_split" if data.split == data.validation_split else "split"
     require(
         splits.get(data.split),
         f"The dataset {repo} has no split {data.split!r}. Set data.{key}= to one of: "
         f"{', '.join(splits)}.",
     )
+    return builder.name, splits
 
 
 def _note_unused(present: Iterable[str], splits: dict[str, list[str]]) -> None:

@@ -16,13 +16,22 @@ def dataset(texts):
 
 
 @KINDS
-def test_a_saved_dataset_is_read_in_order_without_the_caches_beside_it(tmp_path, kind):
+def test_a_saved_dataset_is_read_in_order(tmp_path, kind):
+    dataset(TEXTS).save_to_disk(tmp_path / "set", num_shards=3)
+    assert read_all(config_for(tmp_path / "out", tmp_path / "set", kind=kind)) == TEXTS
+
+
+def test_the_caches_of_map_are_left_out_or_else_warned_of(tmp_path, caplog):
     from datasets import load_from_disk
 
-    dataset(TEXTS).save_to_disk(tmp_path / "set", num_shards=3)
-    load_from_disk(tmp_path / "set").map(lambda row: {"text": "mapped"})
-    assert list(tmp_path.glob("set/cache-*.arrow"))
-    assert read_all(config_for(tmp_path / "out", tmp_path / "set", kind=kind)) == TEXTS
+    dataset(["one", "two"]).save_to_disk(folder := tmp_path / "set")
+    load_from_disk(folder).map(lambda row: {"text": "mapped"})
+    assert read_all(config_for(tmp_path / "out", folder)) == ["one", "two"]
+    # The release read them under data=hub, and its token files have this fingerprint.
+    streamed = config_for(tmp_path / "out", folder, kind="hub")
+    assert read_all(streamed) == ["mapped", "mapped", "one", "two"]
+    Inputs().tokens(streamed)
+    assert "as more rows, though it is no part of the saved dataset. Use data=files" in caplog.text
 
 
 @KINDS
