@@ -3,13 +3,19 @@
 import logging
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import Timeout
 
 from geoalloc.artefacts.evaluation import Evaluating, ScoredRun
 from geoalloc.artefacts.inputs import Inputs
+from geoalloc.config.data import Data
 from geoalloc.config.evaluate import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
+from geoalloc.data.documents import Source
+from geoalloc.data.listing import list_files
+from geoalloc.data.readers import holds_tokens
+from geoalloc.data.saved import saved_splits
 from geoalloc.evaluations import Score, SharedFault
 from geoalloc.reporting.comparisons.filters import select
 from geoalloc.reporting.frame import RUN_COLUMNS
@@ -54,6 +60,8 @@ def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["S
     data, limit = config.data, int(config.data.max_tokens or 0) or None
     # Before torch is imported, so that a mistyped path is refused at once.
     source = None if data.kind == OWN_TEXT else inputs.source(config.root_path, data)
+    if source:
+        _require_whole(source, data, config.root_path)
 
     import torch
     from transformers.utils.logging import disable_progress_bar
@@ -78,6 +86,24 @@ def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["S
     if config.speed:
         scorers.append(Speed(machine, config.speed_batch))
     return scorers
+
+
+def _require_whole(source: Source, data: Data, root: Path) -> None:
+    """Of a corpus with splits, a source holds only the training side, which nobody means here."""
+    if data.kind not in ("files", "tokens"):
+        return
+    listing = list_files("data.path", str(data.path), root)
+    if data.kind == "tokens":
+        parts = list(filter(holds_tokens, listing.files))
+        is_whole = len(parts) <= len(source.files)
+    else:
+        parts = list(map(str, saved_splits(listing.folder).values())) if listing.searched else []
+        is_whole = len(parts) < 2
+    require(
+        is_whole,
+        f"{data.path} holds several splits. Set data.path= to the one to score, such as "
+        f"{parts and parts[-1]}.",
+    )
 
 
 def _named(config: EvaluateConfig, scorers: list["Scorer"]) -> list[Evaluating]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 
 from geoalloc.config.data import Data
 from geoalloc.config.evaluate import NOT_SCORING
@@ -17,6 +16,7 @@ from geoalloc.config.fields import hashed_settings
 from geoalloc.data.documents import VALIDATION, Source
 from geoalloc.data.manifest import MANIFEST, read_manifest
 from geoalloc.data.scoring import first_ids, validation_ids
+from geoalloc.data.tokenizer import decoded_documents
 from geoalloc.evaluations import NATS, Measure, SharedFault
 from geoalloc.model.loss import SummedLoss
 from geoalloc.model.saving import TOKENIZER
@@ -64,10 +64,8 @@ def _windows(tokens: np.ndarray, context: int, microbatch: int) -> Iterator[np.n
 
 
 def count_bytes(tokens: np.ndarray, tokenizer_folder: Path, end_of_text: int) -> int:
-    """The UTF-8 length of the text that the tokens stand for. The end of a document has none."""
-    tokenizer = Tokenizer.from_file(str(tokenizer_folder / TOKENIZER))
-    pieces = np.split(tokens, np.flatnonzero(tokens == end_of_text))
-    texts = (tokenizer.decode(ids[ids != end_of_text].tolist(), False) for ids in pieces)
+    """The UTF-8 length of the text that the tokens stand for. A special token has none."""
+    texts = decoded_documents(tokenizer_folder, end_of_text, tokens)
     return sum(len(text.encode()) for text in texts)
 
 

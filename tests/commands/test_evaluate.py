@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -13,6 +14,7 @@ from geoalloc.config.report import Filters
 from geoalloc.model.saving import load_run
 from geoalloc.reporting.frame import load_results
 from geoalloc.runs import find_runs
+from geoalloc.scoring.text import count_bytes
 from geoalloc.system.errors import UserError
 from geoalloc.system.store import file_digest
 from tests.reporting.sweeps import read_sheet, write_run
@@ -126,6 +128,34 @@ def test_so_do_token_files_but_only_for_runs_of_one_tokenizer(root, trained, tmp
     trained.train("size.vocab=300", f"root={root}")
     with pytest.raises(UserError, match="suits one tokenizer"):
         evaluate(config, Inputs())
+
+
+@pytest.mark.parametrize("held", ["val.bin", "test.bin"])
+def test_a_folder_of_several_splits_is_not_taken_for_its_training_tokens(root, tmp_path, held):
+    (files := tmp_path / "ids").mkdir()
+    for name in ("train.bin", held):
+        shutil.copy(next(root.glob("tokens/*/validation.bin")), files / name)
+    with pytest.raises(UserError, match="holds several splits"):
+        evaluate(EvaluateConfig(str(root), data=ScoredData("tokens", str(files))), Inputs())
+
+
+def test_nor_is_a_saved_dataset_taken_for_its_training_text(root, tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    splits = {name: Dataset.from_dict({"text": [f"{name} {TEXT}"]}) for name in ("train", "test")}
+    DatasetDict(splits).save_to_disk(saved := tmp_path / "saved")
+    with pytest.raises(UserError, match="holds several splits"):
+        score(root, saved)
+    assert score(root, saved / "test", name="held").held.notna().all()
+
+
+def test_a_token_that_opens_each_document_has_no_bytes(root):
+    run = find_runs(root)[0]
+    tokenizer = tokenizer_of(run)
+    tokenizer.add_special_tokens(["<|begin_of_text|>"])
+    tokenizer.save(str(run.folder / "tokenizer.json"))
+    ids = [tokenizer.token_to_id("<|begin_of_text|>"), *tokenizer.encode(TEXT).ids]
+    assert count_bytes(np.array(ids * 3), run.folder, 0) == 3 * len(TEXT.encode())
 
 
 def test_all_of_a_text_is_scored_as_stock_transformers_would(root, text):
