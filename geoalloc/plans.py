@@ -4,7 +4,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from geoalloc.system.errors import UserError
@@ -33,6 +33,9 @@ class PlannedRun:
     replicate: int
     steps: int
     job: int | None  # its number in a sweep, which names its folder of logs
+    rule: Settings = field(default_factory=dict)  # those behind its widths, if it has them
+    # Without a variant: those of its rule that had begun before, and so came from other settings.
+    earlier: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ _IDLE = "safe to delete when nothing runs"
 _FOLDERS = {
     kind.name.rstrip("/"): kind
     for kind in (
-        Kind("tokens/", "keep while runs are left; making them again needs the corpus"),
+        Kind("tokens/", "needed by train and evaluate; making them again needs the corpus"),
         Kind("text/", "keep while runs are left; making it again needs the corpus"),
         Kind("profiles/", "keep: they fix the widths of the measured rules"),
         Kind("searches/", "keep"),

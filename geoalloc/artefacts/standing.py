@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Literal
 
 from geoalloc import runs
-from geoalloc.plans import Plan, PlannedRun, find_plans, read_outcome
+from geoalloc.plans import Outcome, Plan, PlannedRun, find_plans, read_outcome
 from geoalloc.system.errors import UserError
 from geoalloc.system.store import Settings, is_locked
 from geoalloc.training.progress import lock_key, read_halt, read_progress
 
 State = Literal["done", "diverged", "running", "stopped", "failed", "waiting"]
+_ENDED = ("finished", "diverged")  # as a job's outcome says it
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,19 @@ def survey(root: Path) -> Survey:
     unfinished = []
     for plan in find_plans(root):
         protocols |= plan.protocols
-        left = 0
+        left, taken = 0, set()
         for run in plan.runs:
             namesakes = by_seed[_seed_key(run)]
-            own = next((each for each in namesakes if _is_same(run, each.run)), None)
+            free = (each for each in namesakes if run.variant or id(each) not in taken)
+            own = next((each for each in free if _is_same(run, each.run)), None)
             if own is None:
-                standings.append(own := _not_begun(plan, run))
+                outcome = None if run.job is None else read_outcome(Path(plan.logs, str(run.job)))
+                if not run.variant and namesakes and outcome and outcome.status in _ENDED:
+                    continue  # its measurement gave the widths of another
+                standings.append(own := _not_begun(run, outcome))
                 namesakes.append(own)
+            if not run.variant:
+                taken.add(id(own))  # two references give two runs
             left += own.state not in ("done", "diverged")
         unfinished += [plan] * bool(left)
     return Survey(standings, protocols, unreadable, unfinished)
@@ -71,11 +78,12 @@ def _seed_key(run: PlannedRun) -> tuple[object, ...]:
 
 
 def _is_same(planned: PlannedRun, other: PlannedRun) -> bool:
-    return planned.variant == other.variant or None in (planned.variant, other.variant)
+    if planned.variant and other.variant:
+        return planned.variant == other.variant
+    return other.variant not in planned.earlier and planned.variant not in other.earlier
 
 
-def _not_begun(plan: Plan, run: PlannedRun) -> Standing:
-    outcome = None if run.job is None else read_outcome(Path(plan.logs, str(run.job)))
+def _not_begun(run: PlannedRun, outcome: Outcome | None) -> Standing:
     if outcome and outcome.status == "failed":
         return Standing(run, "failed", why=f"{outcome.detail} (log in {outcome.log})")
     return Standing(run, "waiting")
@@ -89,7 +97,7 @@ def _of_folder(root: Path, folder: Path) -> tuple[runs.Identity, Standing] | Non
     own = source.identity
     steps = own.protocol_settings["train.steps"]
     names = (own.size, own.protocol, own.allocation, own.variant, own.seed, own.replicate)
-    base = Standing(PlannedRun(*names, steps, None), "stopped", folder=folder)
+    base = Standing(PlannedRun(*names, steps, None, own.rule), "stopped", folder=folder)
     if stored and (result := stored.result):
         pace = result.seconds / result.steps if result.steps else None
         base = replace(base, step=result.steps, seconds_per_step=pace)

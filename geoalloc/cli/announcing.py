@@ -12,6 +12,7 @@ from geoalloc.commands.price import Planned, plan
 from geoalloc.config.root import Config
 from geoalloc.plans import Plan, PlannedRun, at_work
 from geoalloc.system.errors import UserError
+from geoalloc.system.store import slug
 
 
 @dataclass
@@ -52,4 +53,8 @@ def _record(each: Planned, number: int | None) -> PlannedRun:
     protocol = each.baseline.identity.protocol if each.baseline else None
     variant = each.run.identity.variant if each.run else None
     names = (job.size.name, protocol, each.rule, variant, job.seed, job.replicate)
-    return PlannedRun(*names, job.steps, number)
+    if each.run:
+        return PlannedRun(*names, job.steps, number, each.run.identity.rule)
+    folders = job.root.glob(f"runs/*-{protocol}/{slug(each.rule)}-*")
+    earlier = sorted({folder.name.rpartition("-")[2] for folder in folders})
+    return PlannedRun(*names, job.steps, number, earlier=earlier)

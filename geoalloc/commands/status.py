@@ -15,6 +15,7 @@ from geoalloc.reporting.labels import differences
 from geoalloc.system.errors import require
 
 _SEEDS_ACROSS = 6
+_LONGEST_LABEL = 40
 
 
 def status(configs: list[StatusConfig], _: object = None) -> None:
@@ -71,14 +72,10 @@ def _tables(standings: list[Standing], found: Survey) -> Iterator[str]:
 
 
 def _table(standings: list[Standing]) -> Iterator[str]:
-    variants = defaultdict(set)
-    for each in standings:
-        variants[each.run.allocation] |= {each.run.variant} - {None}
-    cells = {}
-    for each in standings:
-        run = each.run
-        rule = _full_rule(run) if len(variants[run.allocation]) > 1 else run.allocation
-        cells[rule, (run.seed, run.replicate)] = _cell(each)
+    cells: dict[tuple[str, tuple[int, int]], str] = {}
+    for each, rule in zip(standings, _row_names([each.run for each in standings]), strict=True):
+        place = rule, (each.run.seed, each.run.replicate)  # runs without widths may share one
+        cells[place] = f"{cells[place]}, {_cell(each)}" if place in cells else _cell(each)
     rules = sorted({rule for rule, _ in cells}, key=lambda rule: (rule != "uniform", rule))
     seeds = sorted({seed for _, seed in cells})
     for start in range(0, len(seeds), _SEEDS_ACROSS):
@@ -86,6 +83,33 @@ def _table(standings: list[Standing]) -> Iterator[str]:
         rows = [[rule, *(cells.get((rule, seed), "") for seed in block)] for rule in rules]
         headings = ["", *(_seed_name(*seed) for seed in block)]
         yield from _aligned([headings, *(row for row in rows if any(row[1:]))])
+
+
+def _row_names(runs: list[PlannedRun]) -> list[str]:
+    """A rule's name, and if it has several rows, what tells them apart."""
+    known = {_full_rule(run): run for run in runs if run.variant}
+    rules = [run.allocation for run in known.values()]
+    labels = dict(zip(known, differences(rules, [run.rule for run in known.values()]), strict=True))
+
+    def row(run: PlannedRun) -> str | None:
+        """A run that was planned before its measurement joins the one variant that came of it."""
+        if run.variant:
+            return _full_rule(run)
+        namesakes = (each for each in known.values() if each.allocation == run.allocation)
+        new = [_full_rule(each) for each in namesakes if each.variant not in run.earlier]
+        return new[0] if len(new) == 1 else None
+
+    rows = [(run.allocation, row(run)) for run in runs]
+    counts = Counter(rule for rule, _ in set(rows))
+
+    def name(rule: str, own: str | None) -> str:
+        if counts[rule] == 1:
+            return rule
+        if own is None:
+            return f"{rule} (widths to come)"
+        return f"{own} ({labels[own]})" if 0 < len(labels[own]) <= _LONGEST_LABEL else own
+
+    return [name(*each) for each in rows]
 
 
 def _seed_name(seed: int, replicate: int) -> str:

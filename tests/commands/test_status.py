@@ -1,17 +1,22 @@
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
 from geoalloc import runs
+from geoalloc.artefacts.inputs import Inputs
+from geoalloc.cli.announcing import Announcer
 from geoalloc.commands.status import status as print_status
 from geoalloc.config.report import Filters
 from geoalloc.config.status import StatusConfig
-from geoalloc.plans import Plan, PlannedRun
+from geoalloc.plans import Plan, PlannedRun, find_plans, record_outcome
 from tests.reporting.sweeps import write_run, write_seeds
 from tests.running import geoalloc, imported_by
 from tests.toy_runs import steps_logged, wait_until
+
+REFERENCE = Path(__file__).parents[1] / "release/stored/reference"
 
 
 @pytest.fixture
@@ -56,6 +61,40 @@ def test_the_time_left_counts_the_runs_that_have_not_begun(tmp_path, status):
     assert "Runs: 4 waiting, 1 done.\nTime left: about 3.0 hours" in shown
     assert "The time of 1 more is not known" in shown
     assert "Not at work. To resume: geoalloc train -m x" in shown
+
+
+def test_a_run_that_waits_for_its_widths_is_not_one_from_another_reference(tmp_path, status):
+    def begun(reference, seed):
+        folder = write_run(tmp_path, "topo_hyper", seed, 3.5, rule={"reference": reference})
+        return runs.read_run(folder).identity
+
+    old, _ = begun("a", 0), begun("a", 1)
+    planned = [
+        PlannedRun("tiny", old.protocol, "topo_hyper", None, seed, 0, 10, job, {}, [old.variant])
+        for job, seed in enumerate([0, 0, 1, 1])
+    ]
+    Plan("geoalloc train -m reference.source=b,c", str(tmp_path), planned, {}).write(tmp_path)
+    shown = status(tmp_path)
+    assert "Runs: 4 waiting, 2 done." in shown and "To resume" in shown
+    assert " topo_hyper (widths to come) waiting, waiting waiting, waiting\n" in shown
+    new = begun("b", 0), begun("b", 1), begun("c", 0)
+    shown = status(tmp_path)
+    assert "Runs: 5 done, 1 waiting." in shown
+    assert f" topo_hyper-{new[0].variant} (reference=b) done 3.5000 done 3.5000\n" in shown
+    record_outcome(tmp_path / "3", 3, "finished")  # as when two references give the same widths
+    shown = status(tmp_path)
+    assert "Runs: 5 done." in shown and "To resume" not in shown
+
+
+def test_a_plan_notes_the_variants_that_came_before_it(toy):
+    config = toy.config("allocation=topo_hyper", f"reference.source={REFERENCE}")
+    old = toy.folder().parents[1] / "topo_hyper-0123456789"
+    old.mkdir(parents=True)
+    announcer = Announcer(["geoalloc", "train"])
+    with announcer.held:
+        announcer.announce_sweep({0: config}, Inputs(), toy.root / "logs")
+    (run,) = find_plans(toy.root)[0].runs
+    assert (run.variant, run.earlier) == (None, ["0123456789"])
 
 
 def test_only_what_no_run_needs_is_called_safe_to_delete(tmp_path, status):
