@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 
 from geoalloc.artefacts.inputs import Inputs
@@ -34,7 +35,7 @@ class Announcer:
 
     def announce(self, jobs: Sequence[Planned], logs: Path, numbers: Sequence[int] = ()) -> None:
         by_root = defaultdict(list)
-        for job, number in zip(jobs, numbers or [None] * len(jobs), strict=True):
+        for job, number in zip_longest(jobs, numbers):
             by_root[job.job.root].append((job, number))
         command = shlex.join(self.words)
         for root, own in by_root.items():

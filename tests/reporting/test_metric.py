@@ -11,7 +11,10 @@ import pytest
 
 from geoalloc.commands.report import report as write_report
 from geoalloc.config.report import Filters, ReportConfig
+from geoalloc.evaluations import find_evaluations, read_score
 from geoalloc.reporting.frame import load_results
+from geoalloc.reporting.tables.score_table import print_scores
+from geoalloc.reporting.tables.terminal import console
 from geoalloc.runs import find_runs
 from geoalloc.system.errors import UserError
 from tests.reporting.sweeps import (
@@ -187,6 +190,17 @@ def test_the_report_on_val_loss_is_not_replaced_unnoticed(root, report, caplog):
     report(out=str(first))
     assert "this report on quiz.acc replaces one on val_loss" in caplog.text
     assert not list(first.glob("*curves*"))
+
+
+def test_the_table_of_scores_says_which_variant_a_number_is(root, capsys):
+    for tilt in (0.1, 0.2):
+        write_run(root, "shape", 0, 10 * tilt, rule={"tilt": tilt})
+    write_scores(root, "quiz", mirrored)
+    (evaluation,) = find_evaluations(root)
+    scores = [(run, read_score(root, evaluation, run)) for run in find_runs(root)]
+    print_scores(console(), evaluation, scores)
+    text = " ".join(capsys.readouterr().out.split())
+    assert "shape #2 1 0.8000" in text and re.search(r"shape #2 is shape-\w+: tilt=0.2", text)
 
 
 def test_an_unknown_metric_lists_the_known(root, report):

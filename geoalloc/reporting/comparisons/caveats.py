@@ -38,7 +38,7 @@ def _variants(rows: list[Row]) -> Iterator[str]:
     for row in rows:
         name, variant = row.name, row.variant
         if name != variant.allocation:
-            yield f"{name} is {variant.id}" + (f": {variant.label}" if variant.label else "")
+            yield variant.legend
         if (scaling := variant.identity.width_scaling) != "none" and scaling not in variant.label:
             yield f"{name} was trained with train.width_scaling={scaling}."
         by_widths[variant.fingerprint].append(name)

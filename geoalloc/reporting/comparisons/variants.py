@@ -29,6 +29,10 @@ class Variant:
         return f"{self.allocation}-{self.fingerprint}"
 
     @property
+    def legend(self) -> str:
+        return f"{self.name} is {self.id}" + (f": {self.label}" if self.label else "")
+
+    @property
     def identity(self) -> Identity:
         """That of its first run, for what they all share."""
         return self.runs[0].identity

@@ -32,7 +32,8 @@ def print_scores(
             tables.append(Table(("rule", "n", *keys), cells))
         title = f"{evaluation.name}: size {variants[0].identity.size}, protocol {protocol}"
         means = "Means over n runs, unpaired" + (f": {units}." if units else ".")
-        print_section(out, Section(title, [means], tables))
+        numbered = [each.legend for each in variants if each.name != each.allocation]
+        print_section(out, Section(title, [means], tables, numbered))
 
 
 def _mean(scores: list[Score], key: str) -> str:
