@@ -8,14 +8,14 @@ import pytest
 import yaml
 
 from geoalloc import runs
-from geoalloc.artefacts.inputs import Inputs, job_of
+from geoalloc.artefacts.inputs import Inputs
 from geoalloc.data.doubts import warnings_of_runs
 from geoalloc.data.split_names import held_out_by_name
 from geoalloc.system.errors import UserError
 from tests.data import corpora
 from tests.data.corpora import config_for, decoded, prose, read_all, token_files, write_jsonl
 from tests.resolved import ensure_tokens, probe_documents, text_of, token_settings
-from tests.running import geoalloc, make_config
+from tests.running import geoalloc
 
 TRAIN, VALID = prose(600), prose(40, seed=1)
 MARKER = "<|endoftext|>"
@@ -202,12 +202,11 @@ def test_every_run_and_the_report_warn_even_of_what_the_release_left(tmp_path):
 
     trained = geoalloc("train", *arguments).output
     skipped = geoalloc("train", "-m", *arguments, "train.microbatch=4,8").output
-    assert [(trained.count(key), skipped.count(key)) for key in keys] == [(1, 2), (1, 2)]
-    assert skipped.count("Skipping") == 2
+    jobs = skipped.split("\nJob ")[1:]
+    assert len(jobs) == 2 and all("Skipping" in job for job in jobs)
+    assert all(output.count(key) == 1 for output in (trained, *jobs) for key in keys)
 
     (run,) = tmp_path.glob("out/runs/*/*/seed0")
-    config = make_config(*arguments)
-    Inputs().tokens(config).record_warnings(job_of(config), run)
     folder.rename(tmp_path / "away")
     assert reported() == [True, True]
 
