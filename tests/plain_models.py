@@ -62,7 +62,8 @@ class GPT(nn.Module):
         return x
 
     def forward(self, idx, targets=None):
-        x = self.transformer.wte(idx) + self.transformer.wpe(torch.arange(idx.shape[1]))
+        positions = torch.arange(idx.shape[1], device=idx.device)
+        x = self.transformer.wte(idx) + self.transformer.wpe(positions)
         logits = self.lm_head(self.through_blocks(x))
         if targets is None:
             return logits[:, [-1]], None

@@ -347,3 +347,10 @@ def test_a_token_or_position_past_an_embedding_is_refused_before_it_is_read():
         ffn_sites(model, ids=np.arange(400, 432))
     with pytest.raises(UserError, match="64 rows was asked for row 99"):
         ffn_sites(model, ids=np.arange(100))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", ["nanoGPT", "a shared expert", "wrapped residuals"])
+def test_a_gpu_gives_the_same_states(kind):
+    on_cpu, on_gpu = (captured(GPT(BLOCKS[kind][0]).to(device)) for device in ("cpu", "cuda"))
+    np.testing.assert_allclose(on_gpu[1].z, on_cpu[1].z, atol=1e-3)

@@ -1,6 +1,7 @@
 import json
 import logging
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -161,6 +162,20 @@ def test_a_statistic_added_on_a_resume_drifts_from_its_own_first_curve(tmp_path)
     fit(resumed, steps=5, module=Plain(Block), resume=tmp_path / "saved.ckpt")
     drifts = {step: each["drift"].get("mine_raw") for step, each in written(tmp_path).items()}
     assert drifts[2] is None and drifts[4] == 0 and drifts[5] > 0
+
+
+@pytest.mark.slow
+def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    np.random.default_rng(0).integers(VOCAB, size=600, dtype=np.uint16).tofile("val.bin")
+    names = {"model": GPT(layers=1), "tokenizer": tiny_tokenizer(), "texts": TEXTS, "steps": 1}
+    rows = torch.utils.data.DataLoader(torch.randint(VOCAB, (2, 16)))
+    names |= {"your_module": Plain(Block), "your_data": rows}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    assert names["profile"]["settings"]["length"] == 64
+    assert "largest_shift" in written(tmp_path / "lightning_logs/version_0")[1]["work"]
 
 
 def test_two_plain_models_need_model_or_forward(tmp_path):
