@@ -37,13 +37,23 @@ def loss_and_slope(
 
 @functools.cache
 def _has_mixed_products(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether one kernel can add a product of `dtype` matrices to a float32 one, as CUDA's can."""
-    total, factor = torch.zeros(8, 8, device=device), torch.ones(8, 8, device=device, dtype=dtype)
+    """Whether one kernel can add a product of `dtype` matrices to a float32 one, as CUDA's can.
+
+    The factors lie in memory as the loss's do. Their sum is exact in float32 and in nothing less.
+    """
+    left, right = (
+        (torch.arange(32 * columns, device=device) % 13).view(32, columns).float()
+        for columns in (24, 16)
+    )
+    total = torch.full((24, 16), 2**-8, device=device)
+    expected = total + (left[:, :, None] * right[:, None]).sum(dim=0)
     try:
-        torch.addmm(total, factor, factor, out_dtype=total.dtype, out=total)
-    except NotImplementedError:
+        torch.addmm(total, left.to(dtype).T, right.to(dtype), out_dtype=total.dtype, out=total)
+    except torch.OutOfMemoryError:
+        raise  # which says nothing of the kernel, and must not be remembered
+    except RuntimeError:  # no such kernel, or one that refuses these types or this card
         return False
-    return True
+    return torch.equal(total, expected)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

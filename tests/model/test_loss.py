@@ -12,8 +12,10 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 
 @pytest.fixture(autouse=True)
-def forget_compiled_code():
+def forget_compiled_code_and_kernels():
+    _has_mixed_products.cache_clear()
     yield
+    _has_mixed_products.cache_clear()
     torch.compiler.reset()
 
 
@@ -67,13 +69,38 @@ def test_the_weight_gradient_is_added_up_inside_its_product_where_a_kernel_can(d
             return function(*args, **(kwargs or {}))
 
     rows = random_rows(90).to(device)
-    _has_mixed_products.cache_clear()
-    try:
-        with Mixed() as mixed:
-            assert_matches_plain(SummedLoss(), decoder().to(device), rows, bfloat16=True)
-    finally:
-        _has_mixed_products.cache_clear()
+    with Mixed() as mixed:
+        assert_matches_plain(SummedLoss(), decoder().to(device), rows, bfloat16=True)
     assert mixed.products == math.ceil(rows[:, 1:].numel() / CHUNK_ROWS[device])
+
+
+def refusing(total, product):
+    raise RuntimeError("self and mat2 must have the same dtype")
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        refusing,
+        lambda total, product: total.copy_(product),
+        lambda total, product: total,
+        lambda total, product: total.copy_((total + product).bfloat16()),
+    ],
+    ids=["refuses", "overwrites", "writes elsewhere", "rounds"],
+)
+def test_a_kernel_that_does_not_add_up_rightly_is_not_used(kernel):
+    class Faulty(TorchDispatchMode):
+        calls = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is not torch.ops.aten.addmm.dtype_out:
+                return function(*args, **(kwargs or {}))
+            self.calls += 1
+            return kernel(args[0], args[1].float() @ args[2].float())
+
+    with Faulty() as faulty:
+        assert_matches_plain(SummedLoss(), decoder(), random_rows(90), bfloat16=True)
+    assert faulty.calls == 1
 
 
 def test_no_tensor_holds_all_the_logits():
