@@ -29,11 +29,11 @@ def for_hydra(argument: str, schema: type, filters: Collection[str] = ()) -> str
     annotation = declared.type if declared else None
     types = _plain_types(annotation)
     is_list = any(get_origin(each) is list for each in (annotation, *get_args(annotation)))
-    if is_list and not re.match(r"\[|\$\{|null$|$|\w+\(", value):
+    if is_list and not re.match(r"\[|\$\{|null\b|$|\w+\(", value.strip(), re.I):
         value = f"[{value}]"
     if int in types:
         value = _FLOAT.sub(_as_integer, value)
-    elif types == {str} or not value.isascii():
+    elif types == {str} or not (value.isascii() or _parsed(value) is not None):
         value = _as_text(value, is_list=annotation not in (str, str | None))
     return f"{name}={value}"
 
@@ -53,11 +53,12 @@ def _as_text(value: str, is_list: bool) -> str:
     """Quote what Hydra cannot parse, such as `données/`, or would retype, such as `007`."""
     if "${" in value or (re.search(r"""(^|,) *['"]""", value) and _parsed(value) is not None):
         return value
-    if is_list and value.startswith("[") and value.endswith("]"):
-        return f"[{_as_text(value[1:-1], is_list=False)}]"
+    if is_list and (inner := re.fullmatch(r" *\[(.*)\] *", value, re.S)):
+        swept = re.split(r"\] *, *\[", inner[1])
+        return ",".join(f"[{_as_text(each, is_list=False)}]" for each in swept)
     if re.match(r"\w+\(", value) and _parsed(value) is not None:
         return value  # a sweep, such as glob(*)
-    parts = [part.strip() for part in value.split(",")] if "," in value else [value]
+    parts = re.split(r" *(?<!\\), *", value)
     return ",".join(part if _is_kept(part) else _quoted(part) for part in parts)
 
 

@@ -28,6 +28,7 @@ from geoalloc.system.errors import UserError, require
 from geoalloc.system.logs import log_failure
 
 MAX_JOBS = 10_000  # of one sweep
+_UNRESOLVED = re.compile(r"\$\{|\?\?\?")  # OmegaConf's interpolation, and its missing value
 _OPTION_OF_GROUP = re.compile(r"\w+=[\w-]+")
 
 
@@ -178,7 +179,7 @@ class JobConfigs:
         if rest not in self._shared:
             self._shared[rest] = OmegaConf.to_container(compose(self.name, list(rest)))
         values = copy.deepcopy(self._shared[rest])
-        if "${" not in repr(values) and not any(_unknown_keys(values, self.schema)):
+        if not _UNRESOLVED.search(repr(values)) and not any(_unknown_keys(values, self.schema)):
             with suppress(msgspec.ValidationError, KeyError):
                 for override in plain:
                     *sections, key = key_of(override).split(".")

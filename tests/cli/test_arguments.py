@@ -47,6 +47,9 @@ def test_a_value_takes_the_type_of_its_key(argument, value):
         *("size=440m", "data.path=null", "data.path='a,b'", "data.path=a,'b,c'", "~size"),
         *("size.name=choice(a,b)", "root=${oc.env:HOME}/é", "train.lr=1e-3", "seed=range(1,9)"),
         *("train.steps=1e-1", "--config-dir=é", "data.path=", r"data.path=a\,b"),
+        *(r"size.name=a\,1", r"size.name=a\, b", "allocation.widths=NULL", "size={name:'é'}"),
+        *("calibrate.rules=[uniform,cosine],[middle],[]", "allocation.widths=null,[1,2]"),
+        *("++allocation.function.options={a:'é'}", "++allocation.function.names=[['é'],[1]]"),
     ],
 )
 def test_what_hydra_reads_rightly_is_left_alone(argument):
@@ -55,6 +58,7 @@ def test_what_hydra_reads_rightly_is_left_alone(argument):
 
 def test_each_value_of_a_sweep_is_rewritten():
     assert for_hydra("data.path=é,b, 7", Config) == "data.path='é',b,'7'"
+    assert for_hydra("search.rules=[é,b],[7]", Config) == "search.rules=['é',b],['7']"
     assert for_hydra("seed=range(1e1),2e1", Config) == "seed=range(10),20"
 
 
@@ -65,6 +69,7 @@ def test_jobs_that_share_a_composition_get_what_hydra_would_give_each():
         ["seed=2", "size=tiny", "data.seed=${seed}"],
         ["size.layers=2", "size=tiny", "recipe=muon", "train.lr=1", "dry_run=true"],
         ["train.lr=0.5", "train={lr:0.25}"],
+        ["size.tokenizer=???", "train.tokens=100000", "size.rope_theta=500"],
         ["train.steps=3", "++train.steps=4"],
     ]
     app.register(app.Verb("train", None))
