@@ -22,7 +22,9 @@ def host_room(sharers: int = 1) -> Room:
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     shared = [Room(machine, "this machine's memory")]
     shared += [Room(cap, "the memory limit of this job or container") for cap in _cgroup_caps()]
-    rooms = [Room(each.size // sharers - held.get("VmRSS", 0), each.source) for each in shared]
+    # Mapped files, such as CUDA's libraries, are shared among processes and can be paged out.
+    own = held.get("VmRSS", 0) - held.get("RssFile", 0)
+    rooms = [Room(each.size // sharers - own, each.source) for each in shared]
     for kind, flag, counted in (
         (resource.RLIMIT_AS, "-v", "VmSize"),
         (resource.RLIMIT_DATA, "-d", "VmData"),
@@ -41,7 +43,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def _held() -> dict[str, int]:
-    rows = (line.split() for line in _lines(_PROC / "status") if line.startswith("Vm"))
+    rows = (line.split() for line in _lines(_PROC / "status") if line.startswith(("Vm", "Rss")))
     return {name.rstrip(":"): 1024 * int(kib) for name, kib, *_ in rows}
 
 

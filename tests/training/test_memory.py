@@ -118,7 +118,8 @@ def test_a_ulimit_counts_and_is_named(toy):
     ],
 )
 def test_the_cap_of_any_cgroup_above_the_process_counts(tmp_path, monkeypatch, line, file):
-    files = {"cgroup": f"3:cpu:/other\n{line}", "status": "VmRSS:\t 1024 kB", file: str(2**28)}
+    status = "VmRSS:\t 9024 kB\nRssFile:\t 8000 kB"
+    files = {"cgroup": f"3:cpu:/other\n{line}", "status": status, file: str(2**28)}
     for name, text in {"job/step/memory.max": "max", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
