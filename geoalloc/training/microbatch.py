@@ -89,7 +89,7 @@ class Trials:
         model = build_decoder(size, stand_in_widths(size, widest)).to(self.device)
         for weight in model.parameters():
             torch.nn.init.zeros_(weight)
-            weight.grad = torch.zeros_like(weight)
+            weight.grad = torch.randn_like(weight)  # the user's own optimiser may invert it
         optimiser = optimiser_for(self.job, model, self.hardware.dtype)
         optimiser.step()  # which allocates its state
         loss = SummedLoss(compile=self.hardware.compile)

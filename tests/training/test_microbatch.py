@@ -3,6 +3,7 @@
 import weakref
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -89,6 +90,47 @@ def test_trials_find_the_largest_that_fits_the_widest_rule(monkeypatch):
     assert peak_of_training(job, uneven, 4) < 0.9 * capacity < peak_of_training(job, uneven, 6)
     assert tried(job, 10 * capacity, 720, monkeypatch) == 12
     assert tried(job, 1000, 720, monkeypatch) == 1
+
+
+class Whitening(torch.optim.SGD):
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            if weight.ndim == 2:
+                torch.linalg.inv(weight.grad[:8, :8])
+        return super().step(closure)
+
+
+def whitening(model, lr, weight_decay):
+    return Whitening(model.parameters(), lr)
+
+
+@pytest.mark.slow
+def test_trials_suit_an_optimiser_that_inverts_its_gradients(monkeypatch):
+    job = job_with("train.batch_size=2", f"train.optimizer={__name__}.whitening")
+    assert tried(job, 2**30, 192, monkeypatch) == 2
+
+
+@pytest.mark.slow
+def test_compiled_trials_leave_no_weight_behind(monkeypatch):
+    built, build = [], microbatch.build_decoder
+
+    def watched(*arguments):
+        model = build(*arguments)
+        built.extend(weakref.ref(weight.untyped_storage()) for weight in model.parameters())
+        return model
+
+    monkeypatch.setattr(microbatch, "build_decoder", watched)
+    monkeypatch.setattr(microbatch, "SummedLoss", partial(SummedLoss, backend="aot_eager"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**30))
+    for name in ("max_memory_allocated", "reset_peak_memory_stats"):
+        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
+    job = job_with("train.batch_size=2", "train.compile=true")
+    try:
+        assert microbatch.Trials(job, choose_hardware(job), CPU, nullcontext).largest(192) == 2
+        assert built
+        assert sum(storage() is not None for storage in built) == 0
+    finally:
+        torch.compiler.reset()
 
 
 @pytest.mark.slow
