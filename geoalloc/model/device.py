@@ -34,9 +34,9 @@ def choose_device(
         f"{key}={asked}: there is no such GPU here as number {card}. This machine has {count} "
         f"usable GPUs, numbered from 0. Choose one of them, or use {key}=cpu.",
     )
-    if count and _has_kernels(card):
+    fault = _lack_of_kernels(card) if count else _why_no_gpu()
+    if count and not fault:
         return torch.device("cuda", card)
-    fault = _too_old(card) if count else _why_no_gpu()
     cause = fault or f"torch {torch.__version__} finds no CUDA GPU."
     require(asked == "auto", f"{key}={asked}: there is no such GPU here. {cause} Or use {key}=cpu.")
     instead = "Or" if fault else "Try launch/quickstart.sh (size=tiny data=sample), or"
@@ -71,21 +71,21 @@ def _build() -> str:
     return f"torch {torch.__version__}, built for {target},"
 
 
-def _has_kernels(card: int) -> bool:
-    """torch calls a card available even if the build has no code for one so old."""
-    built = (
-        re.findall(r"_(\d+)", " ".join(torch.cuda.get_arch_list())) if torch.version.cuda else []
-    )
-    if not built:
-        return True
+def _lack_of_kernels(card: int) -> str | None:
+    """torch calls a card available even if the build has no code for one so old, or so new."""
+    targets = " ".join(torch.cuda.get_arch_list()) if torch.version.cuda else ""
+    if not (built := [int(each) for each in re.findall(r"_(\d+)", targets)]):
+        return None
     major, minor = torch.cuda.get_device_capability(card)
-    return 10 * major + minor >= min(map(int, built))
-
-
-def _too_old(card: int) -> str:
+    if 10 * major + minor < min(built):
+        age, cuda = "old", "an older"
+    elif major > max(built) // 10 and "compute_" not in targets:  # PTX runs on any later card
+        age, cuda = "new", "a newer"
+    else:
+        return None
     return (
-        f"{_build()} has no kernels for a card as old as the {torch.cuda.get_device_name(card)}. "
-        f"Install a build for an older CUDA, {_BUILDS}."
+        f"{_build()} has no kernels for a card as {age} as the {torch.cuda.get_device_name(card)}. "
+        f"Install a build for {cuda} CUDA, {_BUILDS}."
     )
 
 

@@ -63,7 +63,7 @@ def test_the_cpu_is_taken_quietly_if_chosen_or_alone(machine, monkeypatch, caplo
     assert device_name(torch.device("cpu"), 2).endswith(", 2 threads")
 
 
-def test_a_card_older_than_the_builds_kernels_is_not_used(machine, monkeypatch):
+def test_a_card_that_the_build_has_no_kernels_for_is_not_used(machine, monkeypatch):
     machine(cuda="13.0")
     answers = {"is_available": True, "device_count": 2, "get_arch_list": ["sm_75", "compute_120"]}
     for name, answer in (answers | {"get_device_name": "Tesla V100"}).items():
@@ -74,3 +74,9 @@ def test_a_card_older_than_the_builds_kernels_is_not_used(machine, monkeypatch):
         choose_device("cuda")
     with pytest.raises(ValueError, match="has 2 usable GPUs"):
         choose_device("cuda:2")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", [(13, 0), (8, 6)].__getitem__)
+    assert choose_device("cuda") == torch.device("cuda:0")
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_70", "sm_80"])
+    assert choose_device("cuda:1") == torch.device("cuda:1")
+    with pytest.raises(ValueError, match=r"no kernels for a card as new.*a newer CUDA"):
+        choose_device("cuda")
