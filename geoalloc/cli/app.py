@@ -34,6 +34,7 @@ from geoalloc.cli.settings import (
     checked,
     describe,
     key_of,
+    require_few_enough,
     runs_here,
     sweep_jobs,
     typed_overrides,
@@ -227,6 +228,9 @@ def _run_stages(
         f"{verb.name} plans its own runs, so it takes no experiment and one seed, its first. "
         "search.explore_seeds and search.confirm_seeds say how many it uses.",
     )
+    searches = (config.search for config in configs)
+    runs = sum((s.shapes + 1) * s.explore_seeds + 2 * s.confirm_seeds for s in searches)
+    require_few_enough(runs, "This search")
     launched, task = sweep.Sweep(Path(composed.hydra.sweep.dir), []), partial(run_in_sweep, verb)
     for job, config, swept in zip(jobs, configs, sweep.swept(jobs, ("size",)), strict=True):
         launcher = StageLauncher(composed, task, launched, job, swept, _launch.announcer)

@@ -140,7 +140,7 @@ def sweep_jobs(composed: DictConfig) -> list[list[str]]:
     for override in parser.parse_overrides([*arguments, *typed_overrides(composed.hydra)]):
         key = override.get_key_element()
         axes[key] = [f"{key}={value}" for value in _values(override)]
-    _require_few_enough(math.prod(map(len, axes.values())), "This sweep")
+    require_few_enough(math.prod(map(len, axes.values())), "This sweep")
     return [list(job) for job in itertools.product(*axes.values())]
 
 
@@ -149,13 +149,13 @@ def _values(override: Override) -> list[str]:
         return [override.get_value_element_as_str()]
     if isinstance(span := override.value(), RangeSweep):
         require(span.step, f"{override.input_line} has a step of 0.")
-        _require_few_enough((span.stop - span.start) / span.step, str(override.input_line))
+        require_few_enough((span.stop - span.start) / span.step, str(override.input_line))
     values = list(override.sweep_string_iterator())
     require(values, f"{override.input_line} gives no value, so there is no job to run.")
     return values
 
 
-def _require_few_enough(jobs: float, cause: str) -> None:
+def require_few_enough(jobs: float, cause: str) -> None:
     require(
         jobs <= MAX_JOBS,
         f"{cause} makes {jobs:,.0f} jobs, and geoalloc's limit is {MAX_JOBS:,} for one command.",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from geoalloc.config.fields import at_least, unhashed
+from geoalloc.config.fields import at_least, at_most, unhashed
 
 
 @dataclass
@@ -13,3 +13,4 @@ class Bench:
 
     def __post_init__(self) -> None:
         at_least("bench.seconds", self.seconds, 0)
+        at_most("bench.seconds", self.seconds, 86_400)

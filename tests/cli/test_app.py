@@ -136,3 +136,10 @@ def test_a_sweep_can_name_files_by_job(tmp_path):
     out = f"out={tmp_path}/${{hydra:job.num}}.json"
     geoalloc("allocate", "-m", "allocation=glob([cos*,lin*])", out, f"root={tmp_path}")
     assert sorted(path.name for path in tmp_path.glob("*.json")) == ["0.json", "1.json"]
+
+
+@pytest.mark.slow
+def test_a_search_of_too_many_runs_is_refused(tmp_path):
+    wide = ("search.shapes=99", "search.explore_seeds=1000")
+    process = geoalloc("search", *wide, "dry_run=true", f"root={tmp_path}", succeeds=False)
+    assert "This search makes 100,012 jobs, and geoalloc's limit is 10,000" in process.output

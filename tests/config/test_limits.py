@@ -6,6 +6,7 @@ from tests.running import make_config
 @pytest.mark.parametrize(
     "overrides",
     [
+        "size.layers=100000",
         "size.hidden=1000000",
         "size.vocab=1000000000",
         "size.width=1073741824",
@@ -19,6 +20,7 @@ from tests.running import make_config
         "diagnose.sets=1000000000",
         "calibrate.tokens_per_neuron=1000000000",
         "trainer.devices=100000",
+        "bench.seconds=1e18",
     ],
 )
 def test_a_slip_of_the_hand_is_refused_with_its_limit(overrides):
