@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 import wandb
+
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.curves import Curve
 from geoalloc.reporting.findings import Findings

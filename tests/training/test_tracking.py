@@ -9,8 +9,8 @@ import sys
 
 import psutil
 import pytest
-
 import wandb
+
 from geoalloc.commands.report import report as write_report
 from geoalloc.config.report import ReportConfig, ReportLogger
 from geoalloc.reporting.dashboard import save_dashboard, sections
