@@ -7,18 +7,8 @@ source "$(dirname "$0")/environment.sh"
 root="$(root_in root=outputs/study "$@")"
 text="${root%/}-text"
 
-if [ ! -d "$text" ]; then
-  rm -rf "$text.partial"
-  mkdir -p "$text.partial"
-  for package in linux-doc-6.1 python3.11; do
-    cp -r "/usr/share/doc/$package/html/_sources" "$text.partial/$package" || {
-      echo "Install the text first: apt-get install linux-doc-6.1 python3.11-doc" >&2
-      exit 1
-    }
-  done
-  rm -r "$text.partial/linux-doc-6.1/translations"  # not English
-  mv "$text.partial" "$text"
-fi
+source launch/study_text.sh
+copy_text "$text" manuals
 
 settings=(experiment=study data=files data.path="$text" root="$root" "$@")
 if is_dry_run "$@"; then

@@ -41,7 +41,10 @@ def report(config: ReportConfig, _: object = None) -> None:
     root, folder, table = config.root_path, config.out_path, config.table_path
     found = read_table(table, config.baseline) if table else find_runs(root)
     metric, found = with_metric(root, config.metric, found)
-    searches = {} if table else find_choices(root)
+    searches = find_choices(root)
+    if table:  # the root may hold the searches of other runs
+        listed = {run.identity.protocol for run in found}
+        searches = {path: each for path, each in searches.items() if each.protocol in listed}
     reported, unreported = select(found, config.only, config.baseline)
     reported, unscored = _scored_protocols(reported, metric)
     comparisons = compare(reported, unreported, config, searches.values(), metric)

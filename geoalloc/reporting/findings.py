@@ -7,6 +7,7 @@ from pathlib import Path
 
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.curves import Curve
+from geoalloc.reporting.comparisons.follow_up import FollowUp, follow_ups
 from geoalloc.reporting.comparisons.metric import Metric
 from geoalloc.reporting.comparisons.pooled import PooledFit
 from geoalloc.reporting.comparisons.series import Series
@@ -39,7 +40,11 @@ class Findings:
         """What belongs to no one protocol's table."""
         counts = Counter(choice.protocol for choice in self.searches.values())
         searches = (
-            search_section(folder, choice, counts[choice.protocol])
+            search_section(folder, choice, counts[choice.protocol], self._follow_ups(choice))
             for folder, choice in self.searches.items()
         )
         return [*map(series_section, self.series), *searches]
+
+    def _follow_ups(self, choice: Choice) -> list[FollowUp]:
+        own = (each for each in self.comparisons if each.protocol == choice.protocol)
+        return [rule for comparison in own for rule in follow_ups(choice, comparison)]

@@ -3,14 +3,46 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from geoalloc.reporting.comparisons.follow_up import FollowUp
 from geoalloc.reporting.tables.section import Section, interval
 from geoalloc.searches import Choice, Search
+from geoalloc.stats.paired import Paired
 
 
-def search_section(folder: Path, choice: Choice, searches: int) -> Section:
-    """`searches` is the number of them in its protocol."""
+def search_section(folder: Path, choice: Choice, searches: int, others: list[FollowUp]) -> Section:
+    """`searches` is the number of them in its protocol. `others` share its fresh seeds."""
     title = f"Search {folder.name}, in protocol {choice.protocol}"
-    return Section(title, [search_verdict(choice)], notes=list(_notes(choice, searches)))
+    notes = list(_notes(choice, searches))
+    if others:
+        notes.append(
+            "The other rules are compared on the fresh seeds alone, by 95% t intervals that are "
+            "not corrected for their number."
+        )
+    sentences = [search_verdict(choice), *map(_follow_up, others)]
+    return Section(title, sentences, notes=notes)
+
+
+def _follow_up(rule: FollowUp) -> str:
+    sides = {"uniform": rule.against_uniform, "the search's choice": rule.against_choice}
+    against = ", and ".join(_against(*side) for side in sides.items())
+    said = [f"On {rule.seeds} of those seeds, {rule.name} is {against}."]
+    if rule.diverged:
+        said.append(f"That leaves out {rule.diverged} of its runs, which diverged.")
+    if miss := rule.miss:
+        said.append(
+            f"The exploration had predicted {miss.predicted:+.4f} against uniform, and the result "
+            f"differs from that by {miss.value:+.4f} ({interval(miss.low, miss.high)})."
+        )
+    return " ".join(said)
+
+
+def _against(other: str, test: Paired) -> str:
+    if test.t_low is None or test.t_high is None:
+        return f"at {test.delta:+.4f} nats against {other}, with no interval"
+    finding = "not resolved against"
+    if test.t_high < 0 or test.t_low > 0:
+        finding = "better than" if test.delta < 0 else "worse than"
+    return f"{finding} {other} ({test.delta:+.4f} nats, {interval(test.t_low, test.t_high)})"
 
 
 def search_verdict(choice: Choice) -> str:
