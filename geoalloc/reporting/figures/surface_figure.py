@@ -21,10 +21,16 @@ _INCHES = 5.0
 
 _RULE: dict[str, Any] = {"linestyle": "none", "color": "black", "markersize": 5}
 _STYLES: dict[str, dict[str, Any]] = {
-    "trained": {"marker": "o", **_RULE},
+    "trained": {"marker": "o", "zorder": 2.1, **_RULE},  # above an untrained rule at its place
     "not trained": {"marker": "o", "markerfacecolor": "white", **_RULE},
     "not trained, and outside": {"marker": "x", **_RULE},
-    "a search's choice": {**_RULE, "marker": "*", "markerfacecolor": "gold", "markersize": 14},
+    "a search's choice": {
+        **_RULE,
+        "marker": "*",
+        "markerfacecolor": "gold",
+        "markersize": 14,
+        "zorder": 2.2,
+    },
 }
 _EDGE: dict[str, Any] = {"color": "0.2", "linewidth": 1, "linestyle": "--"}
 
