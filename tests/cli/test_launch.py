@@ -1,5 +1,6 @@
 """The scripts in launch/, from a copy whose .venv installs nothing and leads to this one."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.allocation.profiles import noisy_profile, stored
+from tests.cli.test_stages import SMALL, InThisProcess
+from tests.references import SMALL_OVERRIDES
 from tests.reporting.sweeps import read_sheet
 from tests.running import geoalloc
 
@@ -83,3 +86,29 @@ def test_the_diagnostics_try_all_seven_models(toy, launch, monkeypatch):
     assert process.returncode == 1
     assert "Sweep of 7 jobs: 7 failed" in process.stderr
     assert all(family in process.stderr for family in ("gemma-2-9b", "Llama-3.1-8B", "Mistral-7B"))
+
+
+@pytest.mark.slow
+def test_the_search_study_follows_a_confirmed_gain_to_its_reports(
+    toy, launch, tmp_path, monkeypatch
+):
+    stored(tmp_path / "profile.json", noisy_profile(0))
+    own = ("recipe=muon", "seed=300", f"reference.source={tmp_path / 'profile.json'}")
+    settings = (*SMALL, *own, *SMALL_OVERRIDES, "measure.length=32", "train.runs_per_card=1")
+    InThisProcess(toy.config(*settings)).search()
+    # Two seeds of ten steps confirm nothing, so the verdict is made up. The runs are real.
+    (verdict,) = toy.root.glob("searches/*/search.json")
+    verdict.write_text(json.dumps(json.loads(verdict.read_text()) | {"confirmed": True}))
+    launch("install.sh")
+    (python := tmp_path / "checkout/.venv/bin/python").unlink()
+    python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"')
+    python.chmod(0o755)
+    monkeypatch.setenv("SECOND", "data=sample data.max_tokens=2000")
+    process = launch("search.sh", *toy.arguments(*settings))
+    assert process.returncode == 0, process.stderr
+    report = (toy.root / "report/deltas.md").read_text()
+    assert report.count("On 2 of those seeds") == 2  # topo_hyper, and the scaled choice
+    assert any(
+        "seed300" in row["reference"] for row in read_sheet(toy.root / "report/predictions.csv")
+    )
+    assert [row["n"] for row in read_sheet(toy.root / "report-second/deltas.csv")] == ["2"] * 3
