@@ -53,7 +53,7 @@ def hashed_settings(section: Any) -> Settings:
 
 def at_least(key: str, value: float | None, minimum: float) -> None:
     require(
-        value is None or (math.isfinite(value) and value >= minimum),
+        value is None or minimum <= value < math.inf,
         f"{key} must be at least {minimum:g}, not {value}.",
     )
 

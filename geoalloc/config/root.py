@@ -57,8 +57,9 @@ class Config:
     logger: Logger = field(default_factory=Logger)
 
     def __post_init__(self) -> None:
-        at_least("seed", self.seed, 0)
-        at_least("replicate", self.replicate, 0)
+        for key in ("seed", "replicate"):
+            at_least(key, getattr(self, key), 0)
+            at_most(key, getattr(self, key), 2**128)  # they name a folder
         per_step = self.train.batch_size * self.size.context
         if self.train.steps:
             at_most("The budget in tokens", self.train.steps * per_step, MAX_TOKENS)

@@ -12,7 +12,7 @@ SWITCHES = {
     "enable_autolog_hparams": "Let Lightning log the module's arguments.",
     "enable_model_summary": "Print the model's modules at the start.",
     "enable_progress_bar": "Show the progress bar.",
-    "inference_mode": "Validate under torch.inference_mode.",
+    "inference_mode": "Has no effect, since geoalloc runs its own validation.",
     "sync_batchnorm": "Has no effect on these models, which have no batch norm.",
 }
 PASSED = {

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from geoalloc.config.families import FAMILIES
+from geoalloc.model.loss import CHUNK_ROWS
 from geoalloc.system.errors import require
 from geoalloc.system.memory import Room, host_room
 from geoalloc.system.store import T
@@ -61,7 +62,10 @@ def room_on(device: torch.device, job: Job, hardware: Hardware) -> Room:
 
 def require_room(job: Job, hardware: Hardware) -> None:
     """Refuse a model that no microbatch would fit. It allocates nothing."""
-    needs = {hardware.first_device: state_bytes(job, hardware) + sequence_bytes(job, hardware)}
+    rows = min(job.size.context, CHUNK_ROWS[hardware.accelerator])
+    logits = hardware.dtype.itemsize * rows * job.size.vocab  # one chunk of them
+    one_pass = sequence_bytes(job, hardware) + logits
+    needs = {hardware.first_device: state_bytes(job, hardware) + one_pass}
     # A GPU's weights and optimiser's state pass through the host on a resume.
     needs.setdefault(torch.device("cpu"), 4 * _parameters(job) + _optimizer_bytes(job))
     needs[torch.device("cpu")] += 8 * job.tokens_per_step // hardware.processes  # one batch

@@ -20,6 +20,7 @@ from tests.running import make_config
         "diagnose.sets=1000000000",
         "calibrate.tokens_per_neuron=1000000000",
         "trainer.devices=100000",
+        pytest.param(f"seed={10**400}", id="seed"),
         "bench.seconds=1e18",
     ],
 )
