@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from geoalloc.probes.outside_state import OutsideState
 from geoalloc.system.errors import UserError, require
 
 Forward = Callable[[torch.Tensor], Any]  # of token ids with shape (1, tokens)
@@ -62,14 +63,15 @@ def same_random_state(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
-    """On exit, put back the random state, and each module's attributes and buffers.
+    """On exit, put back the random state, each module's attributes and buffers, and outside state.
 
     RWKV rescales its own weights in eval mode, and notes that in an attribute so as to undo it. So
     a model that has written to its weights keeps its attributes.
     """
     writes = _writes(model)
     owners = [vars(module) for module in model.modules()]
-    values = [*chain.from_iterable(owner.values() for owner in owners)]
+    outside = OutsideState(model.modules())
+    values = [*chain.from_iterable(owner.values() for owner in owners), *outside.values]
     containers = [
         (each, dict(each) if isinstance(each, dict) else list(each))
         for each in owners + values
@@ -84,8 +86,10 @@ def untouched(model: nn.Module) -> Iterator[None]:
         with same_random_state(device_of(model)):
             yield
     finally:
-        for container, before in containers if writes == _writes(model) else ():
-            _refill(container, before)
+        if writes == _writes(model):
+            outside.rebind()
+            for container, before in containers:
+                _refill(container, before)
         for tensor, content in tensors:
             if not torch.equal(tensor, content):
                 tensor.data.copy_(content)
@@ -97,7 +101,7 @@ def _writes(model: nn.Module) -> list[int]:
 
 def _worth_copying(tensor: torch.Tensor) -> bool:
     plain = tensor.layout == torch.strided and not tensor.is_meta
-    return plain and tensor.numel() <= _LARGEST_COPIED
+    return plain and not isinstance(tensor, nn.Parameter) and tensor.numel() <= _LARGEST_COPIED
 
 
 def _refill(container: Any, before: Any) -> None:
