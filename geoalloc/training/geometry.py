@@ -173,21 +173,35 @@ def _find_model(module: LightningModule, hints: Hints) -> nn.Module:
         f"{type(module).__name__} holds {len(outermost)} transformers models {outermost}. "
         "Pass the one to measure as GeometryCallback(..., model=).",
     )
-    return models[outermost[0]]
+    model = models[outermost[0]]
+    for name, child in _plain_models(module).items():
+        if not {*child.modules()} & {*model.modules()}:
+            log.warning(
+                "Warning: GeometryCallback measures the transformers model %s, and not %s. "
+                "Pass model= to choose.",
+                outermost[0],
+                name,
+            )
+    return model
+
+
+def _embeddings(owner: nn.Module) -> set[nn.Module]:
+    return {each for each in owner.modules() if isinstance(each, nn.Embedding)}
+
+
+def _plain_models(module: LightningModule) -> dict[str, nn.Module]:
+    return {name: m for name, m in module.named_children() if _embeddings(m) and stacks(m)}
 
 
 def _plain_model(module: LightningModule) -> nn.Module:
-    def embeddings(owner: nn.Module) -> set[nn.Module]:
-        return {each for each in owner.modules() if isinstance(each, nn.Embedding)}
-
-    models = {name: m for name, m in module.named_children() if embeddings(m) and stacks(m)}
+    models = _plain_models(module)
     require(
         len(models) < 2,
         f"{type(module).__name__} holds {len(models)} models {[*models]}. "
         "Pass the one to measure as GeometryCallback(..., model=).",
     )
     callable_ones = (each for each in models.values() if not isinstance(each, nn.ModuleDict))
-    return next((each for each in callable_ones if embeddings(each) == embeddings(module)), module)
+    return next((m for m in callable_ones if _embeddings(m) == _embeddings(module)), module)
 
 
 def _curves(profile: Profile) -> Curves:

@@ -15,6 +15,7 @@ from lightning.pytorch.loggers import CSVLogger, WandbLogger
 
 from geoalloc import GeometryCallback, measure_profile
 from geoalloc.allocation.profile import read_profile
+from geoalloc.probes.sites import NO_HINTS
 from geoalloc.system import machine
 from geoalloc.training import geometry
 from tests.plain_models import GPT, Block
@@ -176,6 +177,59 @@ def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
         exec(example, names)
     assert names["profile"]["settings"]["length"] == 64
     assert "largest_shift" in written(tmp_path / "lightning_logs/version_0")[1]["work"]
+
+
+class Ledger:
+    """As mixtures of experts built on nanoGPT keep their auxiliary losses."""
+
+    def __init__(self):
+        self.losses = []
+
+    def add(self, loss):
+        self.losses.append(loss)
+
+
+LEDGER, BY_NAME, TOTAL = Ledger(), {"squares": []}, 0.0
+
+
+class Balanced(Block):
+    count = 0
+
+    def forward(self, x):
+        global TOTAL
+        x = super().forward(x)
+        LEDGER.add(x.mean())
+        BY_NAME["squares"].append(x.square().mean())
+        TOTAL = TOTAL + x.std()
+        Balanced.count += 1
+        return x
+
+
+class WithAuxiliaryLosses(Plain):
+    def training_step(self, batch, index):
+        global TOTAL
+        loss = self.gpt(batch[:, :-1], batch[:, 1:])[1]
+        loss = loss + (sum(LEDGER.losses) + sum(BY_NAME["squares"]) + TOTAL) / Balanced.count
+        LEDGER.losses, TOTAL, Balanced.count = [], 0.0, 0
+        BY_NAME["squares"].clear()
+        self.losses.append(loss.item())
+        return loss
+
+
+@pytest.mark.slow
+def test_auxiliary_losses_kept_outside_the_modules_are_left_alone(tmp_path):
+    plain = fit(steps=3, module=WithAuxiliaryLosses(Balanced))
+    watched = fit(callback(tmp_path), steps=3, module=WithAuxiliaryLosses(Balanced))
+    assert watched.losses == plain.losses and list(written(tmp_path)) == [2, 3]
+
+
+def test_a_teacher_from_transformers_is_not_measured_without_a_word(caplog):
+    module = Plain(Block)
+    module.teacher = tiny_model()
+    geometry._find_model(SomeoneElses(), NO_HINTS)
+    assert not caplog.messages
+    assert geometry._find_model(module, NO_HINTS) is module.teacher
+    assert "model teacher, and not gpt" in caplog.text
 
 
 def test_two_plain_models_need_model_or_forward(tmp_path):
