@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from geoalloc.artefacts.reference_model import ReferenceModel
-from geoalloc.model.stored_tensors import Misfit, is_idle, layer_of, stored_tensors
+from geoalloc.model.stored_tensors import Misfit, is_idle, layer_of, stored_tensors, weight_choices
 from geoalloc.system import hub
 from geoalloc.system.errors import require
 from geoalloc.system.model_files import CONFIG, WEIGHTS, ModelFiles, weight_files
@@ -81,9 +81,10 @@ def _judge(root: Path, reference: ReferenceModel) -> str | None:
     source, fault = reference.source, None
     reference.fetch(weights=False)
     config = read_object(source.folder / CONFIG)
-    familiar = config.get("model_type") in _ALWAYS_READ and "auto_map" not in config
+    unusual = config.keys() & {"auto_map", "transformers_weights"}
+    familiar = config.get("model_type") in _ALWAYS_READ and not unusual
     require(
-        familiar or not source.absent(source.weights()),
+        familiar or not source.absent(source.weights(weight_choices(source.folder))),
         f"Its weights are not in the cache. `hf download {source.location}` fetches them.",
     )
     if not (familiar and source.first(WEIGHTS[:2]) and _plainly_whole(config, source)):

@@ -7,7 +7,7 @@ from typing import Any
 
 from geoalloc.config.size import Size
 from geoalloc.system.errors import UserError, require
-from geoalloc.system.model_files import CONFIG, DEPTH, WEIGHTS, hub_files, read_config, weight_files
+from geoalloc.system.model_files import CONFIG, DEPTH, hub_files, read_config, weight_files
 from geoalloc.system.store import Settings
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def _built(name: str, file: Path, settings: Settings, trusted: bool) -> list[int
 
     from geoalloc.model.pretrained import architecture, has_decoder, weightless
     from geoalloc.model.pruned import pruned_tensors, resize
-    from geoalloc.model.stored_tensors import stored_tensors
+    from geoalloc.model.stored_tensors import stored_tensors, weight_choices
     from geoalloc.probes.anatomy import built_widths
 
     own_code = "auto_map" in settings
@@ -75,14 +75,18 @@ def _built(name: str, file: Path, settings: Settings, trusted: bool) -> list[int
                 " reference.trust_remote_code=true lets its own code build it." * own_code,
             )
             return None
-        model = weightless(config, trusted)
+        try:
+            model = weightless(config, trusted)
+        except ImportError:  # Gemma 3n's vision tower needs timm, and has no bearing here
+            model = weightless(config.get_text_config(decoder=True), trusted)
         listed = settings.get("intermediate_size")
         if isinstance(listed, list) and listed != getattr(config, "intermediate_size", None):
             return None  # a pruner's list, which the family cannot build
         # A pruned model's config may have kept the old width.
-        beside = weight_files(file.parent, WEIGHTS[:2]) if file.name == CONFIG else []
-        if all(path.exists() for path in beside):
-            resize(model, pruned_tensors(model, stored_tensors(beside)))
+        folder = file.parent
+        beside = weight_files(folder, weight_choices(folder)) if file.name == CONFIG else []
+        if all(path.exists() and path.suffix == ".safetensors" for path in beside):
+            resize(model, pruned_tensors(model, stored_tensors(beside), evenly=True))
         return built_widths(model)
     except Exception as error:  # a family's code may raise anything at a config that is wrong
         cause = " ".join(str(error).split())[:300]

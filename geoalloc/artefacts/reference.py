@@ -61,7 +61,10 @@ def pin_reference(root: Path, settings: Reference) -> ReferenceModel:
             "that file, or move the adapter away to measure the model without it.",
         )
         return model
-    if not (CONFIG in source.sizes and source.first(WEIGHTS)):
+    # The config may give the weights any name, and a hub model's has not been fetched yet.
+    others = source.sizes.keys() - set(ADAPTER_WEIGHTS)
+    has_weights = source.first(WEIGHTS) or any(name.endswith(".safetensors") for name in others)
+    if not (CONFIG in source.sizes and has_weights):
         base = _pin_base(root, source)
         files = replace(model.files, files=[*model.files.files, *base.files.files])
         revision = fingerprint({"adapter": model.revision, "base": base.revision})

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from geoalloc.config.measure import Reference
+from geoalloc.model.stored_tensors import weight_choices
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.machine import cores
-from geoalloc.system.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, WEIGHTS, ModelFiles
+from geoalloc.system.model_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, ModelFiles
 from geoalloc.system.pinned import PinnedFiles
 from geoalloc.system.purge import one_download
 
@@ -114,7 +115,8 @@ class ReferenceModel:
 
     def weights(self) -> list[tuple[ModelFiles, list[str]]]:
         """The files of the model's weights, and of its adapter's. The rest must be fetched."""
-        wanted: list[tuple[ModelFiles, tuple[str, ...]]] = [(self._parts[0].source, WEIGHTS)]
+        plain = self._parts[0].source
+        wanted = [(plain, weight_choices(plain.folder))]
         if ADAPTER_CONFIG in self.source.sizes:
             wanted.append((self.source, ADAPTER_WEIGHTS))
         for source, choices in wanted:

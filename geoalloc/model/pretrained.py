@@ -21,6 +21,7 @@ from geoalloc.model.stored_tensors import (
     some_of,
     stored_as,
     stored_tensors,
+    weight_choices,
 )
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.model_files import ADAPTER_CONFIG, CONFIG, read_config, weight_files
@@ -100,7 +101,7 @@ def load_pretrained(folder: Path, label: str, dtype: Any, *, trusted: bool, head
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    tensors = stored_tensors(weight_files(folder))
+    tensors = stored_tensors(weight_files(folder, weight_choices(folder)))
     _require_used(model, report["unexpected_keys"], tensors, label)
     mismatched = {name for name, *_ in report["mismatched_keys"]}
     resize(model, pruned := pruned_tensors(model, tensors, mismatched))

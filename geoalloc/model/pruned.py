@@ -15,12 +15,16 @@ _FFN = re.compile(r"\.\d+\.(mlp|ffn|feed_forward|fc1|fc2)\.")
 
 
 def pruned_tensors(
-    model: Any, tensors: list[StoredTensor], names: Iterable[str] | None = None
+    model: Any,
+    tensors: list[StoredTensor],
+    names: Iterable[str] | None = None,
+    *,
+    evenly: bool = False,
 ) -> dict[str, StoredTensor]:
     """Those of `names` (by default of all) that are stored for an FFN of another width.
 
-    Empty unless each FFN has one width and the FFNs differ. Anything else is a wrong config or
-    a damaged file.
+    Empty unless each FFN has one width and the FFNs differ, or `evenly` lets them be alike.
+    Anything else is a wrong config or a damaged file.
     """
     found, shares = {}, defaultdict(set)
     hidden = getattr(model.config.get_text_config(), "hidden_size", None)
@@ -41,7 +45,7 @@ def pruned_tensors(
         if changes or shape not in ((hidden,), (1,), ()):  # a last bias or a gain keeps its size
             shares[layer_of(name)].add(changes[0] if changes else 1)
     whole = all(len(share) == 1 for share in shares.values())
-    return found if whole and len(set().union(*shares.values())) > 1 else {}
+    return found if whole and (evenly or len(set().union(*shares.values())) > 1) else {}
 
 
 def resize(model: Any, pruned: dict[str, StoredTensor]) -> None:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from geoalloc.system.errors import UserError
+from geoalloc.system.errors import UserError, require
+from geoalloc.system.model_files import CONFIG, WEIGHTS
+from geoalloc.system.store import read_object
 
 # Masks and rotary tables that older versions saved, and that are now computed.
 _OLD_BUFFER = re.compile(
@@ -18,12 +20,24 @@ _OLD_BUFFER = re.compile(
 _SIDE_PART = re.compile(
     r"(^|\.)(vision_\w+|visual|audio_\w+|embed_(vision|audio)|multi_?modal_projector|mm_projector"
     r"|image_newline|vqmodel|mtp\w*|medusa_head)(\.|$)"
-    r"|^(base_model\.model\.)?(score|classifier|qa_outputs|v_head|value_head|multiple_choice_head)\."
+    r"|^(base_model\.model\.)?(score|classifier|qa_outputs|pooler|regression_layer"
+    r"|(v|value|reward|critic|score|classification|regression|multiple_choice)_head)\."
 )
 
 
 class Misfit(UserError):
     """Loading would drop or invent weights that the model's states depend on."""
+
+
+def weight_choices(folder: Path) -> tuple[str, ...]:
+    """The files that transformers would look for, in its order. A config may name its own."""
+    named = read_object(folder / CONFIG).get("transformers_weights")
+    require(
+        named is None or re.fullmatch(r"[^/]+\.safetensors(\.index\.json)?", str(named)),
+        f"transformers_weights in {folder / CONFIG} is {named!r}. It must name a safetensors file "
+        "or index that lies beside the config.",
+    )
+    return WEIGHTS if named is None else (named,)
 
 
 def is_idle(name: str) -> bool:

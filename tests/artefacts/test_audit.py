@@ -14,6 +14,7 @@ from geoalloc.system.errors import UserError
 from geoalloc.system.store import file_digest, fingerprint
 from tests.allocation.profiles import noisy_profile
 from tests.artefacts.test_loading import BIAS, adapted, edit_weights
+from tests.artefacts.test_reference import edit_config
 from tests.references import FAMILIES, save_reference, tiny_model
 from tests.resolved import calibration_of, diagnosis_of, ensure_profile, find_profile
 
@@ -67,6 +68,15 @@ def test_nothing_is_reused_of_a_model_that_lost_a_tensor(folder, configure, hub,
             stored.find()
     assert len(loads) == 1 and path.read_bytes() == before
     assert not stored_profiles(config.root_path)
+
+
+def test_the_check_reads_the_weights_that_the_config_names(folder, configure):
+    shutil.copy(folder / "model.safetensors", folder / "mine.safetensors")
+    edit_weights(folder, {BIAS: torch.ones(32)}, "mine.safetensors")
+    edit_config(folder, transformers_weights="mine.safetensors")
+    store_unchecked(config := configure(folder))
+    with pytest.raises(UserError, match=f"{BIAS}.* is not used"):
+        find_profile(config)
 
 
 def test_weights_that_were_purged_are_cleared_by_their_headers(hub, configure, loads):

@@ -66,6 +66,7 @@ def test_tensors_that_change_nothing_pass(folder, configure):
         "model.mtp_layers.0.input_proj.weight",
         "model.vision_tower.encoder.layers.1.mlp.down_proj.bias",
         "v_head.summary.weight",
+        "reward_head.weight",
     ]
     edit_weights(folder, {name: torch.ones(8) for name in idle} | {BIAS: torch.zeros(32)})
     edit_config(folder, num_nextn_predict_layers=1)
@@ -124,6 +125,8 @@ def pruned(family, widths, **options):
     for module in model.modules():
         if hasattr(module, "nf"):
             module.nf = len(module.bias)
+        elif isinstance(module, torch.nn.Linear):
+            module.out_features, module.in_features = module.weight.shape
     return model
 
 
@@ -131,6 +134,24 @@ def pruned(family, widths, **options):
 def test_a_pruned_model_loads_at_its_own_widths(family, configure, tmp_path):
     model = pruned(family, [48, 20, 1])
     assert_loads_as(configure(saved(model, tmp_path / "model", max_shard_size="40KB")), model)
+
+
+@pytest.mark.parametrize("place", ["folder", "hub", "beside an adapter"])
+def test_the_weights_that_the_config_names_are_the_ones_read(folder, configure, hub, place):
+    model = pruned("llama", [48, 20, 8])
+    save_file(model.state_dict(), folder / "mine.safetensors", metadata={"format": "pt"})
+    edit_config(folder, transformers_weights="mine.safetensors")
+    if place == "beside an adapter":
+        (folder / "model.safetensors").unlink()
+        model = adapted(model, folder, "/absent/base")
+    assert_loads_as(configure("owner/name" if place == "hub" else folder), model)
+
+
+@pytest.mark.parametrize("name", ["absent.safetensors", "other/model.safetensors"])
+def test_named_weights_that_are_not_beside_the_config_are_refused(folder, configure, name):
+    edit_config(folder, transformers_weights=name)
+    with pytest.raises(UserError, match=name):
+        reference_of(configure(folder)).check()
 
 
 @pytest.mark.slow

@@ -119,6 +119,7 @@ def test_a_transformers_config_gives_the_budget(settings, width, arguments, tmp_
 
 LFM2 = {"model_type": "lfm2", "num_hidden_layers": 3, "intermediate_size": 1152}
 GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 3, "intermediate_size": 1024}
+GEMMA_3N = GEMMA | {"model_type": "gemma3n_text", "num_kv_shared_layers": 0}
 GIANT = {"model_type": "llama", "num_hidden_layers": 3, "hidden_size": 2**16}
 
 
@@ -130,6 +131,7 @@ GIANT = {"model_type": "llama", "num_hidden_layers": 3, "hidden_size": 2**16}
         (LFM2 | {"block_auto_adjust_ff_dim": False}, 1152),
         ({"model_type": "falcon", "num_hidden_layers": 3}, 4 * 4544),
         ({"model_type": "gemma3", "text_config": GEMMA}, 1024),
+        ({"model_type": "gemma3n", "text_config": GEMMA_3N}, 1024),
         ({"model_type": "llava", "text_config": GEMMA}, 1024),
         (GEMMA | {"intermediate_size": [768, 512, 256]}, 512),
         (GIANT | {"intermediate_size": 2**20}, 2**20),  # over 2 TB, if it had weights
@@ -147,10 +149,11 @@ def test_a_config_that_windows_saved_is_built(encoding, arguments, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_pruned_models_budget_is_of_its_weights(arguments, tmp_path):
+@pytest.mark.parametrize("widths", [[48, 32, 16], [32, 32, 32]])
+def test_a_pruned_models_budget_is_of_its_weights(widths, arguments, tmp_path):
     from tests.artefacts.test_loading import pruned
 
-    pruned("llama", [48, 32, 16]).save_pretrained(folder := tmp_path / "model")
+    pruned("llama", widths).save_pretrained(folder := tmp_path / "model")
     saved = written(arguments, tmp_path, f"size.like={folder}", "size.multiple=8")
     assert saved["widths"] == [32] * 3
 
