@@ -69,7 +69,7 @@ def declared_keys(schema: Any, prefix: str = "") -> dict[str, Field[Any]]:
     declared = {}
     for key in fields(schema):
         declared[prefix + key.name] = key
-        if is_dataclass(key.type):
+        if isinstance(key.type, type) and is_dataclass(key.type):
             declared |= declared_keys(key.type, f"{prefix}{key.name}.")
     return declared
 
@@ -149,7 +149,8 @@ def _values(override: Override) -> list[str]:
         return [override.get_value_element_as_str()]
     if isinstance(span := override.value(), RangeSweep):
         require(span.step, f"{override.input_line} has a step of 0.")
-        require_few_enough((span.stop - span.start) / span.step, str(override.input_line))
+        length = cast(float, span.stop) - (span.start or 0)
+        require_few_enough(length / span.step, str(override.input_line))
     values = list(override.sweep_string_iterator())
     require(values, f"{override.input_line} gives no value, so there is no job to run.")
     return values

@@ -6,7 +6,7 @@ takes a list, and that is the same network or can be set to be.
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,7 +33,7 @@ class Draft:
     def layers(self) -> list[str]:
         return [f"model.layers.{index}" for index in range(len(self.widths))]
 
-    def add_zeros(self, parent: str, shapes: dict[str, tuple[int, ...]]) -> None:
+    def add_zeros(self, parent: str, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for name, shape in shapes.items():
             self.weights[f"{parent}.{name}"] = np.zeros(shape, np.float32)
 

@@ -46,7 +46,7 @@ def follow_ups(choice: Choice, comparison: Comparison) -> list[FollowUp]:
             diverged = {*variant.seeds_that("diverged")} & {*choice.confirmation_seeds}
             foreseen = (p for p in choice.predictions if p.widths == variant.identity.widths)
             prediction = next(foreseen, None) if variant in plain else None
-            miss = prediction and _miss(prediction, choice, against_uniform, len(seeds))
+            miss = _miss(prediction, choice, against_uniform, len(seeds)) if prediction else None
             numbers = (len(seeds), len(diverged), against_uniform, against_choice, miss)
             found.append(FollowUp(variant.name, *numbers))
     return found
