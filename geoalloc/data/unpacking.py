@@ -17,9 +17,8 @@ COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", "
 # Any file may unpack to FREE_BYTES. Past that it must pack as text does, which is 3 to 10 times.
 FREE_BYTES = 750_000_000
 MAX_RATIO = 100
-_TRIAL_BYTES = (
-    4 << 20
-)  # a packed file whose first bytes unpack as text does is watched as it is read
+# A packed file whose first bytes unpack as text does is watched as it is read.
+_TRIAL_BYTES = 4 << 20
 _LONGEST_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` writes
 
 
@@ -50,11 +49,13 @@ def try_unpacking(file: IO[bytes], name: str, compression: str, may_be_array: bo
 @contextmanager
 def unpacked(file: IO[bytes], name: str, compression: str) -> Iterator[IO[bytes]]:
     """The content of `file`, which stays open. A cut or damaged file is an error."""
+    is_empty = not file.read(1)  # which ZstdFile would take for a cut file
+    file.seek(0)
     packed: Any = _Counted(file)
     stream: Any
     if compression == "xz":
         stream = XzReader(packed)
-    elif compression == "zstd":
+    elif compression == "zstd" and not is_empty:
         stream = zstd.ZstdFile(packed, options=_LONGEST_WINDOW)  # type: ignore[arg-type]
     else:
         import pyarrow

@@ -144,7 +144,12 @@ def test_one_large_text_file_loses_nothing_however_it_was_saved(read, separator)
 
 @pytest.mark.parametrize(
     ("name", "content", "count"),
-    [("a.txt", "", 1), ("a.csv", "id,text\n", 1), ("a.jsonl", as_jsonl(["", " \n"]), 2)],
+    [
+        ("a.txt", "", 1),
+        ("a.txt.zst", "", 1),
+        ("a.csv", "id,text\n", 1),
+        ("a.jsonl", as_jsonl(["", " \n"]), 2),
+    ],
 )
 def test_what_holds_no_text_is_reported(read, caplog, name, content, count):
     assert read(name, content) == []
