@@ -18,7 +18,9 @@ def saved_splits(folder: Path) -> dict[str, Path]:
 
 
 def split_meant(splits: dict[str, Path], side: str) -> str | None:
-    """The only split, or else the first whose name is a word for `side`."""
+    """The only split, the one named `side`, or else the first whose name has a word for it."""
+    if side in splits:
+        return side
     meant = (name for name in splits if (each := named(name)) and each.split == side)
     return next(iter(splits) if len(splits) == 1 else meant, None)
 

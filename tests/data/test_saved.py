@@ -50,6 +50,14 @@ def test_of_saved_splits_train_is_read_and_validation_is_offered(tmp_path, kind,
     assert decoded(corpus, "validation.bin") == HELD and "Warning" not in caplog.text
 
 
+def test_the_split_named_train_wins_over_one_of_a_like_name(tmp_path):
+    from datasets import DatasetDict
+
+    splits = {"train_small": dataset(["no"]), "train": dataset(["one", "two"])}
+    DatasetDict(splits).save_to_disk(tmp_path / "set")
+    assert read_all(config_for(tmp_path / "out", tmp_path / "set")) == ["one", "two"]
+
+
 def test_saved_datasets_inside_a_folder_are_read_beside_its_other_files(tmp_path):
     dataset(["one", "two"]).save_to_disk(tmp_path / "in/a")
     (tmp_path / "in/b.txt").write_text("three")
