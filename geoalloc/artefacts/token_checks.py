@@ -72,9 +72,9 @@ class TokenChecks(Artefact[list[str]]):
         share = 100 * found.shared_tokens / found.tokens
         which = "first " if len(corpus.validation) > self._span else ""
         yield (
-            f"The validation set overlaps the training text: {share:.3g}% of its {which}"
-            f"{found.tokens:,} tokens lie in a document, or a passage of {PASSAGE} tokens, that is "
-            f"also trained on. Of those {found.documents:,} documents, {found.shared_documents:,} "
-            "are there whole. That flatters the loss. To avoid it, remove them from data.path, or "
-            "set data.validation_path= to other text."
+            f"The validation set overlaps the training text: at least {share:.3g}% of its "
+            f"{which}{found.tokens:,} tokens lie in a document, or a passage of {PASSAGE} tokens, "
+            f"that is also trained on. Of those {found.documents:,} documents, "
+            f"{found.shared_documents:,} are there whole. That flatters the loss. To avoid it, "
+            "remove them from data.path, or set data.validation_path= to other text."
         )

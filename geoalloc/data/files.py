@@ -1,6 +1,7 @@
 """`data=files`: a file, a folder or a glob."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -100,17 +101,16 @@ def apart_from(files: list[str], validation: Sequence[PinnedFile]) -> list[str]:
     """The files that are not those of the validation set, under whatever name."""
     if not validation:
         return files
-    taken = {file.path.resolve() for file in validation}
-    names = {path.name for path in taken} | {file.path.name for file in validation}
-    left = [
-        file
-        for file in files
-        if file.rpartition("/")[2] not in names or Path(file).resolve() not in taken
-    ]
+    taken = {os.path.realpath(file.location) for file in validation}
+    left = [file for file in files if os.path.realpath(file) not in taken]
     require(
         left, "data.validation_path takes every file of data.path, so none is left to train on."
     )
     return left
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + " and more" * (len(names) > 3)
 
 
 def _warnings(
@@ -119,7 +119,7 @@ def _warnings(
     files = [str(file.location) for file in read]
     names = listing.relative(files)
     if held := held_out_by_name(names):
-        shown = ", ".join(names[at] for at in list(held)[:3]) + " and more" * (len(held) > 3)
+        shown = some_of([names[at] for at in held])
         advice = "Set data.path= to the training files alone"
         if not data.own_validation:
             theirs = [files[at] for at, split in held.items() if split == VALIDATION]

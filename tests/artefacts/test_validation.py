@@ -45,6 +45,12 @@ def test_validation_is_the_users_file_in_its_order_and_the_rest_is_trained_on(
     assert "Warning" not in caplog.text and "no passage of 50 tokens" in caplog.text
 
 
+def test_a_link_to_a_validation_file_is_not_trained_on(tmp_path, splits):
+    held = (splits / "valid.jsonl").rename(tmp_path / "held.jsonl")
+    (splits / "more.jsonl").symlink_to(held)
+    assert read_all(config_for(tmp_path / "out", splits, f"data.validation_path={held}")) == TRAIN
+
+
 def test_a_dataset_can_validate_on_a_split_of_its_own(tmp_path, splits):
     config = config_for(tmp_path / "out", splits, "data.validation_split=validation", kind="hub")
     assert decoded(ensure_tokens(config), "validation.bin") == [*VALID, VALID[0]]
@@ -78,7 +84,7 @@ def test_overlap_is_reported_again_by_every_command(tmp_path, splits, caplog):
     for command in (ensure_tokens, ensure_tokens, Inputs().tokens):
         caplog.clear()
         command(config)
-        (share,) = re.findall(r"overlaps the training text: ([\d.]+)%", caplog.text)
+        (share,) = re.findall(r"overlaps the training text: at least ([\d.]+)%", caplog.text)
         assert 22 < float(share) < 27 and re.search("Of those 20 documents, [45] are", caplog.text)
 
 
