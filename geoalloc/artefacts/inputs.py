@@ -28,6 +28,7 @@ from geoalloc.config.data import Data
 from geoalloc.config.measure import ON_DEMAND, STATISTICS, Reference
 from geoalloc.config.root import Config
 from geoalloc.config.size import OWN_BPE
+from geoalloc.data.characters import META, character_ids
 from geoalloc.data.documents import Source
 from geoalloc.data.doubts import separator_warnings
 from geoalloc.data.sources import resolve_source
@@ -94,7 +95,12 @@ class Inputs:
         source = self.source(root, data)
         if not source.tokenised:
             return Text(root, data, source)
-        _require_named_tokenizer(size.tokenizer)
+        _require_their_tokenizer(source, size.tokenizer)
+        require(
+            not source.validation or data.validation_share == Data().validation_share,
+            f"data.validation_share has no effect, since {data.path} holds a validation set. "
+            "Remove it, or set data.path= to the training files alone.",
+        )
         return DecodedText(
             root, data, source, self._once(pin_tokenizer, root, size.tokenizer, size.vocab)
         )
@@ -106,7 +112,7 @@ class Inputs:
         if config.data.max_tokens is not None:
             limit = int(config.data.max_tokens)
         if text.source.validation and text.source.validation.tokenised:
-            _require_named_tokenizer(size.tokenizer)
+            _require_their_tokenizer(text.source.validation, size.tokenizer)
         tokenizer = self._once(pin_tokenizer, root, size.tokenizer, size.vocab)
         tokens = Tokens(text, tokenizer, size.vocab, limit)
         self._warn(tokens.warnings(self.job(config)))
@@ -176,7 +182,15 @@ class Inputs:
                 resolve(config)
 
 
-def _require_named_tokenizer(name: str) -> None:
+def _require_their_tokenizer(source: Source, name: str) -> None:
+    for folder in sorted({file.path.parent for file in source.files}):
+        ids = character_ids(folder)
+        require(
+            not ids or ids == character_ids(Path(name).expanduser()),
+            f"{folder / META} says that the ids beside it stand for {len(ids or ())} characters, "
+            f"so size.tokenizer={name} did not write them. Set size.tokenizer={folder} to use "
+            "those characters, or remove that file if it is left from other data.",
+        )
     require(
         name != OWN_BPE,
         f"Token files need the tokenizer that wrote them, and size.tokenizer={OWN_BPE} would learn "

@@ -14,6 +14,7 @@ from geoalloc.artefacts.base import Artefact
 from geoalloc.artefacts.text import Text
 from geoalloc.artefacts.token_checks import TokenChecks
 from geoalloc.config.size import OWN_BPE
+from geoalloc.data.characters import META, stands_as_tokenizer
 from geoalloc.data.corpus import Corpus
 from geoalloc.data.documents import PROBE, START, TRAIN, VALIDATION, Source, documents
 from geoalloc.data.doubts import RUN_WARNINGS, separator_warnings, write_warnings
@@ -59,7 +60,9 @@ def pin_tokenizer(root: Path, name: str, vocab: int) -> TokenizerSource:
     if name == OWN_BPE:
         return TokenizerSource(name, f"{OWN_BPE}-{vocab}")
     if (folder := Path(name).expanduser()).is_dir():
-        pinned = pin_matching(root, folder, _TOKENIZER_FILES)
+        pinned = pin_matching(
+            root, folder, META if stands_as_tokenizer(folder) else _TOKENIZER_FILES
+        )
         identity = pinned.identity([file.path.name for file in pinned.files])
         return TokenizerSource(str(folder), identity, pinned)
     require(not folder.exists(), f"size.tokenizer={name} is a file. Name its folder.")

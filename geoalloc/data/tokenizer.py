@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from geoalloc.data.characters import stands_as_tokenizer
 from geoalloc.system import hub
 from geoalloc.system.errors import UserError, require
 
@@ -28,6 +29,18 @@ def train_bpe(texts: Sequence[str], vocab: int, folder: Path) -> int:
     # Merging takes time quadratic in the length of a word, and a document may be one word.
     pieces = (text[at : at + 16_000] for text in texts for at in range(0, len(text), 16_000))
     tokenizer.train_from_iterator(pieces, trainer)
+    return _save(tokenizer, folder)
+
+
+def _of_characters(ids: dict[str, int]) -> Tokenizer:
+    """An unknown character becomes the end of text, which `Encoder` refuses."""
+    tokenizer = Tokenizer(models.BPE(ids | {END_OF_TEXT: len(ids)}, [], unk_token=END_OF_TEXT))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens([END_OF_TEXT])
+    return tokenizer
+
+
+def _save(tokenizer: Tokenizer, folder: Path) -> int:
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": END_OF_TEXT,
@@ -40,6 +53,8 @@ def train_bpe(texts: Sequence[str], vocab: int, folder: Path) -> int:
 
 def copy_pretrained(name: str, commit: str | None, folder: Path) -> int:
     """Save the tokenizer of a hub model or a folder; return its end-of-text id."""
+    if ids := stands_as_tokenizer(Path(name)):
+        return _save(_of_characters(ids), folder)
     from transformers import AutoTokenizer
 
     advice = "Set size.tokenizer= to a hub id, a folder with a tokenizer.json, or bpe."

@@ -1,5 +1,6 @@
 import io
 import json
+import pickle
 import re
 import shutil
 
@@ -62,6 +63,7 @@ def npy(ids):
 
 def write(folder, files):
     for name, content in files.items():
+        (folder / "in" / name).parent.mkdir(exist_ok=True, parents=True)
         (folder / "in" / name).write_bytes(content)
 
 
@@ -125,6 +127,81 @@ def test_a_validation_file_that_is_left_aside_or_trained_on_is_named(tmp_path, c
     assert token_settings(named) == token_settings(config())
     Inputs().tokens(config("val.bin"))
     assert "val.bin, which by name should be held out" in caplog.text
+
+
+def names_of(source, folder):
+    return " ".join(str(file.path.relative_to(folder)) for file in source.files) if source else ""
+
+
+@pytest.mark.parametrize(
+    ("train", "validation", "unread", "doubt"),
+    [
+        ("train.bin", "holdout.bin", "test.bin", None),
+        ("wiki.train.bin", "wiki.dev.bin", "wiki.test.bin", None),
+        ("web_000.bin web_001.bin", "web_val.bin", "", None),
+        ("my_test_000.bin my_test_001.bin", "my_test_val.bin", "", None),
+        ("dev/data/000.bin", "dev/data/val.bin", "", None),
+        ("train/dev_blogs.bin train/unit_test.bin", "val/train_times.bin", "", None),
+        ("test/train.bin web/train.bin", "test/val.bin web/val.bin", "", None),
+        ("code/dev_blogs.bin web/dev_blogs.bin", "", "", None),
+        ("unit_test_code.bin", "", "", None),
+        ("rest.bin train.bin", "val.bin", "", "trained on: rest.bin"),
+        ("web.bin", "dev_blogs.bin", "", "used for validation: dev_blogs.bin"),
+        ("web.bin", "", "unit_test_code.bin", "not read: unit_test_code.bin"),
+    ],
+)
+def test_files_are_sorted_by_name_and_a_doubt_is_told(
+    tmp_path, config, train, validation, unread, doubt
+):
+    write(tmp_path, dict.fromkeys(f"{train} {validation} {unread}".split(), b"00"))
+    source = text_of(config()).source
+    assert names_of(source, tmp_path / "in") == train
+    assert names_of(source.validation, tmp_path / "in") == validation
+    assert [f"These are {doubt}." in each for each in source.warnings] == [True] * bool(doubt)
+
+
+def test_held_out_files_alone_are_not_trained_on(tmp_path, config):
+    write(tmp_path, {"val.bin": b"00", "test.bin": b"00"})
+    with pytest.raises(UserError, match="a validation and a test split, and no training one"):
+        text_of(config())
+
+
+def test_a_validation_set_counts_whole_unless_it_is_a_corpus_with_splits(tmp_path, config):
+    write(tmp_path, dict.fromkeys(("train.bin", "val.bin", "sets/code.bin", "sets/dev.bin"), b"00"))
+    for given, expected in {"sets": "sets/code.bin sets/dev.bin", "*.bin": "val.bin"}.items():
+        setting = f"data.validation_path='{tmp_path}/in/{given}'"
+        source = text_of(config("train.bin", setting)).source
+        assert names_of(source.validation, tmp_path / "in") == expected
+    with pytest.raises(UserError, match=r"data\.validation_share has no effect"):
+        text_of(config("*.bin", "data.validation_share=0.2"))
+
+
+def test_the_characters_in_nanogpts_meta_file_are_the_tokenizer(tmp_path, config, caplog):
+    train, validation = "\n\n".join(TRAIN), "\n\n".join(VALIDATION)
+    ids = {each: at for at, each in enumerate(sorted(set(train)))}
+    meta = {"vocab_size": len(ids), "itos": dict(enumerate(ids)), "stoi": ids}
+    files = {"train.bin": train, "val.bin": validation}
+    write(tmp_path, {name: bare([ids[each] for each in text]) for name, text in files.items()})
+    write(tmp_path, {"meta.pkl": pickle.dumps(meta), "new.txt": b"the zebra " * 9})
+    with pytest.raises(UserError, match=f"Set size.tokenizer={tmp_path}/in to use"):
+        text_of(config())
+    named = f"size.tokenizer={tmp_path}/in"
+    corpus = ensure_tokens(config("", named))
+    assert "".join(meta["itos"][each] for each in corpus.validation[:]) == validation
+    assert TRAIN[-2] in "".join(probe_documents(config("", named)))
+    assert "Warning" not in caplog.text
+    with pytest.raises(UserError, match="turns some of the text into its end-of-text"):
+        ensure_tokens(config("", named, f"data.validation_path={tmp_path}/in/new.txt"))
+
+
+def test_a_meta_file_runs_no_code(tmp_path, config, ids):
+    class Touching:
+        def __reduce__(self):
+            return (tmp_path / "touched").touch, ()
+
+    write(tmp_path, {"train.bin": bare(ids[0]), "meta.pkl": pickle.dumps({"stoi": Touching()})})
+    text_of(config())
+    assert not (tmp_path / "touched").exists()
 
 
 def test_text_and_tokens_validate_each_other(tmp_path, config, ids):
