@@ -114,5 +114,6 @@ def test_a_run_loads_and_exports_with_the_released_logits(folder):
 def test_a_pickled_model_loads():
     import torch
 
+    pytest.importorskip("kernels", reason="the pickle names it, and an older transformers lacks it")
     model = torch.load(usage.STORED / "model.pickle", weights_only=False)
     assert_holds(usage.logits(model), RELEASED["logits"], ROUNDING)

@@ -15,7 +15,7 @@ def gpus(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(capabilities))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda i: (capabilities[i], 0))
-        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_50"])
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_50", "sm_90"])
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # or a real card would be called unusable
 
     return install
