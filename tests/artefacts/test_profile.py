@@ -171,7 +171,7 @@ def test_the_example_statistic_trains_a_run_that_is_then_the_reference(tmp_path)
         assert tokenizer(text)["input_ids"] == trained_with(text)["input_ids"]
 
     result = run.folder / "result.json"
-    result.write_text(json.dumps({"format": 1, **vars(run.result), "status": "diverged"}))
+    result.write_text(json.dumps(json.loads(result.read_text()) | {"status": "diverged"}))
     with pytest.raises(UserError, match="is diverged, and only a finished run"):
         find_profile(config)
     result.unlink()

@@ -120,4 +120,5 @@ def test_a_fault_gets_one_line_before_any_data_is_prepared(toy, overrides, messa
         with pytest.raises(UserError, match=message) as refusal:
             verb(*overrides.split())
         assert "\n" not in str(refusal.value)
-    assert {path.name for path in toy.root.glob("*")} <= {"cache"}
+    assert {path.name for path in toy.root.glob("*")} <= {"cache", "runs"}
+    assert {path.name for path in toy.root.glob("runs/*/*/*/*")} <= {"halt.json"}  # for status

@@ -61,7 +61,7 @@ def test_a_bad_setting_gets_one_line_and_starts_nothing(tmp_path, arguments, mes
 
 @pytest.mark.slow
 def test_every_shipped_config_composes():
-    needs = {"files": "data.path=x", "hub": "data.path=x"}
+    needs = dict.fromkeys(("files", "hub", "tokens"), "data.path=x")
     options = [path for path in CONF.glob("*/*.yaml") if path.parent.name != "allocation"]
     assert len(options) > 20
     for path in options:
