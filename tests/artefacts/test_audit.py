@@ -43,6 +43,7 @@ def is_reused(config):
     return find_profile(config).work == noisy_profile().work
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_sound_profile_is_reused_after_one_load_at_most(family, configure, tmp_path, loads):
     store_unchecked(config := configure(save_reference(tmp_path / "model", family)))
@@ -50,6 +51,7 @@ def test_a_sound_profile_is_reused_after_one_load_at_most(family, configure, tmp
     assert len(loads) == (family.startswith(("olmo", "gpt_neox", "phi")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bias", "options"), [(0.0, {}), (1.0, {"mlp_bias": True})])
 def test_a_bias_that_was_zero_or_read_spoils_nothing(configure, tmp_path, loads, bias, options):
     folder = save_reference(tmp_path / "model", **options)
@@ -58,6 +60,7 @@ def test_a_bias_that_was_zero_or_read_spoils_nothing(configure, tmp_path, loads,
     assert is_reused(config) and is_reused(config) and len(loads) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["folder", "purged from the cache"])
 def test_nothing_is_reused_of_a_model_that_lost_a_tensor(folder, configure, hub, loads, place):
     edit_weights(folder, {BIAS: torch.ones(32)})
@@ -79,6 +82,7 @@ def test_the_check_reads_the_weights_that_the_config_names(folder, configure):
         find_profile(config)
 
 
+@pytest.mark.slow
 def test_weights_that_were_purged_are_cleared_by_their_headers(hub, configure, loads):
     store_unchecked(config := configure("owner/name"))
     assert is_reused(config)

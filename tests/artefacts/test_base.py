@@ -216,6 +216,7 @@ def test_runs_of_merged_roots_are_found_under_any_size_name(toy, tmp_path):
     assert toy.folder("seed=1").parents[1] != first.folder.parents[1]
 
 
+@pytest.mark.slow
 def test_a_build_clears_its_own_partial_files_and_no_others(configure):
     stored = diagnosis_of(configure())
     (folder := stored.path.parent).mkdir(parents=True)

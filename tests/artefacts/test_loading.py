@@ -136,6 +136,7 @@ def test_a_pruned_model_loads_at_its_own_widths(family, configure, tmp_path):
     assert_loads_as(configure(saved(model, tmp_path / "model", max_shard_size="40KB")), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["folder", "hub", "beside an adapter"])
 def test_the_weights_that_the_config_names_are_the_ones_read(folder, configure, hub, place):
     model = pruned("llama", [48, 20, 8])
@@ -205,6 +206,7 @@ def adapted(model, folder, base=None, kind=None, **options):
 IA3 = IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "options",

@@ -44,6 +44,7 @@ def configure(tmp_path):
     return lambda *more: make_config(*measuring(tmp_path, folder, "reference.device=cpu", *more))
 
 
+@pytest.mark.slow
 def test_it_is_measured_once_and_equals_the_public_function(configure):
     config = configure()
     assert find_profile(config) is None

@@ -172,6 +172,7 @@ def test_purge_removes_a_fresh_download_whole(hub, configure):
     assert not list(hub.cache.glob("models--*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("there", [["tokenizer.json", "config.json"], ["model.safetensors"]])
 def test_purge_keeps_exactly_what_was_there_before(hub, configure, there):
     for name in there:

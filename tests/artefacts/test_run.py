@@ -40,6 +40,7 @@ def test_each_setting_that_changes_a_result_opens_a_protocol(folder_of):
     assert len(set(protocols)) == len(protocols)
 
 
+@pytest.mark.slow
 def test_settings_that_change_no_result_name_the_same_run(folder_of):
     idle = (
         "train.microbatch=2 train.val_every=3 train.checkpoint_minutes=1 train.compile=true "

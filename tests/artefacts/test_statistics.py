@@ -160,6 +160,7 @@ def test_a_rival_s_statistic_joins_a_stored_profile_beside_a_user_s_of_the_same_
     assert len(list(folder.iterdir())) == len(before) + 2
 
 
+@pytest.mark.slow
 def test_an_option_named_like_further_states_stays_an_option(overrides, write):
     write("theirs.py", "rows = lambda z, h, block_input, activations=3: block_input * activations")
     config = make_config(*overrides, "+measure.statistics.rows.block_input=2")

@@ -81,6 +81,7 @@ def test_copies_of_a_document_fall_on_one_side(tmp_path):
     assert sorted(train + 2 * held) == sorted(2 * texts)
 
 
+@pytest.mark.slow
 def test_a_file_saved_on_windows_gives_the_same_tokens(tmp_path):
     text = "\n\n".join(prose(1500))
     (tmp_path / "a.txt").write_bytes(text.encode())
@@ -116,6 +117,7 @@ def test_rows_are_the_shuffled_windows_of_the_stream_across_shards(built):
     assert rows.dtype == np.int64 and (rows == stream[starts[:, None] + np.arange(17)]).all()
 
 
+@pytest.mark.slow
 def test_validation_is_a_fixed_prefix_of_the_asked_size(built, caplog):
     corpus = ensure_tokens(config_for(*built, "train.val_tokens=170"))
     rows = corpus.validation_rows()

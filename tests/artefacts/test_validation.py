@@ -33,6 +33,7 @@ def splits(tmp_path):
     return tmp_path / "wiki"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "kind"), [("train.jsonl", "files"), ("", "files"), ("", "hub")])
 def test_validation_is_the_users_file_in_its_order_and_the_rest_is_trained_on(
     tmp_path, splits, path, kind, caplog
@@ -133,6 +134,7 @@ def stories(joiner):
     return texts, joiner.join(texts) + joiner
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("joiner", "separator"),
     [(f"\n{MARKER}\n", MARKER), (MARKER, MARKER), ("\n\n\n", r"\n\n\n"), ("\n---\n", r"\n---\n")],

@@ -96,6 +96,7 @@ def test_both_spellings_of_the_control_are_one_config(configure):
     assert configure("allocation=anti-topo-raw") == configure("allocation=anti_topo_raw")
 
 
+@pytest.mark.slow
 def test_the_shuffle_is_pinned_and_follows_only_its_own_seed(configure):
     def shuffled(*overrides):
         manual = ["allocation=manual", "size=small", "size.width=16", "allocation.order=permuted"]

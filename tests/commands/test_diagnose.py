@@ -126,6 +126,7 @@ def test_an_interrupt_costs_one_layer_or_set(fresh, monkeypatch, tmp_path, limit
     assert path.read_text() == expected
 
 
+@pytest.mark.slow
 def test_layers_from_other_weights_are_not_mixed_in(fresh):
     overrides, path, expected = fresh
     other = json.loads(expected)

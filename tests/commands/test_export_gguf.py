@@ -139,6 +139,7 @@ def test_the_file_generates_torchs_text_and_can_be_quantised(case, toy, tmp_path
     assert gaps(toy, run, small)[0] < 1e-2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", REFUSED)
 def test_a_model_that_llama_cpp_cannot_compute_is_refused(family, toy, tmp_path):
     run = trained(toy, f"{UNEVEN} train.steps=1 size.family={family}")

@@ -97,6 +97,7 @@ def test_a_verdict_says_when_other_rules_have_no_test_to_correct_for(root, repor
         report(only=Filters(allocation="late", seed="1"))
 
 
+@pytest.mark.slow
 def test_filters_keep_the_baseline_and_are_stated(root, report):
     write_seeds(root, "cosine", [3.0, 4.9, 3.6])
     write_seeds(root, "linear", [3.2, 5.0, 4.3])

@@ -46,6 +46,7 @@ def test_a_glob_reads_a_file_once_despite_a_link_back_up(tmp_path, folder):
     assert read_all(config_for(tmp_path, folder / "**" / "*.txt")) == ["b.txt"]
 
 
+@pytest.mark.slow
 def test_thousands_of_small_files(tmp_path):
     (tmp_path / "in").mkdir()
     for n in range(3000):

@@ -34,6 +34,7 @@ def test_the_caches_of_map_are_left_out_or_else_warned_of(tmp_path, caplog):
     assert "as more rows, though it is no part of the saved dataset. Use data=files" in caplog.text
 
 
+@pytest.mark.slow
 @KINDS
 def test_of_saved_splits_train_is_read_and_validation_is_offered(tmp_path, kind, caplog):
     from datasets import DatasetDict

@@ -256,6 +256,7 @@ def test_a_faulty_file_is_refused_and_leaves_nothing(tmp_path, config, ids, faul
     assert not (tmp_path / "out" / "tokens").exists()
 
 
+@pytest.mark.slow
 def test_the_width_follows_the_tokenizer_unless_it_is_given(tmp_path, config, ids):
     def opened(content, vocab):
         (path := tmp_path / "a.bin").write_bytes(content)

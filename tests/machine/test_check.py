@@ -26,6 +26,7 @@ def command(*arguments, **env):
     return subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
 
 
+@pytest.mark.slow
 def test_the_plan_for_a_gpu_has_valid_settings_at_every_size_and_recipe():
     planned = check.plan(check.SIZES, "cuda", "unused", ["size.context=512"])
     stepped = set()

@@ -174,6 +174,7 @@ def test_a_setting_that_the_family_would_ignore_is_refused(settings, message):
         replace(SIZE, **settings)
 
 
+@pytest.mark.slow
 def test_an_unsupported_family_is_refused_before_anything_is_fetched_or_written(tmp_path):
     root = tmp_path / "root"
     arguments = ["size.family=gpt2", "data=sample", f"root={root}"]

@@ -43,6 +43,7 @@ def plain_losses(model, layers=(), fraction=0):
     return np.array([model(ids[None], labels=ids[None]).loss for ids in torch.as_tensor(IDS)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*FAMILIES, "own"])
 def test_rises_equal_a_plain_truncation_of_the_weights(family):
     model = build(family)

@@ -47,6 +47,7 @@ def by_surgery(model, ids, projections, layer):
     return losses, *seen, ~sinks / (~sinks).sum(dim=1, keepdim=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_errors_are_those_of_the_residual_stream_and_weights_stay(family):
     model = tiny_model(family)

@@ -84,6 +84,7 @@ def test_higher_is_better_where_the_evaluation_says_so(root, report, accuracy, v
     )
 
 
+@pytest.mark.slow
 def test_the_fit_mirrors_that_of_the_loss_and_nothing_speaks_of_a_loss(tmp_path, report, figures):
     write_search(tmp_path, confirmed=True, delta=-0.02, t_low=-0.03, t_high=-0.01, diverged=0)
     write_shape(tmp_path, "uniform", [128] * 6, range(3), shift=0.1, settings={"train.lr": 0.01})

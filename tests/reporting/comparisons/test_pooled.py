@@ -138,6 +138,7 @@ def test_a_searchs_region_is_its_circle(tmp_path, report, monkeypatch):
 INTERVAL = {"delta": -0.016, "t_low": -0.02, "diverged": 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("verdict", "said"),
     [
@@ -177,6 +178,7 @@ def test_a_scaled_run_of_the_chosen_widths_is_no_part_of_the_search(tmp_path, re
     assert "A search chose" not in text
 
 
+@pytest.mark.slow
 def test_several_searches_of_a_protocol_are_not_each_called_the_one_test(tmp_path, report):
     write_search(tmp_path, confirmed=True, t_high=-0.012, **INTERVAL)
     assert "needs no correction" in report()[0]
