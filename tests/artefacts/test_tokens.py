@@ -303,7 +303,7 @@ def test_two_processes_build_once_in_one_pass_and_show_progress(built, tmp_path)
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_memory_does_not_grow_with_the_corpus(tmp_path, name):
     peaks = []
-    for count in (400, 4000):
+    for count in (4000, 12000):  # a smaller corpus does not fill the capped buffers
         path, texts = tmp_path / f"{count}{name}", prose(count)
         write_jsonl(path, texts) if name == "a.jsonl" else path.write_text("\n\n".join(texts))
         config = config_for(tmp_path / "out", path, "data.document_chars=200")
@@ -311,7 +311,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, name):
         ensure_tokens(config)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] - peaks[0] < path.stat().st_size / 5
+    assert peaks[1] - peaks[0] < path.stat().st_size / 15
 
 
 @pytest.mark.parametrize(
