@@ -133,7 +133,9 @@ def test_the_file_generates_torchs_text_and_can_be_quantised(case, toy, tmp_path
         torch.tensor([tokenizer.encode(prompt).ids]), max_new_tokens=12, do_sample=False
     )
     expected = tokenizer.decode(ids[0].tolist())
-    assert llama("simple", "-m", file, "-n", 12, prompt).strip() == expected.strip() != prompt
+    assert (
+        llama("simple", "-m", file, "-n", 12, prompt).strip("\n") == expected.strip("\n") != prompt
+    )
     llama("quantize", file, small := tmp_path / "small.gguf", "Q8_0", 1)
     assert small.stat().st_size < file.stat().st_size / 2
     assert gaps(toy, run, small)[0] < 1e-2
