@@ -33,6 +33,7 @@ def rule(tmp_path, monkeypatch):
     sys.modules.pop("ideas", None)
 
 
+@pytest.mark.slow
 def test_one_row_makes_a_rule(monkeypatch):
     def rising(rule, budget, _):
         return budget.share(np.arange(1.0, budget.layers + 1), rule.options.floor)
@@ -43,6 +44,7 @@ def test_one_row_makes_a_rule(monkeypatch):
     assert (found.name, found.widths(BUDGET, None)) == ("rising_reversed", [160, 120, 80, 40])
 
 
+@pytest.mark.slow
 def test_an_unknown_kind_is_refused_with_the_settings():
     with pytest.raises(UserError, match=r"allocation\.kind must be one of uniform, .* 'spiral'"):
         running.make_config("allocation.kind=spiral")

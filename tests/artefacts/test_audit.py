@@ -73,6 +73,7 @@ def test_nothing_is_reused_of_a_model_that_lost_a_tensor(folder, configure, hub,
     assert not stored_profiles(config.root_path)
 
 
+@pytest.mark.slow
 def test_the_check_reads_the_weights_that_the_config_names(folder, configure):
     shutil.copy(folder / "model.safetensors", folder / "mine.safetensors")
     edit_weights(folder, {BIAS: torch.ones(32)}, "mine.safetensors")
@@ -91,6 +92,7 @@ def test_weights_that_were_purged_are_cleared_by_their_headers(hub, configure, l
     assert is_reused(config) and not hub.requests
 
 
+@pytest.mark.slow
 def test_a_profile_whose_model_is_out_of_reach_still_opens(hub, configure, monkeypatch, caplog):
     store_unchecked(config := configure("owner/name"))
     for record in config.root_path.glob("revisions/*"):

@@ -70,6 +70,7 @@ def test_a_file_added_while_tokenising_reaches_no_job_of_that_command(toy, monke
     assert toy.run("seed=1").identity.protocol == clean.identity.protocol
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["files", "hub"])
 @pytest.mark.parametrize("change", ["edit", "remove"])
 def test_a_corpus_that_changes_after_it_was_pinned_gives_no_tokens(tmp_path, kind, change):
@@ -86,6 +87,7 @@ def test_a_corpus_that_changes_after_it_was_pinned_gives_no_tokens(tmp_path, kin
     assert not list(tmp_path.glob("out/tokens/*/*"))
 
 
+@pytest.mark.slow
 def test_a_file_that_was_only_touched_is_still_read(tmp_path):
     config = config_for(tmp_path / "out", path := write_jsonl(tmp_path / "a.jsonl", prose(300)))
     tokens = Inputs().tokens(config)
@@ -93,6 +95,7 @@ def test_a_file_that_was_only_touched_is_still_read(tmp_path):
     assert tokens.corpus(job_of(config)).folder == ensure_tokens(config).folder
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_changes_while_it_is_copied_gives_no_tokens(tmp_path, monkeypatch):
     folder = word_tokenizer(tmp_path / "words", corpora.WORDS)
     other = word_tokenizer(tmp_path / "other", corpora.WORDS[::-1]) / "tokenizer.json"

@@ -66,6 +66,7 @@ def test_a_rate_limit_is_waited_out_wherever_it_strikes(hub, use, waits):
     assert len(waits) > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "headers", "waited", "message"),
     [
@@ -102,6 +103,7 @@ def test_a_gate_names_the_licence_page(hub, use, waits, status, cause):
     assert not waits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repo", ["owner/name", "deepseek-ai/deepseek-coder-tiny"])
 def test_the_tokenizer_is_the_one_that_transformers_gives_for_the_id(hub, configure, repo):
     save_reference(hub.folder, "gpt2")
@@ -153,6 +155,7 @@ def test_prepare_gives_the_sizes_and_fetches_each_model_once(hub, paper, caplog,
     assert_loads_as(paper[1], tiny_model(seed=1))
 
 
+@pytest.mark.slow
 def test_prepare_fetches_no_weights_unless_all_can_be_had(hub, paper, monkeypatch):
     gated = (403, {"X-Error-Code": "GatedRepo"})
     hub.refuses = lambda _, path: gated if "other/resolve/" in path else None

@@ -31,6 +31,7 @@ def test_pinned_inputs_travel_to_another_machine(toy):
     assert there.known_run(config).path == expected != toy.folder()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "measures"), [("topo_hyper", "profile"), ("calibrated", "calib")])
 def test_the_reference_is_measured_in_a_process_apart(toy, tmp_path, rule, measures):
     def apart(function, *arguments):

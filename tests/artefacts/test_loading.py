@@ -40,6 +40,7 @@ def saved(model, folder, **options):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -130,6 +131,7 @@ def pruned(family, widths, **options):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "gpt_neox"])
 def test_a_pruned_model_loads_at_its_own_widths(family, configure, tmp_path):
     model = pruned(family, [48, 20, 1])
@@ -148,6 +150,7 @@ def test_the_weights_that_the_config_names_are_the_ones_read(folder, configure, 
     assert_loads_as(configure("owner/name" if place == "hub" else folder), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["absent.safetensors", "other/model.safetensors"])
 def test_named_weights_that_are_not_beside_the_config_are_refused(folder, configure, name):
     edit_config(folder, transformers_weights=name)
@@ -163,6 +166,7 @@ def test_a_pruners_list_of_widths_is_measured(configure, tmp_path):
     assert len(ensure_profile(configure(folder)).dimension) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["mlp.up_proj.weight", "self_attn.q_proj.weight"])
 def test_a_lone_tensor_of_another_shape_is_no_pruning(folder, configure, name):
     edit_weights(folder, {f"model.layers.1.{name}": torch.ones(1, 32)})
@@ -239,6 +243,7 @@ def test_an_adapter_of_a_run_is_merged_once(toy, configure):
     assert_loads_as(configure(folder), adapted(load_run(folder), folder))
 
 
+@pytest.mark.slow
 def test_an_adapter_counts_by_its_settings_and_by_its_base(folder, configure, tmp_path):
     model = adapted(tiny_model(), adapter := tmp_path / "adapter", "../model")
     assert_loads_as(configure(adapter), model)
@@ -268,6 +273,7 @@ def test_an_adapter_on_the_hub_is_merged_purged_and_then_needs_no_network(hub, c
     assert ensure_profile(config) == profile and not hub.requests
 
 
+@pytest.mark.slow
 def test_an_adapter_that_cannot_be_merged_whole_is_refused(folder, configure, tmp_path):
     def refused(message, base=str(folder), change=lambda: None, **options):
         shutil.rmtree(adapter, ignore_errors=True)

@@ -201,6 +201,7 @@ def test_purge_leaves_a_local_folder_alone(folder, configure):
     assert sorted(folder.iterdir()) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "gemma2"])
 def test_a_folder_without_a_tokenizer_says_so_before_any_text_is_read(tmp_path, configure, family):
     tiny_model(family).save_pretrained(tmp_path / "bare")

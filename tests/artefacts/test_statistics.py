@@ -97,6 +97,7 @@ def test_a_stored_statistic_is_found_without_importing_it(overrides):
     assert "numpy" in imported and not imported & {"torch", "transformers", "mine", "theirs"}
 
 
+@pytest.mark.slow
 def test_a_failing_statistic_loses_no_profile(overrides, write):
     write("theirs.py", "rows = lambda z, h: None")
     config = make_config(*overrides)

@@ -53,6 +53,7 @@ def test_the_fingerprint_is_pinned_and_follows_only_the_data(tmp_path):
     assert text_of(config_for(tmp_path / "out", path)).source.label == "notes"
 
 
+@pytest.mark.slow
 def test_probes_are_the_lowest_hashes_of_the_whole_corpus(tmp_path):
     texts = prose(10_000, words=10)
     for n in range(10):

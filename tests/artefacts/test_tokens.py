@@ -62,6 +62,7 @@ def word_tokenizer(folder, words, eos="</s>"):
     return folder
 
 
+@pytest.mark.slow
 def test_every_document_is_on_exactly_one_side_and_ends_in_one_end_of_text(built):
     config = config_for(*built)
     corpus = ensure_tokens(config)
@@ -129,6 +130,7 @@ def test_validation_is_a_fixed_prefix_of_the_asked_size(built, caplog):
     assert f"all the {len(more) * 16:,} tokens that are held out, fewer than" in caplog.text
 
 
+@pytest.mark.slow
 def test_max_tokens_takes_a_prefix_and_a_repeat_is_announced(built, tmp_path, caplog):
     limited = ("data.max_tokens=321", "train.val_tokens=16")
     from_much = ensure_tokens(config_for(*built, *limited))
@@ -142,6 +144,7 @@ def test_max_tokens_takes_a_prefix_and_a_repeat_is_announced(built, tmp_path, ca
     assert token_files(tmp_path) == token_files(built[0])
 
 
+@pytest.mark.slow
 def test_our_bpe_never_sees_held_out_text(built, tmp_path):
     config = config_for(*built)
     train = decoded(ensure_tokens(config), "train-*")
@@ -182,6 +185,7 @@ def test_a_local_tokenizer_counts_by_content_and_its_large_ids_survive(tmp_path)
     assert token_settings(config) != before
 
 
+@pytest.mark.slow
 def test_an_unfit_tokenizer_is_refused(built, tmp_path):
     (tmp_path / "bare").mkdir()
     (tmp_path / "bare" / "config.json").write_text('{"model_type": "gpt2"}')
@@ -211,6 +215,7 @@ def test_a_hub_tokenizer_is_pinned_and_then_needs_no_network(built, tmp_path):
     assert token_settings(make_config(*arguments))["size.tokenizer"] == f"owner/words@{COMMIT}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["train-00003.bin", "validation.bin", "tokenizer/tokenizer.json", "manifest.json"]
 )
@@ -251,6 +256,7 @@ def test_kills_at_random_times_lose_no_shard_and_change_no_byte(built, tmp_path)
     assert all(file.stat().st_mtime_ns == written for file, written in kept.items())
 
 
+@pytest.mark.slow
 def test_held_out_text_is_saved_on_the_way_so_a_stop_does_not_start_over(
     built, tmp_path, monkeypatch, caplog
 ):
@@ -314,6 +320,7 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, name):
     assert peaks[1] - peaks[0] < path.stat().st_size / 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "override", "message"),
     [

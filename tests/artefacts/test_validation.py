@@ -52,6 +52,7 @@ def test_a_link_to_a_validation_file_is_not_trained_on(tmp_path, splits):
     assert read_all(config_for(tmp_path / "out", splits, f"data.validation_path={held}")) == TRAIN
 
 
+@pytest.mark.slow
 def test_a_dataset_can_validate_on_a_split_of_its_own(tmp_path, splits):
     config = config_for(tmp_path / "out", splits, "data.validation_split=validation", kind="hub")
     assert decoded(ensure_tokens(config), "validation.bin") == [*VALID, VALID[0]]
@@ -72,6 +73,7 @@ def test_the_validation_set_counts_by_content_and_leaves_profiles_alone(tmp_path
     assert text_of(config(given)).fingerprint == text_of(config()).fingerprint
 
 
+@pytest.mark.slow
 def test_overlap_is_reported_again_by_every_command(tmp_path, splits, caplog):
     probes = probe_documents(config_for(tmp_path / "out", splits / "train.jsonl"))
     trained = [text for text in TRAIN if text not in probes]
@@ -89,6 +91,7 @@ def test_overlap_is_reported_again_by_every_command(tmp_path, splits, caplog):
         assert 22 < float(share) < 27 and re.search("Of those 20 documents, [45] are", caplog.text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "message"),
     [

@@ -188,6 +188,7 @@ def test_an_unmeasured_reference_gives_none_and_a_mistyped_statistic_an_error(tm
         ensure_widths(config)
 
 
+@pytest.mark.slow
 def test_rules_without_a_profile_leave_the_reference_alone(tmp_path):
     for rule in ("uniform", "cosine", "linear"):
         widths = ensure_widths(make_config(f"root={tmp_path}", ABSENT, f"allocation={rule}"))

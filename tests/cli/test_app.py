@@ -74,6 +74,7 @@ def test_help_imports_nothing_heavy(verb):
     assert not imported_by(verb, "--help") & HEAVY
 
 
+@pytest.mark.slow
 def test_help_lists_the_options_and_the_settings():
     shown = geoalloc("train", "-m", "size=440m", "--help").stdout
     for part in ("Train one rule", "size: 128m, 256m, 440m, small, study, tiny"):
@@ -82,6 +83,7 @@ def test_help_lists_the_options_and_the_settings():
     assert yaml.safe_load(shown[shown.index("\nroot:") :]) == asdict(make_config("size=440m"))
 
 
+@pytest.mark.slow
 def test_help_into_a_closed_pipe_is_quiet():
     with subprocess.Popen(command("train", "--help"), stdout=PIPE, stderr=PIPE) as process:
         process.stdout.close()

@@ -10,6 +10,7 @@ from geoalloc.config.root import Config
 from tests.running import make_config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [

@@ -53,6 +53,7 @@ def test_the_launcher_names_each_job_and_its_log(toy, tmp_path):
     assert Path(re.search(named, process.log.read_text())[1]).is_dir()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("restarts", "requeued"), [(0, True), (99, False)])
 def test_the_sbatch_script_names_its_log_and_does_not_requeue_for_ever(
     tmp_path, restarts, requeued

@@ -128,6 +128,7 @@ def test_a_diverged_run_fails_its_command_and_is_in_the_report(toy):
     assert "diverged" in geoalloc("report", f"root={toy.root}").output
 
 
+@pytest.mark.slow
 def test_a_root_that_cannot_be_made_is_one_line(toy):
     process = geoalloc("train", *toy.arguments(f"root={toy.text}/0000.txt/x"), succeeds=False)
     (line,) = process.output.splitlines()

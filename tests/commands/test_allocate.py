@@ -59,6 +59,7 @@ def test_the_control_shares_the_rules_unit_and_not_its_order(arguments, capsys):
     assert [int(row[-1]) for row in layer_rows(capsys.readouterr().out)] == control
 
 
+@pytest.mark.slow
 def test_a_taper_shows_the_control_only_if_the_profile_is_there(arguments, tmp_path, capsys):
     show_widths(make_config(*arguments, "allocation=cosine"))
     assert "dimension_only, from made-up" in capsys.readouterr().out
@@ -89,6 +90,7 @@ def like(tmp_path, settings):
     return f"size.like={tmp_path / 'config.json'}"
 
 
+@pytest.mark.slow
 def test_any_depth_width_and_multiple_is_written_as_json(arguments, tmp_path):
     for layers, width, multiple in [(80, 28672, 256), (7, 1001, 1), (1, 10, 5)]:
         shape = [f"size.layers={layers}", f"size.width={width}", f"size.multiple={multiple}"]
@@ -100,6 +102,7 @@ def test_any_depth_width_and_multiple_is_written_as_json(arguments, tmp_path):
         assert saved == {"format": 1, "allocation": "topo_hyper", **budget}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "width"),
     [
@@ -175,6 +178,7 @@ def test_a_config_that_names_no_family_needs_no_heavy_library(arguments, tmp_pat
     assert sum(json.loads(out.read_text())["widths"]) == 5 * 1024
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

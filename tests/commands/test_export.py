@@ -236,6 +236,7 @@ def test_a_failed_export_leaves_nothing_and_overwrites_nothing(run, fault, tmp_p
     assert left == ({"model", "model/README.md"} if fault == "a file appears" else set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_write_that_the_kernel_refuses_leaves_nothing_and_names_the_cause(
     run, format, tmp_path, capsys
@@ -275,6 +276,7 @@ def test_a_damaged_run_is_refused(run, damaged, message, tmp_path):
     assert list(tmp_path.iterdir()) == [copy]
 
 
+@pytest.mark.slow
 def test_bad_folders_are_refused(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for source, out, message in [

@@ -53,6 +53,7 @@ def test_every_column(root, report):
     assert cells(report(effect=0.3)[1][1], "seeds_needed seeds_needed_holm") == ["9", "11"]
 
 
+@pytest.mark.slow
 def test_the_verdict_is_holms_and_not_the_intervals(root, report):
     write_seeds(root, "good", [2.1, 4.11, 3.19])
     write_seeds(root, "bad", [4.1, 6.11, 5.19])
@@ -73,6 +74,7 @@ def test_the_verdict_is_holms_and_not_the_intervals(root, report):
     assert "lucky is better than uniform" in report(only=Filters(allocation="lucky"))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("who", "where"),
     [("good", {"seed": 3}), ("good", {"seed": 0, "replicate": 1}), ("uniform", {"seed": 3})],
@@ -179,6 +181,7 @@ def test_protocols_that_are_not_printed_are_counted(root, report, monkeypatch):
     assert len(rows) == 2
 
 
+@pytest.mark.slow
 def test_variants_get_their_own_rows_and_either_can_be_the_baseline(root, report):
     write_seeds(root, "topo", [3.0, 5.0], rule={"reference": "gpt2", "smoothing": 0.08})
     write_seeds(root, "topo", [4.0, 7.0], rule={"reference": "gpt2", "smoothing": 0})
@@ -328,6 +331,7 @@ def test_the_command_at_80_columns(root):
     assert max(map(len, text.splitlines())) <= 80
 
 
+@pytest.mark.slow
 def test_bad_paths_create_nothing(tmp_path):
     process = geoalloc("report", f"root={tmp_path / 'typo'}", succeeds=False)
     assert "is not a folder" in process.stderr
@@ -340,6 +344,7 @@ def cut(keep):
     return lambda text: "".join(text.splitlines(keepends=True)[keep])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "edit", "cause"),
     [

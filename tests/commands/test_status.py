@@ -86,6 +86,7 @@ def test_a_run_that_waits_for_its_widths_is_not_one_from_another_reference(tmp_p
     assert "Runs: 5 done." in shown and "To resume" not in shown
 
 
+@pytest.mark.slow
 def test_a_plan_notes_the_variants_that_came_before_it(toy):
     config = toy.config("allocation=topo_hyper", f"reference.source={REFERENCE}")
     old = toy.folder().parents[1] / "topo_hyper-0123456789"

@@ -3,6 +3,7 @@ import pytest
 from tests.running import make_config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

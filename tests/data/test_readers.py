@@ -215,6 +215,7 @@ def test_a_bad_byte_is_placed_on_its_line_wherever_the_blocks_end(read, name, en
             read(name, pack(ending.join(lines)))
 
 
+@pytest.mark.slow
 def test_a_document_may_reach_the_limit_and_no_more(read):
     longest = "a" * MAX_DOCUMENT_CHARS
     assert read("a.csv", f"text\n{longest}") == [longest]
@@ -272,6 +273,7 @@ def test_an_array_is_read_as_json_loads_reads_it_wherever_its_chunks_end(size):
             items(broken)
 
 
+@pytest.mark.slow
 def test_an_array_is_not_held_in_memory(monkeypatch):
     monkeypatch.setattr("geoalloc.data.readers._MAX_LINE_CHARS", 100_000)
     file = io.BytesIO(as_array(["a" * 1000] * 30_000).encode())

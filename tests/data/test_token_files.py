@@ -204,6 +204,7 @@ def test_a_meta_file_runs_no_code(tmp_path, config, ids):
     assert not (tmp_path / "touched").exists()
 
 
+@pytest.mark.slow
 def test_text_and_tokens_validate_each_other(tmp_path, config, ids):
     write(tmp_path, {"train.bin": bare(ids[0]), "held.bin": bare(ids[1])})
     write_jsonl(tmp_path / "in/train.jsonl", TRAIN)
@@ -247,6 +248,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_file_is_refused_and_leaves_nothing(tmp_path, config, ids, fault):
     form, message = FAULTS[fault]
@@ -272,6 +274,7 @@ def test_the_width_follows_the_tokenizer_unless_it_is_given(tmp_path, config, id
     assert (ensure_tokens(config("", "data.dtype=uint32")).train[:99] == ids[0][:99]).all()
 
 
+@pytest.mark.slow
 def test_the_tokenizer_must_be_named_and_one_too_large_is_doubted(tmp_path, config, ids, caplog):
     write(tmp_path, {"train.bin": bare(np.arange(20_000) % 65)})
     with pytest.raises(UserError, match="need the tokenizer that wrote them"):
@@ -280,6 +283,7 @@ def test_the_tokenizer_must_be_named_and_one_too_large_is_doubted(tmp_path, conf
     assert re.search("no id above 64.*has 300.*size.tokenizer=", caplog.text)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["train.bin", "*.bin", ""])
 def test_token_files_under_data_files_name_data_tokens(tmp_path, config, ids, path):
     write(tmp_path, {"train.bin": bare(ids[0])})

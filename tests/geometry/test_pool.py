@@ -49,6 +49,7 @@ def test_results_and_errors_are_the_same_on_any_number_of_cores(cores):
     assert not workers()
 
 
+@pytest.mark.slow
 def test_tasks_get_one_blas_thread_and_the_caller_keeps_its_own(cores, monkeypatch):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
     with threadpool_limits(2, "blas"):  # a test worker starts with one

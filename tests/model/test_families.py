@@ -143,6 +143,7 @@ def test_the_flop_count_is_six_for_each_weight_of_a_product_plus_attention(case)
     assert size.flops_per_token == 6 * (sum(each.weight.numel() for each in layers) + attention)
 
 
+@pytest.mark.slow
 def test_as_many_key_value_heads_as_heads_is_the_default_protocol():
     default = hashed_settings(make_config().size)
     assert hashed_settings(make_config("size.kv_heads=12", "size.tied=true").size) == default

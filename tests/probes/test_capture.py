@@ -72,6 +72,7 @@ def test_the_fast_path_checks_each_capture(family, dtype):
         capture(model, sample_for(model), sites=found)
 
 
+@pytest.mark.slow
 @every_family
 def test_the_definition_gives_what_the_fast_path_does(family, monkeypatch):
     model = tiny_model(family)
@@ -92,6 +93,7 @@ def test_the_norm_that_shares_llamas_name_is_not_taken_for_z(family, monkeypatch
     assert ffn_sites(model)[0].layout is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["granite", "opt", "falcon", "mixtral"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_definition_holds_in_half_precision(family, dtype):

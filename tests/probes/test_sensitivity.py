@@ -55,6 +55,7 @@ def test_rises_equal_a_plain_truncation_of_the_weights(family):
         np.testing.assert_allclose(removal.rises(layers, fraction), expected, atol=5e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*FAMILIES, "own"])
 def test_replay_is_the_plain_pass_without_the_earlier_blocks(family):
     model = build(family)
@@ -89,6 +90,7 @@ def test_an_ffn_of_known_rank_loses_nothing_until_that_rank(family):
     assert np.abs(removal.rises([1], 9 / 32)).max() > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("family", [*FAMILIES, "own"])
 def test_bfloat16_weights_are_computed_in_float32(family, device):

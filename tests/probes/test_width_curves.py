@@ -115,6 +115,7 @@ def test_a_schedule_narrows_all_layers_at_once_and_leaves_full_ones_alone():
     assert check.losses[2] == check.baseline != check.losses[3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma2", "olmo2", "gpt2"])
 def test_bfloat16_weights_are_read_in_float32(family):
     narrow, wide = tiny_model(family), tiny_model(family)

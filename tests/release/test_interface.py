@@ -16,6 +16,7 @@ def test_every_key_keeps_its_default(tmp_path, verb):
     assert_holds(usage.defaults(tmp_path, verb), RELEASED["defaults"][verb])
 
 
+@pytest.mark.slow
 def test_every_group_keeps_its_options(tmp_path):
     now = usage.group_options(tmp_path)
     for group, options in RELEASED["options"].items():

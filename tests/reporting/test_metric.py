@@ -181,6 +181,7 @@ def test_pairs_that_were_scored_on_other_hardware_are_marked(root, report):
     assert "differ in the evaluation's hardware in seed 1" in report()[0]
 
 
+@pytest.mark.slow
 def test_the_report_on_val_loss_is_not_replaced_unnoticed(root, report, caplog):
     write_scores(root, "quiz", mirrored)
     _, first = report("val_loss")

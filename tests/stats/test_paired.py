@@ -40,6 +40,7 @@ def test_one_seed_or_no_spread_gives_no_interval():
     assert paired([3 + 1e-9, 4 + 2e-9], [3.0, 4.0]).p_value == pytest.approx(0.2048, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_holm():
     assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
     assert holm([0.7, 0.6]) == [1, 1]

@@ -152,6 +152,7 @@ def test_a_cpu_takes_less_as_its_memory_or_its_share_shrinks(monkeypatch):
     assert chosen(0.1) == chosen(0.3, "train.runs_per_card=3")
 
 
+@pytest.mark.slow
 def test_runs_side_by_side_divide_the_threads(monkeypatch):
     monkeypatch.setattr("geoalloc.training.hardware.cores", lambda: 8)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)

@@ -50,6 +50,7 @@ def test_a_known_surface_is_found_and_said(root, report):
         assert "show that shape matters" in (root / "report" / name).read_text()
 
 
+@pytest.mark.slow
 def test_fitted_deltas_share_the_baseline_of_the_paired_ones(root, report):
     usual = {row["allocation"]: float(row["fit_delta"] or 0) for row in report()[1]}
     for row in report(baseline="late")[1][1:]:
@@ -76,6 +77,7 @@ def test_scaled_runs_copies_and_replicates_leave_the_fit_as_it_was(root, report)
     assert "broken †‡" in text
 
 
+@pytest.mark.slow
 def test_a_rejected_fit_gives_no_fitted_verdict(root, report):
     report()
     write_shape(root, "odd", shaped(0.1, 0.1), range(4), shift=0.1)
@@ -160,6 +162,7 @@ def test_a_search_has_its_own_verdict_and_misses_no_seeds(verdict, said, tmp_pat
     assert not any(row["missing"] for row in rows)
 
 
+@pytest.mark.slow
 def test_a_verdict_says_when_it_includes_the_seeds_that_chose_its_shape(tmp_path, report):
     write_search(tmp_path, confirmed=False, t_high=0.001, **INTERVAL)
     assert "A search chose" not in report()[0]

@@ -31,6 +31,7 @@ def write_font(path):
     return str(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("installed", [True, False])
 def test_a_label_in_chinese_is_drawn_or_warned_of(installed, tmp_path, monkeypatch):
     found, said = [write_font(tmp_path / "squares.ttf")] * installed, []
