@@ -45,7 +45,7 @@ _LABELS = re.compile(r"[^/]*-(?=\w+/)")
 class Identity:
     """run.json, written before the first step."""
 
-    allocation: str
+    allocation: str  # the rule's name
     variant: str  # the fingerprint of the widths, and of their scaling if they have one
     rule: Settings  # those behind the widths, the reference among them
     size: str
@@ -94,12 +94,12 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Result(Identity):
-    """result.json, written last."""
+    """result.json, written last. Its `format` also stands for metrics.csv, which has none."""
 
     status: Literal["finished", "diverged"]
     steps: int
     tokens: int
-    val_loss: float | None  # None if the run diverged
+    val_loss: float | None  # on the whole validation set; None if the run diverged
     val_tokens: int
     precision: str  # the one that ran
     microbatch: int

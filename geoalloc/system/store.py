@@ -125,7 +125,10 @@ def read_json(path: Path, *, format: int) -> Settings:
 
 
 def as_record(payload: object, kind: type[T], path: Path, *, strict: bool = True) -> T:
-    """What was read from `path`, with every field of the dataclass `kind` and of its type."""
+    """What was read from `path`, with every field of the dataclass `kind` and of its type.
+
+    Stored files are read into dataclasses. Plain mappings are only for `Settings`.
+    """
     try:
         return msgspec.convert(payload, kind, strict=strict)
     except msgspec.ValidationError as error:
@@ -139,7 +142,12 @@ def owner(path: Path) -> str | None:
 
 
 def require_own(path: Path, claimed: object, expected: object) -> None:
-    """A file that claims nothing is taken on trust: the first release stored no owner."""
+    """Refuse a file that was moved here from another result's folder.
+
+    A checkpoint names its `run`, a result and a token manifest hold their own settings, and
+    held-out text and the files under profiles/ have an `owner`. A file that claims nothing is
+    taken on trust: the first release stored no `run` or `owner`.
+    """
     require(
         None in (claimed, expected) or claimed == expected,
         f"{path} belongs to {claimed}, not to {expected}. Move it back, or delete it.",
