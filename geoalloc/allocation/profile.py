@@ -27,9 +27,18 @@ class Quantities(Generic[T]):
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
+    """The keys of profile.json. A file written by hand needs only the three kinds of curve.
+
+    `settings` holds the `measure.*` settings and what really ran: `dtype`, `length`,
+    `cloud_sizes`, and, if some blocks have no FFN, the numbers of the others as `blocks`.
+    `gromov["converged"]` is the share of clouds on which the solver settled, and
+    `gromov["floor_share"]` is ε log N over the value at the identity coupling.
+    `geoalloc measure` adds `weights_checked`: loading dropped and invented no tensor.
+    """
+
     model: str  # a label
-    revision: str | None = None
-    text: str | None = None
+    revision: str | None = None  # the hub's commit, or a digest of the model's files
+    text: str | None = None  # a label
     settings: Settings = field(default_factory=dict)
     work: dict[str, dict[str, Curve]]  # [statistic][space], the mean over clouds
     dimension: Curve

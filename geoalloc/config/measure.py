@@ -31,9 +31,10 @@ class Reference:
     # Counts by commit or by content.
     source: str = unhashed(
         "openai-community/gpt2",
-        "The model to measure, as a hub id or a folder, or a stored profile file.",
+        "The model to measure: a hub id, or the folder of a model, adapter or finished run. "
+        "A profile's JSON file can stand in for it.",
     )
-    revision: str | None = unhashed(None, "A hub branch, tag or commit.")
+    revision: str | None = unhashed(None, "A hub branch, tag or commit. By default main.")
     dtype: str = hashed("auto", "auto, float32 or bfloat16. auto is bfloat16 on a GPU that has it.")
     device: str = unhashed(
         "auto", "auto, cpu, cuda or cuda:N. auto takes a GPU unless trainer.accelerator=cpu."
@@ -59,8 +60,10 @@ class Measure:
         8, "Held-out sequences. Each gives one cloud of token states in each layer."
     )
     length: int = hashed(512, "Tokens in each sequence, or the model's context if that is shorter.")
-    points: int = hashed(256, "Tokens in each cloud.")
-    epsilon: float = hashed(1e-4, "The entropic weight of the Gromov-Wasserstein solver.")
+    points: int = hashed(256, "Tokens sampled from each sequence for its cloud.")
+    epsilon: float = hashed(
+        1e-4, "ε, the weight of the entropy term in gromov. Identical clouds score ε log(points)."
+    )
     distinct_tokens: bool = hashed(False, "Keep only the first token of each id in a cloud.")
     seed: int = hashed(0, "Chooses the documents and the tokens.")
     # The user's own; each has its own fingerprint.

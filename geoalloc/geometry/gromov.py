@@ -1,4 +1,28 @@
-"""Entropic Gromov-Wasserstein work: the lowest value of Eq. 9 that a few descents find."""
+"""Entropic Gromov-Wasserstein work: the lowest value of Eq. 9 that a few descents find.
+
+With distance matrices A and B, both (N, N), it is the minimum over couplings T with uniform
+marginals of `Σ (A_ij - B_km)² T_ik T_jm + ε Σ T_ik log(N² T_ik)`. The entropy term is included,
+and no root is taken. POT's solver has no log-domain Sinkhorn, which a small ε needs.
+
+The problem is not convex, so descents begin from several starts:
+
+1. the identity, which pairs each token with itself;
+2. an annealed matching, which reads only the distances, and so finds a shuffled cloud's tokens;
+3. the matching by rank of mean distance;
+4. up to 64 points, the matching of points whose sorted distances are closest;
+5. the product coupling, once `ε log N` is over 60% of the best value so far.
+
+The later starts take most of the time: at ε = 5e-3, the first takes about a quarter and the last
+two fifths. They stay because they find lower values in GPT-2's tenth and eleventh layers.
+
+A descent has settled when a step, solved to a marginal error of at most 1e-7, gains under 1e-7 of
+the value, within 1,000 steps. Settled or not, the value is the objective at a coupling whose
+marginals are exact to rounding, and so an upper bound on the minimum.
+
+Shuffling one cloud takes the first start away. The second makes up for that while the clouds are
+alike, but not where points move further than their spacing. Nor can it match a shuffled grid or
+polygon, whose points cannot be told apart by their distances.
+"""
 
 from dataclasses import dataclass
 

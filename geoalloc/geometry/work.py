@@ -62,7 +62,7 @@ STATISTIC_BY_NAME: dict[str, Callable[[CloudPair], float]] = {
 @dataclass(frozen=True)
 class CloudWork:
     values: dict[str, dict[str, float]]  # by statistic, then space
-    converged: dict[str, bool]  # by space: whether the Gromov solver's descents all settled
+    converged: dict[str, bool]  # by space: whether the Gromov solver's best descent settled
     floor_share: dict[str, float]  # by space: ε log N over Gromov's identity bound
 
 
@@ -72,7 +72,10 @@ def layer_work(
     """The work of moving the cloud `z` to `h`, both (N, d), row i being the same token in each.
 
     `statistic` is `topo`, `gromov` or `shift`; `space` is `raw`, `sphere` or `hyper`; `epsilon`
-    weighs Gromov's entropy term. All N points are used. Bad input raises `ValueError`.
+    weighs Gromov's entropy term. The clouds may be arrays, nested lists or tensors of any real
+    dtype. All N points are used, in float64, and are left unchanged. Bad input raises `ValueError`.
+
+    `topo` imports POT, which imports torch unless `POT_BACKEND_DISABLE_PYTORCH=1` is set.
     """
     one_of("statistic", statistic, STATISTICS)
     one_of("space", space, SPACES)

@@ -67,12 +67,14 @@ def measure_profile(
     is Gromov-Wasserstein's entropic weight, and `distinct_tokens` keeps one token for each id.
     `statistics` maps names to further functions of (z, h), stored as `work[name]["raw"]`. One that
     also requires an argument named `block_input` or `activations` is given those states.
-    The model runs on its own device and in its own dtype, and is left as it was found.
+    The model runs on its own device and in its own dtype, and is left as it was found. `length` is
+    cut to its context, if it or its `config` has an attribute such as `block_size` or
+    `max_seq_len`. `progress=False` hides the bar.
 
     `tokenizer` may be transformers' or tiktoken's, a function from text to ids, or None if `texts`
     holds token ids. If they are not found unaided, `blocks` names the model's list of blocks, or
-    holds them, and `ffn` names the FFN within a block. `forward` runs the model on ids of shape
-    (1, tokens), if `model(ids)` does not.
+    holds them, and `ffn` names the FFN within a block: all its parts, or the last of its loose
+    linear maps. `forward` runs the model on ids of shape (1, tokens), if `model(ids)` does not.
     """
     settings = Measure(sequences, length, points, epsilon, distinct_tokens, seed)
     own, model = own_statistics(statistics), as_model(model)

@@ -47,6 +47,10 @@ class GeometryCallback(Callback):
     the trainer's log folder, and `model` to the one model in the LightningModule.
     The other options are those of `measure_profile`. Training computes exactly what it would
     without the callback.
+
+    For each curve NAME, such as `topo_hyper` or `dimension`, W&B gets `geometry/NAME` (the curve at
+    up to eight steps), `geometry_mean/NAME` and `geometry_drift/NAME`. The file also holds `step`,
+    `drift` and `drift_since`. Earlier curves are kept in the checkpoint, for drift after a resume.
     """
 
     def __init__(
