@@ -32,22 +32,30 @@ class LayerCurve:
     """Each innermost list of floats runs over the scored sequences."""
 
     width: int
-    kept: list[int]
+    kept: list[int]  # neurons, at each width
     rises: list[list[float]]  # at each spliced width
     errors: list[list[float]]  # at each width
-    error_at_zero: list[float]
-    cosine: list[float]
+    error_at_zero: list[float]  # with no neurons, which is the variance of the FFN's update
+    cosine: list[float]  # between the block's input and its output
 
 
 @dataclass(frozen=True)
 class Curves:
     settings: CurveSettings
-    baseline: list[float]
+    baseline: list[float]  # each sequence's loss with no FFN narrowed
     layers: list[LayerCurve]
 
 
 @dataclass(frozen=True)
 class Calibration(Curves):
+    """calibrate-FP.json, which also has `format`, and `answers` from `stats.power_laws.answers`.
+
+    Its `fit` holds lists over layers: `C`, `a`, `bend`, `lambda` and `lambda_C`, each with a 95%
+    `NAME_interval`; `a_narrow` and `a_wide`, the exponents between the two narrowest widths and
+    the two widest, whose difference is the bend; `r2`, `r2_exponential` and `lambda_r2`.
+    The calibrated rule reads that stored fit. Tables and figures are fitted afresh to `layers`.
+    """
+
     model: str
     revision: str
     text: str
@@ -56,12 +64,15 @@ class Calibration(Curves):
 
 @dataclass(frozen=True)
 class ScheduleLosses:
-    """Each sequence's loss with no FFN narrowed, and with all of them narrowed by a schedule."""
+    """Each sequence's loss with no FFN narrowed, and with all of them narrowed by a schedule.
+
+    This is check-FP.json, which also has `format`, and `rules`: a `CheckedRule` for each name.
+    """
 
     settings: Refitting
     schedules: list[list[int]]
     baseline: list[float]
-    losses: list[list[float]]
+    losses: list[list[float]]  # (schedules, sequences)
 
 
 @dataclass(frozen=True)

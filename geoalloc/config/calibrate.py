@@ -25,11 +25,12 @@ class Calibrate:
         "Those of these widths at which the model's loss is read too, for the sensitivity λ.",
     )
     tokens_per_neuron: int = hashed(
-        MIN_TOKENS_PER_NEURON, "Tokens that a refit sees, for each neuron of the widest one."
+        MIN_TOKENS_PER_NEURON,
+        "Tokens that a refit sees, for each neuron of the widest one. The default is the least.",
     )
-    sequences: int = hashed(16, "Sequences on which the refits are scored.")
-    length: int = hashed(128, "Tokens in each sequence.")
-    seed: int = hashed(0, "Chooses the sequences.")
+    sequences: int = hashed(16, "Sequences on which the refits are scored. At least 4.")
+    length: int = hashed(128, "Tokens in each sequence, or the model's context if that is shorter.")
+    seed: int = hashed(0, "Chooses the documents to fit on and to score on, and their order.")
     # The check has a fingerprint of its own, which holds these three in a resolved form.
     rules: list[str] = unhashed(
         _RULES.split(),

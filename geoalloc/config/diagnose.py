@@ -9,8 +9,8 @@ from geoalloc.system.errors import require
 
 @dataclass
 class Diagnose:
-    sequences: int = hashed(8, "Held-out sequences on which the loss is read.")
-    length: int = hashed(128, "Tokens in each sequence.")
+    sequences: int = hashed(8, "Held-out sequences on which the loss is read. At least 2.")
+    length: int = hashed(128, "Tokens in each sequence, or the model's context if that is shorter.")
     fractions: list[float] = hashed(
         [0.05, 0.1, 0.2, 0.35, 0.5],
         "The perturbations, as rising shares of a projection's rank to remove.",

@@ -23,12 +23,12 @@ class RemovalSettings(Diagnose):
     """With `length` as it really ran."""
 
     dtype: str = ""
-    documents: int = 0
+    documents: int = 0  # the probe documents that the sequences were drawn from
 
 
 @dataclass
 class LayerRises:
-    rank: int
+    rank: int  # the smaller of the model's width and the FFN's
     removed: list[int]  # singular values, for each fraction
     rises: list[list[float]]  # (fractions, sequences)
 
@@ -36,15 +36,18 @@ class LayerRises:
 @dataclass
 class JointRises:
     layers: list[int]  # from 1
-    rises: list[float]
+    rises: list[float]  # for each sequence
 
 
 @dataclass
 class Rises:
-    """What diagnose-FP.json holds of the measurements."""
+    """What diagnose-FP.json holds of the measurements. Tables and figures are made from these.
+
+    The file also has `format`, `model`, `revision` and `text`, and `Diagnosis.summary`'s results.
+    """
 
     settings: RemovalSettings
-    baseline: list[float]
+    baseline: list[float]  # each sequence's loss with no layer perturbed
     layers: list[LayerRises]
     sets: list[JointRises]
 
@@ -114,6 +117,14 @@ class Diagnosis:
         return curves[against]
 
     def summary(self) -> dict[str, Any]:
+        """The results in diagnose-FP.json.
+
+        sensitivity: `lambda`, its `standard_error` over sequences and its line's `r2`, as lists
+            over layers; `reliability`; `repeatability`; `negative`, the number of λ below 0.
+        additivity: the `summed` and `joint` rises, as lists over sets; the best line's `slope`,
+            `intercept` and `r2`; `r2_identity`, the R² of y = x.
+        association, scale: [statistic][space], each with `pearson` and `spearman`.
+        """
         return {
             "sensitivity": self.sensitivity,
             "additivity": self.additivity,
