@@ -64,10 +64,14 @@ class Train:
     val_every: int | None = unhashed(
         None, "Steps between checks of the validation loss. By default a tenth of the run."
     )
-    checkpoint_minutes: float = unhashed(30.0, "Minutes between checkpoints.")
+    checkpoint_minutes: float = unhashed(
+        30.0,
+        "Minutes between checkpoints. Training waits while one is written: 12 bytes a parameter "
+        "under AdamW.",
+    )
     keep_optimizer: bool = unhashed(False, "Keep a last checkpoint beside the final weights.")
     compile: bool | None = unhashed(
-        None, "Whether to use torch.compile. By default, where it pays."
+        None, "Whether to use torch.compile. By default on a GPU, and for long runs on a CPU."
     )
     geometry: bool = unhashed(False, "Measure the model's work profile as it trains.")
     geometry_every: int | None = unhashed(

@@ -16,7 +16,7 @@ SWITCHES = {
     "sync_batchnorm": "Has no effect on these models, which have no batch norm.",
 }
 PASSED = {
-    "accelerator": "auto, cpu or cuda.",
+    "accelerator": "auto, cpu or cuda. auto takes a GPU if torch can use one.",
     "devices": "A count of cards, or a list such as [1]. More than one means DDP.",
     "strategy": "auto, or ddp to use DDP on one device too.",
     "precision": "auto, bf16-mixed or 32-true. auto is bf16-mixed on a GPU that has it.",
