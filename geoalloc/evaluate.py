@@ -1,8 +1,8 @@
 """Score the finished runs again: on other text, on tasks, or for the speed of inference.
 
-Examples: python -m geoalloc.evaluate name=wiki data=files data.path=wiki/
-          python -m geoalloc.evaluate tasks=[arc_easy,piqa] size=440m
-          python -m geoalloc.evaluate speed=true
+Examples: geoalloc evaluate name=wiki data=files data.path=wiki/
+          geoalloc evaluate 'tasks=[arc_easy,piqa]' size=440m
+          geoalloc evaluate speed=true
 
 With none of these, each run is scored on its own validation text. size=, protocol=, allocation=
 and seed= choose the runs. Run it again to resume. `geoalloc report metric=NAME` gives the verdicts.

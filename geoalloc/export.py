@@ -1,6 +1,6 @@
 """Write a finished run for transformers or llama.cpp, to be used without geoalloc.
 
-Example: python -m geoalloc.export run=outputs/runs/SIZE/RULE/seed0 format=compact out=my-model
+Example: geoalloc export run=outputs/runs/SIZE/RULE/seed0 format=compact out=my-model
 """
 
 from geoalloc.cli.app import Verb, run

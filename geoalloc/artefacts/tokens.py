@@ -1,6 +1,13 @@
 """`tokens/NAME-FP/`: a tokenizer and token shards, which grow with the largest budget so far.
 
 The user's own token files stay where they lie, and the manifest says that they were checked.
+
+    manifest.json            settings, dtype, checksums, and where reading stands
+    train-00000.bin, ...     flat little-endian ids: uint16, or uint32 past 65,536 ids
+    validation.bin           the same, for the validation set
+    validation_place.json    in its place, if the ids lie in the user's token files
+    warnings-FP.json         what `TokenChecks` found
+    tokenizer/               loads with AutoTokenizer
 """
 
 import logging

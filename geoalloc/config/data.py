@@ -32,7 +32,11 @@ class Data:
     subset: str | None = hashed(None, "For a hub dataset: its configuration.")
     split: str = hashed("train", "For a hub dataset: the split to read.")
     revision: str | None = unhashed(None, "For a hub dataset: a branch, tag or commit.")
-    column: str = hashed("text", "The column or key that holds the text.")
+    column: str = hashed(
+        "text",
+        "The column or key that holds the text. A CSV's header may differ from it in case, and may "
+        "be separated by commas, semicolons or tabs.",
+    )
     document_chars: int = hashed(
         4000, "Plain text is cut into documents at the next blank line after this many characters."
     )
@@ -54,13 +58,14 @@ class Data:
     )
     separator: str | None = hashed(
         None,
-        "The string that ends a document inside a file. \\n stands for a line end.",
+        "The string that ends a document inside a file or a cell. It is dropped from the text. "
+        "\\n stands for a line end, \\t for a tab and \\f for a form feed.",
         added=True,
     )
     dtype: str | None = hashed(
         None,
-        "The integer type of token files without a header. By default uint16, or uint32 if the "
-        "tokenizer has over 65,536 ids.",
+        "The integer type of token files without a header: uint16, uint32, int32 or int64. By "
+        "default uint16, or uint32 if the tokenizer has over 65,536 ids.",
         added=True,
     )
 

@@ -61,7 +61,10 @@ class ScoredData(Data):
 class EvaluateConfig:
     root: str = unhashed("outputs", "The folder that the runs were trained under.")
     name: str | None = unhashed(
-        None, "What report metric= will call it. By default the corpus's or task's name, or speed."
+        None,
+        "What report metric= will call it. By default the corpus's or task's name, or speed. If "
+        "one command scores several things, the text is NAME, and the rest NAME_TASK and "
+        "NAME_speed.",
     )
     data: ScoredData = field(default_factory=ScoredData)
     tasks: list[str] = unhashed([], "Tasks of lm-evaluation-harness: their names, or YAML files.")
@@ -75,7 +78,9 @@ class EvaluateConfig:
         "auto", "32-true, bf16-mixed, or auto: the run's own on a GPU with bfloat16, else 32-true."
     )
     microbatch: int | None = unhashed(
-        None, "Sequences in one pass over text or tasks. By default those of 8,192 tokens."
+        None,
+        "Sequences in one pass over text or tasks. By default as many as make 8,192 tokens. Lower "
+        "it if memory runs out.",
     )
     only: Filters = field(default_factory=Filters)
 

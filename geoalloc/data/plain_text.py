@@ -35,7 +35,11 @@ def _numbered(chunks: Iterator[str], separator: str) -> Iterator[tuple[int, str]
 
 
 def _pieces(chunks: Iterator[str], shortest: int) -> Iterator[str]:
-    """Pieces of 1 to 4 times `shortest` characters; the last may be shorter."""
+    """Pieces of 1 to 4 times `shortest` characters; the last may be shorter.
+
+    If the last piece has no blank line and is within a few characters of the longest, the white
+    space at the file's end decides whether it is cut once more.
+    """
     held, longest = "", 4 * shortest
     while True:
         while len(held) < longest and (more := next(chunks, None)) is not None:

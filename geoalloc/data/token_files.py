@@ -1,7 +1,8 @@
 """Other programs' token files, read where they lie.
 
 nanoGPT writes bare little-endian ids. llm.c puts 256 int32 before them: a magic number, a
-version and the number of ids. A `.npy` file says its own type and length.
+version and the number of ids. A `.npy` file says its own type and length. A file without
+a header that was cut between two ids cannot be told from a whole one.
 """
 
 import mmap

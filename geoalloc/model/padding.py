@@ -12,7 +12,10 @@ from geoalloc.model.saving import write_weights
 
 
 def save_padded(model: Any, folder: Path) -> int:
-    """Write `model` with every FFN at the widest one's width; return its parameter count."""
+    """Write `model` with every FFN at the widest one's width; return its parameter count.
+
+    Padding adds hidden × (layers × widest - Σ widths) parameters for each matrix of the FFN.
+    """
     config = copy.deepcopy(model.config)
     config.architectures = [stock_class(family_of(config.model_type)).__name__]
     config.intermediate_size = widest = max(config.ffn_widths)
