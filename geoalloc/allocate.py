@@ -1,6 +1,6 @@
 """Show a rule's FFN widths without training. It measures the reference if the rule needs that.
 
-Example: python -m geoalloc.allocate allocation=topo_hyper size=440m
+Example: geoalloc allocate allocation=topo_hyper size=440m
 For your own model: size.layers=32 size.width=11008 size.multiple=256, or size.like=CONFIG (a
 transformers config.json, its folder or a hub id). out=widths.json writes the widths to a file.
 """

@@ -1,6 +1,6 @@
 """Compare each rule with a baseline, and fit all together: tables, figures, report.html and W&B.
 
-Example: python -m geoalloc.report root=outputs baseline=cosine size=128m,256m seed=0,1,2
+Example: geoalloc report root=outputs baseline=cosine size=128m,256m seed=0,1,2
 
 size=, protocol=, allocation= and seed= choose the runs. logger=csv leaves W&B out.
 metric=NAME compares the scores of `geoalloc evaluate`, and writes report-NAME/.

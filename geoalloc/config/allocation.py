@@ -16,26 +16,33 @@ class Allocation:
         None,
         "The work that a measured rule reads: topo, gromov, shift, or one of measure.statistics.",
     )
-    space: str = unhashed("raw", "Where that work is measured: raw, sphere or hyper.")
+    space: str = unhashed("raw", "How that work measures distance: raw, sphere or hyper.")
     reverse_work: bool = unhashed(False, "Reverse the work in depth. The dimensions stay in place.")
     smoothing: float = unhashed(
         0.08, "σ of the Gaussian that smooths the work, as a share of the depth. 0 turns it off."
     )
     sensitivity: list[float] | None = unhashed(
-        None, "λ, a factor on the work of each of the reference's layers. By default 1."
+        None, "λ: a list of factors on the work, one for each reference layer. By default all 1."
     )
     regularity: float = unhashed(
-        3.0, "s, in the exponent s/d by which a layer of dimension d loses error with width."
+        3.0, "The paper's s: a layer of dimension d has an error that falls as width^(-s/d)."
     )
     exponent: str = unhashed(
-        "layer", "layer gives each layer its own exponent, and mean gives all the same."
+        "layer", "layer uses each layer's own dimension in that exponent. mean uses their mean."
     )
     width_unit: str = unhashed(
-        "uniform", "What the solver counts width in: uniform (widths) or neurons."
+        "uniform",
+        "uniform counts width in multiples of the uniform width. neurons is the paper's unit.",
     )
-    floor: float = unhashed(0.25, "The least width of a layer, as a share of the uniform width.")
+    floor: float = unhashed(
+        0.25,
+        "The least width of a layer, as a share of the uniform width, rounded up to "
+        "size.multiple. cosine, linear and manual ignore it.",
+    )
     taper: float = unhashed(
-        0.5, "cosine and linear run from 1 + taper to 1 - taper times the uniform width."
+        0.5,
+        "cosine and linear run from 1 + taper to 1 - taper times the uniform width. Below 0, "
+        "they widen with depth.",
     )
     tilt: float = unhashed(
         0.0,
@@ -45,7 +52,9 @@ class Allocation:
         0.0, "For shape: above 0 widens both ends against the middle, in the unit of tilt."
     )
     widths: list[int] | None = unhashed(
-        None, "For manual: each layer's FFN width, in neurons. They must sum to the budget."
+        None,
+        "For manual: each layer's FFN width, in neurons. They must sum to the budget, and are "
+        "not rounded.",
     )
     order: str = unhashed("original", "Reorder the final widths: original, reversed or permuted.")
     seed: int = unhashed(0, "Chooses the shuffle of order=permuted.")

@@ -21,7 +21,7 @@ class Filters:
     protocol: str | None = unhashed(None, "Only the protocols with these fingerprints.")
     seed: str | None = unhashed(None, "Only these seeds.")
     # Last, so that no other filter empties it unnoticed.
-    allocation: str | None = unhashed(None, "Only these rules, and the baseline.")
+    allocation: str | None = unhashed(None, "Only these rules (or RULE-FP), and the baseline.")
 
     def __post_init__(self) -> None:
         for key, values in self.chosen.items():
@@ -66,12 +66,13 @@ class ReportConfig:
     table: str | None = unhashed(None, "A CSV file of runs, to report instead of the root's.")
     baseline: str = unhashed(
         "uniform",
-        "The rule that the others are compared with: its name, or NAME-FP for one variant.",
+        "The rule that the others are compared with. If it ran with several lists of widths, "
+        "give one's folder name, RULE-FP.",
     )
     effect: float = unhashed(
         PAPER_EFFECT,
-        "The difference for which the seeds needed are counted. For a metric that is not in "
-        "nats, the default stands for 1% of its values.",
+        "The report estimates the seeds needed to find a true difference of this size, in nats. "
+        "For a metric in another unit, the default stands for 1% of its values.",
     )
     only: Filters = field(default_factory=Filters)
     logger: ReportLogger = field(default_factory=ReportLogger)

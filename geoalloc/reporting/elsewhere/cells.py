@@ -41,7 +41,11 @@ class Line:
 
 
 def read_lines(path: Path, required: Sequence[str], aliases: Mapping[str, str]) -> list[Line]:
-    """The rows below the first one that names every `required` column."""
+    """The rows below the first one that names every `required` column.
+
+    So title rows are skipped, as are blank rows and repeated headers. Case makes no difference
+    to a column's name.
+    """
     from charset_normalizer import from_bytes
 
     decoded = from_bytes(path.read_bytes(), threshold=1, cp_isolation=_ENCODINGS).best()

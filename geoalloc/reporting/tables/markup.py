@@ -36,6 +36,7 @@ def markdown(findings: Findings) -> str:
 
 
 def latex(findings: Findings) -> str:
+    """A name in a script other than Latin is kept as it is, and so needs a Unicode engine."""
     lines = [r"% Needs \usepackage{booktabs}."]
     # The fit is not among these tables.
     footer = [note for note in findings.footer if note != fit_legend(findings.metric)]

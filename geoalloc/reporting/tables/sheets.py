@@ -19,6 +19,7 @@ from geoalloc.system.store import atomic_write
 
 FORMAT = 1
 
+# These columns are a public format, described in docs/report.md and docs/fit.md. Add new ones last.
 _KEYS = ("size", "protocol", "allocation", "variant")
 DELTAS = (
     *_KEYS,
