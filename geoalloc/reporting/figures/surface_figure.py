@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from string import ascii_letters
-from typing import Any
+from textwrap import wrap
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,7 +15,6 @@ from matplotlib.ticker import MaxNLocator
 from geoalloc.reporting.comparisons.caveats import marked
 from geoalloc.reporting.comparisons.pooled import Placed, PooledFit, is_scaled
 from geoalloc.reporting.figures.drawing import plain_text, short_titles, stack
-from geoalloc.reporting.tables.fit_section import OUTSIDE
 
 MOST_MAPS = 6
 _INCHES = 5.0
@@ -34,7 +34,14 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 _EDGE: dict[str, Any] = {"color": "0.2", "linewidth": 1, "linestyle": "--"}
 
-_Mark = tuple[str, str, Placed]  # its name and its style
+_LOWERED = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
+
+
+class _Mark(NamedTuple):
+    name: str
+    reference: str  # of an untrained rule that needs one
+    style: str
+    placed: Placed
 
 
 @plain_text
@@ -47,7 +54,8 @@ def surface_maps(fits: Sequence[PooledFit]) -> Figure:
         marks = _marks(fit)
         reach = _reach(fit, marks)
         _contours(axes, fit, reach)
-        _rules(axes, fit, marks, reach)
+        _points(axes, fit, marks)
+        _letters(axes, fit, marks, reach)
         axes.set(xlabel="tilt (above 0: wider late)", ylabel="bow (above 0: wider at both ends)")
         test = fit.surface and fit.surface.shape_matters
         p_value = f": the test that shape matters gives p = {test.p_value:.2g}" if test else ""
@@ -58,14 +66,13 @@ def surface_maps(fits: Sequence[PooledFit]) -> Figure:
 def _marks(fit: PooledFit) -> list[_Mark]:
     comparison = fit.comparison
     marks = [
-        (marked(comparison, row), "trained", fit.trained[row.name])
+        _Mark(marked(comparison, row), "", "trained", fit.trained[row.name])
         for row in comparison.rows
         if row.variant.scores and not is_scaled(row)
     ]
     for rule, placed in fit.untrained:
-        name = fit.name_of(rule)[:60]
         style = "not trained, and outside" if placed.outside else "not trained"
-        marks.append((name + OUTSIDE * bool(placed.outside), style, placed))
+        marks.append(_Mark(rule.allocation, rule.reference, style, placed))
     return marks
 
 
@@ -99,10 +106,9 @@ def _contours(axes: Axes, fit: PooledFit, reach: float) -> None:
         axes.add_patch(Circle((0, 0), fit.region.radius, **edge))
 
 
-def _rules(axes: Axes, fit: PooledFit, marks: list[_Mark], reach: float) -> None:
-    """Many rules are near-copies, so each gets a letter, and close ones share a label."""
+def _points(axes: Axes, fit: PooledFit, marks: list[_Mark]) -> None:
     places = {
-        style: [placed.point[:2] for _, own, placed in marks if own == style] for style in _STYLES
+        style: [mark.placed.point[:2] for mark in marks if mark.style == style] for style in _STYLES
     }
     chosen = (each for each in fit.comparison.searches if not each.is_uniform)
     places["a search's choice"] = [(each.tilt, each.bow) for each in chosen]
@@ -110,31 +116,36 @@ def _rules(axes: Axes, fit: PooledFit, marks: list[_Mark], reach: float) -> None
     for style, points in places.items():
         if points:
             (key[style],) = axes.plot(*zip(*points, strict=True), **_STYLES[style])
-    named, labels = (
-        dict(zip(ascii_letters, marks, strict=False)),
-        dict[tuple[float, float], list[str]](),
-    )
-    names = []
-    for letter, (name, _, placed) in named.items():
-        x, y = placed.point[:2]
-        is_off = max(abs(x), abs(y)) > reach
-        names.append(f"{letter}:  {name}" + " (off the map)" * is_off)
-        if is_off:
-            continue
-        near = (at for at in labels if np.hypot(at[0] - x, at[1] - y) < 0.06 * reach)
-        labels.setdefault(next(near, (x, y)), []).append(letter)
-    for at, letters in labels.items():
-        offset: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
-        axes.annotate(",".join(letters), at, fontsize="small", **offset)
-    if more := len(marks) - len(named):
-        names.append(f"and {more} more, in the tables")
-    axes.text(
-        1.26,
-        1,
-        "\n".join(names),
-        transform=axes.transAxes,
-        va="top",
-        fontsize=min(8.5, 290 / len(names)),
-    )
     below: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (-0.1, -0.09), "ncols": 5}
     axes.legend(key.values(), key, frameon=False, fontsize="small", columnspacing=1, **below)
+
+
+def _letters(axes: Axes, fit: PooledFit, marks: list[_Mark], reach: float) -> None:
+    """Many rules are near-copies, so each gets a letter, and close ones share a label.
+
+    With several references, a rule keeps its letter and a subscript tells them apart.
+    """
+    names = dict.fromkeys(mark.name for mark in marks)
+    letters = dict(zip(names, ascii_letters, strict=False))
+    references = sorted(fit.references) if len(fit.references) > 1 else []
+    subscripts = {each: str(n).translate(_LOWERED) for n, each in enumerate(references, 1)}
+    labels, off_the_map = dict[tuple[float, float], list[str]](), []
+    for mark in (mark for mark in marks if mark.name in letters):
+        label = letters[mark.name] + subscripts.get(mark.reference, "")
+        x, y = mark.placed.point[:2]
+        if max(abs(x), abs(y)) > reach:
+            off_the_map.append(label)
+            continue
+        near = (at for at in labels if np.hypot(at[0] - x, at[1] - y) < 0.06 * reach)
+        labels.setdefault(next(near, (x, y)), []).append(label)
+    for at, shared in labels.items():
+        offset: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
+        axes.annotate(",".join(shared), at, fontsize="small", **offset)
+    key = [f"{letter}:  {name[:60]}" for name, letter in letters.items()]
+    if more := len(names) - len(letters):
+        key.append(f"and {more} more, in the tables")
+    key += [f"x{subscript}:  from {each[:60]}" for each, subscript in subscripts.items()]
+    if off_the_map:
+        key += wrap(f"Off the map: {', '.join(off_the_map)}", 36)
+    size = min(8.5, 290 / len(key))
+    axes.text(1.26, 1, "\n".join(key), transform=axes.transAxes, va="top", fontsize=size)
