@@ -3,14 +3,18 @@
 import copy
 import functools
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from hydra import compose, initialize_config_dir
 
 from geoalloc.cli import app
 from geoalloc.cli.settings import checked
 from geoalloc.config.root import Config
+
+CHECKOUT = Path(__file__).parents[1]
 
 
 def make_config(*overrides):
@@ -48,3 +52,16 @@ def imported_by(verb, *arguments):
     process = geoalloc(verb, *arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
     lines = (line for line in process.stderr.splitlines() if "import time:" in line)
     return {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
+
+
+def copy_of_scripts(folder):
+    """A checkout of launch/ alone, whose .venv installs nothing and leads to this one."""
+    shutil.copytree(CHECKOUT / "launch", folder / "launch")
+    for name in ("pyproject.toml", "constraints.txt"):
+        shutil.copy(CHECKOUT / name, folder)
+    programs = folder / ".venv/bin"
+    programs.mkdir(parents=True)
+    (programs / "activate").write_text(f"PATH='{programs}':'{Path(sys.executable).parent}':$PATH")
+    for name in ("pip", "python"):
+        (programs / name).symlink_to(shutil.which("true"))
+    return folder

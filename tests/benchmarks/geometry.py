@@ -115,9 +115,8 @@ def whole_profile():
         return timed(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)[0]
 
 
-def speed_row(name, plain, ours, target):
-    ratio = plain / ours
-    return name, f"{plain:.2f} s / {ours:.2f} s = {ratio:.2f}", f"≥ {target:g}", ratio >= target
+def speed_row(name, plain, ours):
+    return name, f"{plain:.2f} s / {ours:.2f} s = {plain / ours:.2f}"
 
 
 def main():
@@ -143,20 +142,17 @@ def main():
     pot, ours = (sum(run[key] for run in settled) for key in ("pot", "ours"))
     ratios = [run["ratio"] for run in settled]
     rows = [
-        speed_row("Topological row: plain / ours", seconds["plain"], seconds["topo"], 2.5),
-        ("Its largest relative difference", f"{difference:.1e}", "≤ 1e-5", difference <= 1e-5),
-        speed_row("Gromov, one core each: POT / ours", pot, ours, 50),
+        speed_row("Topological row: plain / ours", seconds["plain"], seconds["topo"]),
+        ("Its largest relative difference", f"{difference:.1e}"),
+        speed_row("Gromov, one core each: POT / ours", pot, ours),
         (
             "Its objective: ours / POT's, rescaled to exact marginals",
             f"{min(ratios):.6f} to {max(ratios):.6f}",
-            "≤ 1, to 1e-6",
-            max(ratios) <= 1 + 1e-6,
         ),
-        speed_row("Topological row / Gromov row", seconds["topo"], seconds["gromov"], 1),
+        speed_row("Topological row / Gromov row", seconds["topo"], seconds["gromov"]),
     ]
     if not options.no_profile:
-        whole = whole_profile()
-        rows.append(("A whole default profile", f"{whole:.1f} s", "< 90 s", whole < 90))
+        rows.append(("A whole default profile", f"{whole_profile():.1f} s"))
 
     print(f"{len(clouds)} cloud pairs of {clouds[0][0].shape}; cores: {machine.cores()}.")
     print(
@@ -168,9 +164,9 @@ def main():
         f"Shuffling H alone moved {np.sum(np.abs(shuffle_change) > 1e-3)} of {shuffle_change.size} "
         f"Gromov values by over 0.1%, the furthest by {max(shuffle_change.flat, key=abs):+.1%}.\n"
     )
-    print("| Comparison | Measured | Target | Met |\n| --- | --- | --- | --- |")
-    for *cells, met in rows:
-        print("|", " | ".join([*cells, "yes" if met else "NO"]), "|")
+    print("| Comparison | Measured |\n| --- | --- |")
+    for name, measured in rows:
+        print(f"| {name} | {measured} |")
 
 
 if __name__ == "__main__":

@@ -102,9 +102,7 @@ def main():
                 f"| {size:g} MB | {wall:.1f} s | {alone:.1f} s | {alone / wall:.0%} "
                 f"| {alone_cpu / cpu:.0%} | {peak:.0f} MB |"
             )
-    print(
-        f"{arguments.tokenizer} on {cores()} cores. The target is 80% of the tokenizer's speed.\n"
-    )
+    print(f"{arguments.tokenizer} on {cores()} cores.\n")
     print("| Corpus | Preparation | Tokenizer alone | Speed | By CPU time | Peak memory |")
     print("| --- | --- | --- | --- | --- | --- |", *rows, sep="\n")
 

@@ -1,7 +1,6 @@
 """The scripts in launch/, from a copy whose .venv installs nothing and leads to this one."""
 
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,22 +11,12 @@ from tests.allocation.profiles import noisy_profile, stored
 from tests.cli.test_stages import SMALL, InThisProcess
 from tests.references import SMALL_OVERRIDES
 from tests.reporting.sweeps import read_sheet
-from tests.running import geoalloc
-
-CHECKOUT = Path(__file__).parents[2]
+from tests.running import copy_of_scripts, geoalloc
 
 
 @pytest.fixture
 def launch(tmp_path):
-    copy = tmp_path / "checkout"
-    shutil.copytree(CHECKOUT / "launch", copy / "launch")
-    for name in ("pyproject.toml", "constraints.txt"):
-        shutil.copy(CHECKOUT / name, copy)
-    programs = copy / ".venv/bin"
-    programs.mkdir(parents=True)
-    (programs / "activate").write_text(f"PATH='{programs}':'{Path(sys.executable).parent}':$PATH")
-    for name in ("pip", "python"):
-        (programs / name).symlink_to(shutil.which("true"))
+    copy = copy_of_scripts(tmp_path / "checkout")
 
     def run(script, *arguments):
         command = [copy / "launch" / script, *arguments]
