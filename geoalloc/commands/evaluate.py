@@ -12,10 +12,11 @@ from geoalloc.artefacts.evaluation import Evaluating, ScoredRun
 from geoalloc.artefacts.inputs import Inputs
 from geoalloc.config.data import Data
 from geoalloc.config.evaluate import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
-from geoalloc.data.documents import Source
+from geoalloc.data.documents import TRAIN, Source
 from geoalloc.data.listing import list_files
 from geoalloc.data.readers import holds_tokens
 from geoalloc.data.saved import saved_splits
+from geoalloc.data.split_names import held_out_by_name, named
 from geoalloc.evaluations import Score, SharedFault
 from geoalloc.reporting.comparisons.filters import select
 from geoalloc.reporting.frame import RUN_COLUMNS
@@ -89,16 +90,21 @@ def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["S
 
 
 def _require_whole(source: Source, data: Data, root: Path) -> None:
-    """Of a corpus with splits, a source holds only the training side, which nobody means here."""
+    """Of a corpus with splits, a source takes in the training side, which nobody means here."""
     if data.kind not in ("files", "tokens"):
         return
     listing = list_files("data.path", str(data.path), root)
     if data.kind == "tokens":
         parts = list(filter(holds_tokens, listing.files))
         is_whole = len(parts) <= len(source.files)
-    else:
-        parts = list(map(str, saved_splits(listing.folder).values())) if listing.searched else []
+    elif listing.searched and (saved := saved_splits(listing.folder)):
+        parts = list(map(str, saved.values()))
         is_whole = len(parts) < 2
+    else:
+        files = [str(file.location) for file in source.files]
+        names = listing.relative(files)
+        parts = [files[at] for at in held_out_by_name(names)]
+        is_whole = not (parts and any(each and each.split == TRAIN for each in map(named, names)))
     require(
         is_whole,
         f"{data.path} holds several splits. Set data.path= to the one to score, such as "

@@ -149,6 +149,17 @@ def test_nor_is_a_saved_dataset_taken_for_its_training_text(root, tmp_path):
     assert score(root, saved / "test", name="held").held.notna().all()
 
 
+@pytest.mark.parametrize("name", ["{}.txt", "wiki.{}.txt", "{}/part-0.txt"])
+def test_nor_is_text_of_several_splits_scored_as_one(root, tmp_path, name):
+    for split in ("train", "test"):
+        (file := tmp_path / "wiki" / name.format(split)).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"{split} {TEXT}")
+    for path in (tmp_path / "wiki", tmp_path / "wiki/**/*.txt"):
+        with pytest.raises(UserError, match=f"holds several splits.* such as {file}"):
+            score(root, path)
+    assert score(root, file, name="held").held.notna().all()
+
+
 def test_a_token_that_opens_each_document_has_no_bytes(root):
     run = find_runs(root)[0]
     tokenizer = tokenizer_of(run)
