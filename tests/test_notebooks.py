@@ -1,6 +1,7 @@
 """Each notebook runs whole in a real kernel, with only its parameters replaced."""
 
 import ast
+from base64 import b64decode
 from pathlib import Path
 
 import nbformat
@@ -8,7 +9,7 @@ import pytest
 from nbclient import NotebookClient
 
 from tests.references import SMALL, save_reference
-from tests.reporting.sweeps import write_scores, write_seeds
+from tests.reporting.sweeps import shaped, write_scores, write_seeds, write_shape
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
@@ -43,6 +44,16 @@ def test_the_sweep(tmp_path):
     assert "diverged" in statuses
     assert "0.411" in scores
     assert "better where neither diverged" in deltas
+
+
+@pytest.mark.slow
+def test_the_sweep_shows_a_map_once_there_are_enough_shapes(tmp_path):
+    places = {"uniform": (0, 0), "late": (0.3, 0), "early": (-0.3, 0), "ends": (0, 0.3)}
+    for name, place in places.items():
+        write_shape(tmp_path, name, shaped(*place), range(3))
+    shown = execute("sweep.ipynb", tmp_path, ROOT=str(tmp_path), RIVAL="late")
+    pictures = [b64decode(output["image/png"]) for output in shown if "image/png" in output]
+    assert (tmp_path / "report-notebook/surface.png").read_bytes() in pictures
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.name)
