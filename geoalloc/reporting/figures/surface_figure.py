@@ -15,9 +15,11 @@ from matplotlib.ticker import MaxNLocator
 from geoalloc.reporting.comparisons.caveats import marked
 from geoalloc.reporting.comparisons.pooled import Placed, PooledFit, is_scaled
 from geoalloc.reporting.figures.drawing import plain_text, short_titles, stack
+from geoalloc.reporting.figures.label_places import NEAR, Point, label_places
 
 MOST_MAPS = 6
 _INCHES = 5.0
+_LETTER_SIZE = 8.5
 
 _RULE: dict[str, Any] = {"linestyle": "none", "color": "black", "markersize": 5}
 _STYLES: dict[str, dict[str, Any]] = {
@@ -33,6 +35,7 @@ _STYLES: dict[str, dict[str, Any]] = {
     },
 }
 _EDGE: dict[str, Any] = {"color": "0.2", "linewidth": 1, "linestyle": "--"}
+_LEADER = {"arrowstyle": "-", "color": "0.4", "linewidth": 0.5, "shrinkA": 0}
 
 _LOWERED = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
@@ -129,23 +132,36 @@ def _letters(axes: Axes, fit: PooledFit, marks: list[_Mark], reach: float) -> No
     letters = dict(zip(names, ascii_letters, strict=False))
     references = sorted(fit.references) if len(fit.references) > 1 else []
     subscripts = {each: str(n).translate(_LOWERED) for n, each in enumerate(references, 1)}
-    labels, off_the_map = dict[tuple[float, float], list[str]](), []
+    labels, off_the_map = dict[Point, list[str]](), []
     for mark in (mark for mark in marks if mark.name in letters):
         label = letters[mark.name] + subscripts.get(mark.reference, "")
         x, y = mark.placed.point[:2]
         if max(abs(x), abs(y)) > reach:
             off_the_map.append(label)
             continue
-        near = (at for at in labels if np.hypot(at[0] - x, at[1] - y) < 0.06 * reach)
+        near = (at for at in labels if np.hypot(at[0] - x, at[1] - y) < 0.03 * reach)
         labels.setdefault(next(near, (x, y)), []).append(label)
-    for at, shared in labels.items():
-        offset: dict[str, Any] = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center"}
-        axes.annotate(",".join(shared), at, fontsize="small", **offset)
+    _write(axes, {at: ",".join(shared) for at, shared in labels.items()}, marks, reach)
     key = [f"{letter}:  {name[:60]}" for name, letter in letters.items()]
     if more := len(names) - len(letters):
         key.append(f"and {more} more, in the tables")
-    key += [f"x{subscript}:  from {each[:60]}" for each, subscript in subscripts.items()]
+    key += [f"subscript {n}:  from {each[:60]}" for n, each in enumerate(references, 1)]
     if off_the_map:
         key += wrap(f"Off the map: {', '.join(off_the_map)}", 36)
     size = min(8.5, 290 / len(key))
     axes.text(1.26, 1, "\n".join(key), transform=axes.transAxes, va="top", fontsize=size)
+
+
+def _write(axes: Axes, labels: dict[Point, str], marks: list[_Mark], reach: float) -> None:
+    """A label that had to move away from its point gets a line back to it."""
+    scale = 36 * _INCHES / reach
+    places = label_places(
+        [(text, (x * scale, y * scale)) for (x, y), text in labels.items()],
+        [(mark.placed.point[0] * scale, mark.placed.point[1] * scale) for mark in marks],
+        _LETTER_SIZE,
+        reach * scale,
+    )
+    style: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": _LETTER_SIZE}
+    for (at, text), (offset, gap) in zip(labels.items(), places, strict=True):
+        line = _LEADER if gap > NEAR else None
+        axes.annotate(text, at, offset, textcoords="offset points", arrowprops=line, **style)

@@ -1,5 +1,9 @@
+from itertools import combinations
+from unicodedata import normalize
+
 import numpy as np
 import pytest
+from matplotlib.text import Text
 
 from geoalloc.allocation.shape import coordinates
 from geoalloc.config.report import ReportConfig
@@ -46,7 +50,7 @@ def test_two_references_share_their_letters_so_that_every_rule_has_one(tmp_path)
     assert len(fit.untrained) + len(fit.trained) > 52  # more than there are letters
     assert {rule.allocation for rule, _ in fit.untrained} <= letters.keys()
     for reference, subscript in (("one", "₁"), ("two", "₂")):
-        assert letters[f"from {reference}"] == f"x{subscript}"
+        assert letters[f"from {reference}"] == f"subscript {int(normalize('NFKC', subscript))}"
         own = letters["topo_hyper"] + subscript
         (label,) = (each for each in labels if own in each.get_text().replace("\n", ",").split(","))
         (placed,) = (
@@ -55,3 +59,12 @@ def test_two_references_share_their_letters_so_that_every_rule_has_one(tmp_path)
             if (rule.allocation, rule.reference) == ("topo_hyper", reference)
         )
         assert label.xy == pytest.approx(placed.point[:2], abs=0.05)
+
+
+def test_no_letter_covers_another_or_leaves_the_map(tmp_path):
+    axes, _ = drawn(tmp_path, [noisy_profile(0)])
+    axes.figure.draw_without_rendering()
+    boxes = [Text.get_window_extent(label) for label in axes.texts[:-1]]  # without their lines
+    assert len(boxes) > 15
+    assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+    assert all(axes.bbox.contains(*corner) for box in boxes for corner in box.corners())
