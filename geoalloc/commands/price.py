@@ -33,7 +33,9 @@ log = logging.getLogger(__name__)
 # What is assumed where the root has no run to go by.
 GPU_FLOPS = 65e12  # about 40% of an RTX A6000's peak in bfloat16
 CPU_FLOPS = 30e9
-PAIRED_SD = 0.015  # that of docs/study.md
+PAIRED_SD = 0.015  # that of the AdamW runs in docs/study.md
+# A toy model uses so little of a card that its FLOP/s say nothing of a large one's, or the reverse.
+_MOST_SCALED = 10
 
 
 @dataclass(frozen=True)
@@ -186,7 +188,10 @@ class _Price:
     def timed(self) -> tuple[str, list[runs.Result]]:
         """The stored runs that give the speed: if possible, ones that shared a card alike."""
         either = self.job.trainer["accelerator"] == "auto" and not self.on_gpu
-        for kind, found in [*self.alike, ("other sizes, scaled by FLOPs", self.stored)]:
+        own = self.job.size.flops_per_token
+        least, most = own / _MOST_SCALED, own * _MOST_SCALED
+        near = [run for run in self.stored if least <= _size_of(run).flops_per_token <= most]
+        for kind, found in [*self.alike, ("other sizes, scaled by FLOPs", near)]:
             timed = [r for r in found if r.seconds and (either or _on_gpu(r) == self.on_gpu)]
             for sharers in (self.runs_per_card, 1):
                 if same := [run for run in timed if _sharers(run) == sharers]:

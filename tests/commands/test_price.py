@@ -59,6 +59,8 @@ def test_the_root_s_own_runs_give_the_speed_and_the_spread(toy, caplog):
     shown = price(sweep(range(6), "train.steps=20"))
     assert "12 hours" in shown and "paired runs of this size" in shown
     assert "TFLOP/s on one GPU" in price(sweep(range(2), "trainer.accelerator=gpu"))
+    assert "finished runs of other sizes" in price(sweep(range(2), "size.layers=6"))
+    assert "assuming" in price(sweep(range(2), "size.layers=6", "size.hidden=512"))
     assert "one seed gives no interval" in price(sweep([0], "train.steps=20"))
     assert "4 seeds resolve" in price(sweep([3]))
     # An output layer of its own adds parameters, and no work.
