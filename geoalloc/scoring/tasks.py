@@ -38,7 +38,8 @@ def load_tasks(
 ) -> list["Task"]:
     require(
         find_spec("lm_eval"),
-        "tasks= needs lm-evaluation-harness. In the clone, run: pip install '.[lm-eval]'",
+        "tasks= needs lm-evaluation-harness. In the clone, run "
+        "`EXTRAS=lm-eval launch/install.sh`, or pip install '.[lm-eval]' in your own environment.",
     )
     from lm_eval.tasks import TaskManager
 
