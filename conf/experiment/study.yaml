@@ -1,5 +1,5 @@
 # @package _global_
-# Our own comparison, which docs/study.md reports. launch/study.sh gives it its text.
+# The AdamW runs of docs/study.md. launch/study.sh gives them their text.
 experiment: study
 hydra:
   sweeper:

@@ -1,5 +1,5 @@
 # @package _global_
-# The protocol of docs/study.md, tuned on uniform alone: four minutes a run on one core.
+# The model of docs/study.md, with the settings of its AdamW runs, tuned on uniform alone.
 size:
   name: study
   layers: 6

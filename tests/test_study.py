@@ -1,0 +1,65 @@
+"""The study page's commands, run on the shipped tables, give the page's numbers."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.reporting.sweeps import read_sheet
+from tests.running import CHECKOUT, geoalloc
+
+pytestmark = pytest.mark.slow
+
+PAGE = (CHECKOUT / "docs/study.md").read_text()
+CHOICE = "02dad977a3"
+
+
+@pytest.fixture
+def redraw(tmp_path):
+    shutil.copytree(CHECKOUT / "docs/study", tmp_path / "docs/study")
+    shutil.copy(CHECKOUT / "docs/study_runs.csv", tmp_path / "docs")
+
+    def run(purpose):
+        (arguments,) = re.findall(rf"geoalloc report (.*?) +# {purpose}", PAGE)
+        geoalloc("report", *arguments.split(), cwd=tmp_path)
+        return tmp_path / "outputs/report"
+
+    return run
+
+
+def as_cells(row):
+    delta, low, high, p = (float(row[key]) for key in ("delta", "t_low", "t_high", "p_value"))
+    return f"| {delta:+.4f} | {low:+.4f} to {high:+.4f} | {p:.2g} |"
+
+
+def slopes_on_page(column):
+    return [line.split(" | ")[column].strip(" |") for line in re.findall(r"\| on .*", PAGE)]
+
+
+def slopes_in(report):
+    keys = ("estimate", "t_low", "t_high")
+    rows = ([float(row[key]) for key in keys] for row in read_sheet(report / "surface.csv"))
+    return ["{:+.3f} ({:+.3f} to {:+.3f})".format(*row) for row in rows]
+
+
+def test_the_search_and_its_map(redraw):
+    report = redraw("adds the search")
+    rows = {row["variant"]: row for row in read_sheet(report / "deltas.csv")}
+    (topo_hyper,) = (row for row in rows.values() if row["allocation"] == "topo_hyper")
+    assert f"| 1 | the search's choice against uniform {as_cells(rows[CHOICE])}" in PAGE
+    assert f"| 2 | `topo_hyper` against uniform {as_cells(topo_hyper)}" in PAGE
+    assert slopes_in(report) == slopes_on_page(1)
+
+    verdict = (report / "deltas.md").read_text()
+    assert "No gain confirmed" in verdict
+    against_choice = re.search(r"the search's choice \((\S+) nats, (\S+ to \S+)\)", verdict)
+    assert "against the choice | {} | {} |".format(*against_choice.groups()) in PAGE
+
+    predictions = read_sheet(report / "predictions.csv")
+    (own,) = (row for row in predictions if row["allocation"] == "topo_hyper")
+    assert own["reference"] == "study-uniform-seed300"
+    assert f"{own['widths']}, and the map predicts {float(own['fit_delta']):+.3f}" in PAGE
+
+
+def test_the_adamw_runs(redraw):
+    assert slopes_in(redraw("the AdamW runs")) == slopes_on_page(2)
