@@ -61,5 +61,22 @@ def test_the_search_and_its_map(redraw):
     assert f"{own['widths']}, and the map predicts {float(own['fit_delta']):+.3f}" in PAGE
 
 
+def test_the_second_corpus(redraw):
+    rows = {row["variant"]: row for row in read_sheet(redraw("test 4") / "deltas.csv")}
+    assert f"on the second corpus {as_cells(rows[CHOICE])}" in PAGE
+
+
+def test_the_retrained_models_match_the_originals():
+    (bound,) = re.findall(r"is within ([\d.]+) of its original", PAGE)
+    originals = read_sheet(CHECKOUT / "docs/study/runs.csv")
+    losses = {(row["variant"], row["seed"]): float(row["val_loss"]) for row in originals}
+    gaps = [
+        abs(float(row["manuals_loss"]) - losses[row["variant"], row["seed"]])
+        for row in read_sheet(CHECKOUT / "docs/study/second.csv")
+    ]
+    assert len(gaps) == 32
+    assert max(gaps) < float(bound)
+
+
 def test_the_adamw_runs(redraw):
     assert slopes_in(redraw("the AdamW runs")) == slopes_on_page(2)
