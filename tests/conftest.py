@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Set before any library reads them. Test workers share the cores, so each takes one thread.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", COLUMNS="160")
@@ -14,6 +15,14 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def children_get_signals():
+    """`nohup` and `&` have signals ignored. A child would inherit that, but not a handler."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture

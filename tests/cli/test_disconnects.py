@@ -84,6 +84,6 @@ def test_a_terminal_that_hangs_up(toy, nohup):
             later = steps_logged(folder) + 100  # the bar is redrawn meanwhile
             wait_until(lambda: steps_logged(folder) > later or process.poll() is not None)
             process.terminate()
-        assert process.wait() == 128 + (signal.SIGTERM if nohup else signal.SIGHUP)
+        assert process.wait(300) == 128 + (signal.SIGTERM if nohup else signal.SIGHUP)
     assert_saved(folder)
     assert not toy.folder(ENDLESS, "seed=1").exists()
