@@ -68,7 +68,7 @@ def _show(job: Job, rule: str, timing: Timing) -> None:
         "outside the step": f"{timing.outside_step:.1%}",
         "peak memory": f"{timing.peak_memory_gib:.2f} GiB; microbatch {timing.microbatch} {fits}",
         "fast path": f"agrees with the plain one (loss to {timing.loss_error:.0e}, "
-        f"gradient to {timing.gradient_error:.0e})",
+        f"every gradient to {timing.gradient_error:.1e})",
         "one run": f"{duration(timing.run_hours)} for {job.budget:,} tokens",
     }
     if (runs := job.train.runs_per_card) > 1:

@@ -26,25 +26,38 @@ from geoalloc.training.throughput import speed_figures
 _WARM_UP_STEPS = 2  # the first compiles, and the second is the first beside the optimizer's state
 _ENDLESS = 10**6
 
-# The loss's absolute error and the gradient's relative one, against float32.
-_TOLERANCES = {"32-true": (1e-4, 1e-3), "bf16-mixed": (1e-2, 5e-2)}
+# Against float32: the loss's absolute error, and the relative error of each weight's gradient.
+_TOLERANCES = {"32-true": (1e-4, 1e-3), "bf16-mixed": (1e-2, 1e-1)}
 
 
-def fast_path_errors(module: PairedTraining, rows: torch.Tensor) -> tuple[float, float]:
-    """How far training's loss and gradient lie from those of stock transformers in float32."""
-    weights = list(module.model.parameters())
+def check_fast_path(module: PairedTraining, rows: torch.Tensor) -> tuple[float, float]:
+    """Require training's loss and gradients to be those of stock transformers in float32.
+
+    Returns the loss's error and the worst gradient's. Each tensor is judged alone, since a few
+    large ones make up nearly all of the whole gradient's norm.
+    """
+    names, weights = zip(*module.model.named_parameters(), strict=True)
     with module.trainer.precision_plugin.train_step_context():
         fast = module.training_loss(module.model, rows) / rows[:, 1:].numel()
-    fast_gradient = torch.autograd.grad(fast, weights)
+    fast_gradient = torch.autograd.grad(fast, weights, materialize_grads=True)
     plain, plain_gradient = 0.0, [torch.zeros_like(weight) for weight in weights]
     for row in rows[:, None]:  # one at a time, since this path holds all its logits
         loss = module.model(row, labels=row, use_cache=False).loss / len(rows)
         plain += loss.item()
         for total, part in zip(plain_gradient, torch.autograd.grad(loss, weights), strict=True):
             total += part
-    norm = torch.nn.utils.get_total_norm
-    gaps = [(a - b).norm() for a, b in zip(fast_gradient, plain_gradient, strict=True)]
-    return abs(fast.item() - plain), float(norm(gaps) / norm(plain_gradient))
+    pairs = zip(fast_gradient, plain_gradient, strict=True)
+    errors = torch.stack([(found - right).norm() / right.norm() for found, right in pairs])
+    worst = int(errors.argmax())  # a NaN counts as the largest
+    loss_error, gradient_error = abs(fast.item() - plain), float(errors[worst])
+    loss_limit, gradient_limit = _TOLERANCES[module.hardware.precision]
+    require(
+        loss_error <= loss_limit and gradient_error <= gradient_limit,
+        f"The fast path is wrong on this machine: its loss is off by {loss_error:.1e}, and the "
+        f"gradient of {names[worst]} by {gradient_error:.1%}. Try train.compile=false, then "
+        "trainer.precision=32-true.",
+    )
+    return loss_error, gradient_error
 
 
 def _optimizer_seconds(module: PairedTraining) -> float:
@@ -85,10 +98,8 @@ class _Stopwatch(lightning.Callback):
         # Before the check, which would raise the peak of memory.
         speed = speed_figures(self.job, statistics.median(whole), self.record.peak, module.device)
         rows = torch.from_numpy(self.rows[: module.microbatch]).to(module.device)
-        hardware, (loss_error, gradient_error) = (
-            self.record.hardware,
-            fast_path_errors(module, rows),
-        )
+        loss_error, gradient_error = check_fast_path(module, rows)
+        hardware = self.record.hardware
         mode = "compiled" if hardware.compile else "eager"
         self.timing = Timing(
             setup=f"{hardware.name}, {hardware.precision}, {mode}",
@@ -121,12 +132,4 @@ def time_training(job: Job, widths: list[int], seconds: float) -> Timing:
         stopwatch = _Stopwatch(job, record, rows_at(_ENDLESS), seconds)
         trainer = build_trainer(endless, hardware, Path(scratch), [record, stopwatch])
         trainer.fit(build_module(endless, widths, hardware), StepBatches(rows_at, _ENDLESS))
-    timing = stopwatch.timing
-    loss_limit, gradient_limit = _TOLERANCES[hardware.precision]
-    require(
-        timing.loss_error <= loss_limit and timing.gradient_error <= gradient_limit,
-        f"The fast path is wrong on this machine: its loss is off by {timing.loss_error:.1e} "
-        f"and its gradient by {timing.gradient_error:.1e}. Try train.compile=false, then "
-        "trainer.precision=32-true.",
-    )
-    return timing
+    return stopwatch.timing

@@ -54,7 +54,8 @@ def plan(sizes, device, root, settings=()):
         return Check(name, command, proof=r"(?s), compiled.*agrees with the plain one")
 
     def steps(sizes):
-        brief = ("train.batch_size=16", "bench.seconds=0")
+        # Uneven widths ask more of the compiled block. The last benchmark checks uniform ones.
+        brief = ("allocation=cosine", "train.batch_size=16", "bench.seconds=0")
         return [
             bench(f"a compiled step: {size}, {recipe}", size, f"recipe={recipe}", *brief)
             for size in sizes

@@ -36,9 +36,10 @@ def test_the_plan_for_a_gpu_has_valid_settings_at_every_size_and_recipe():
             config = make_config(*settings)
             assert (config.train.compile, config.size.context) == (True, 512)
             assert config.trainer["accelerator"] == "cuda"
-            stepped.add((config.size.name, config.train.optimizer))
+            stepped.add((config.size.name, config.train.optimizer, config.allocation.kind))
+    assert ("440m", "adamw", "uniform") in stepped
     assert stepped >= {
-        (size, optimizer)
+        (size, optimizer, "cosine")
         for size in ("tiny", "small", "128m", "256m", "440m")
         for optimizer in ("adamw", "muon")
     }

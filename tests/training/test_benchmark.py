@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from geoalloc.artefacts.inputs import job_of
 from geoalloc.model.loss import SummedLoss
+from geoalloc.training import benchmark
 from geoalloc.training.benchmark import time_training
 from geoalloc.training.fit import initial_model
 from tests.benchmarks.contenders import stock
@@ -41,6 +42,41 @@ def test_bench_catches_a_wrong_fast_path(toy, monkeypatch, recipe):
     monkeypatch.setattr("geoalloc.model.loss.run_block", not_causal)
     with pytest.raises(ValueError, match=r"fast path is wrong.*train\.compile=false"):
         time_training(job_of(toy.config(f"recipe={recipe}")), [64, 64, 64], 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize(
+    ("tensors", "factor"),
+    [
+        ("q_proj|k_proj|layernorm", -1),
+        (r"layers\.1\.self_attn\.k_proj", 0),
+        (r"layers\.2\.input_layernorm", 1.25),
+        (r"layers\.0\.mlp\.gate_proj", float("nan")),
+    ],
+)
+def test_bench_catches_and_names_a_wrong_gradient(toy, monkeypatch, precision, tensors, factor):
+    check, call = benchmark.check_fast_path, SummedLoss.__call__
+
+    def faulty(self, model, rows):
+        def spoil_once(weight):  # the plain path's turn comes later
+            hook = weight.register_hook(lambda gradient: hook.remove() or factor * gradient)
+
+        for name, weight in model.named_parameters():
+            if re.search(tensors, name):
+                spoil_once(weight)
+        return call(self, model, rows)
+
+    def check_both(module, rows):
+        passed.append(check(module, rows))
+        monkeypatch.setattr(SummedLoss, "__call__", faulty)
+        return check(module, rows)
+
+    passed = []
+    monkeypatch.setattr(benchmark, "check_fast_path", check_both)
+    with pytest.raises(ValueError, match=rf"fast path is wrong.*gradient of \S*({tensors})"):
+        time_training(job_of(toy.config(f"trainer.precision={precision}")), [112, 64, 16], 0)
+    assert passed
 
 
 @pytest.mark.parametrize(
