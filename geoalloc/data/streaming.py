@@ -31,6 +31,8 @@ _OWN_READERS = {
     "parquet": readers.PARQUET,
 }
 _CARDS = ("README.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+# Seconds of outage to wait out. A machine that has no network should not wait long to say so.
+_OUTAGE_LISTING, _OUTAGE_READING = 90, 600
 
 
 def hub_source(data: Data, root: Path) -> Source:
@@ -94,7 +96,7 @@ def _hub_parts(repo: str, commit: str, data: Data) -> list[Part]:
     with _explained(repo, f"The dataset {repo}"):
         folders = sorted({url.rpartition("/")[0] for url in splits[data.split]})
         listings = (partial(HfFileSystem().ls, folder, detail=False) for folder in folders)
-        beside = [name for listing in listings for name in hub.patiently(listing)]
+        beside = [name for listing in listings for name in hub.patiently(listing, _OUTAGE_LISTING)]
     _note_unused((f"hf://{name}" for name in beside), splits)
     return [_part(builder, url, data) for url in splits[data.split]]
 
@@ -125,9 +127,8 @@ def _resolve(repo: str, commit: str | None, data: Data) -> tuple[str, dict[str, 
     # It would call a counter on another host for each shard, even when the dataset is a folder.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     with _explained(repo, f"The dataset {repo}"):
-        builder = hub.patiently(
-            partial(datasets.load_dataset_builder, repo, data.subset, revision=commit)
-        )
+        load = partial(datasets.load_dataset_builder, repo, data.subset, revision=commit)
+        builder = hub.patiently(load, _OUTAGE_LISTING)
     splits = {str(name): list(files) for name, files in (builder.config.data_files or {}).items()}
     key = "validation_split" if data.split == data.validation_split else "split"
     require(
@@ -171,7 +172,10 @@ def _file_records(url: str, format: str, data: Data) -> Iterator[str]:
     import fsspec
 
     system = fsspec.filesystem("hf" if url.startswith("hf://") else "file")
-    with _explained(str(data.path), url), system.open(url, "rb") as file:
+    patiently = partial(hub.patiently, outage=_OUTAGE_READING)
+    with _explained(str(data.path), url), patiently(partial(system.open, url, "rb")) as file:
+        once = file.read  # which keeps its place when it fails
+        file.read = lambda *size: patiently(partial(once, *size))
         read = _zipped_records if _is_zip(url) else readers.read_records
         yield from read(file, url, format, data)
 

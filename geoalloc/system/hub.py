@@ -62,22 +62,28 @@ def _resolve(repo: str, kind: RepoKind, wanted: str | None) -> str:
         return str(patiently(lambda: ask(repo, repo_type=kind, revision=wanted, timeout=30)).sha)
 
 
-def patiently(request: Callable[[], T]) -> T:
-    """Repeat `request` while the hub is busy. Its client does that for downloads alone."""
+def patiently(request: Callable[[], T], outage: int = 0) -> T:
+    """Repeat `request` while the hub is busy, or is out of reach for up to `outage` seconds."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    for usual in _WAITS:
+    for usual in (*_WAITS, *[30] * (outage // 30)):
         try:
             return request()
         except Exception as error:
             busy: Any = next((each for each in _causes(error) if _status(each) in _BUSY), None)
-            if busy is None:
+            if not (busy or (outage and any(map(_is_unreachable, _causes(error))))):
                 raise
-            wait = _wait_asked(busy.response.headers) or usual
+            wait = (busy and _wait_asked(busy.response.headers)) or usual
             if time.monotonic() + wait > deadline:
                 raise
-            log.info("The hub answered %d. Trying again in %d s.", _status(busy), wait)
+            cause = f"answered {_status(busy)}" if busy else "is out of reach"
+            log.info("The hub %s. Trying again in %d s.", cause, wait)
             time.sleep(wait)
     return request()
+
+
+def _is_unreachable(error: BaseException) -> bool:
+    # The hub client has changed its HTTP library between releases; the class name has stayed.
+    return any(base.__name__ == "TransportError" for base in type(error).__mro__)
 
 
 def _wait_asked(headers: Any) -> int | None:
@@ -152,9 +158,7 @@ def _advice(error: BaseException, repo: str, kind: RepoKind) -> str | None:
         return f"The hub fails with HTTP {status} for the {kind} {repo}. Try again later."
     if "LocalEntryNotFoundError" in str(error):  # datasets again
         return f"The hub is busy or out of reach, and did not send the {kind} {repo}. Try again."
-    # The hub client has changed its HTTP library between releases; the class name has stayed.
-    transport = any(base.__name__ == "TransportError" for base in type(error).__mro__)
-    if transport or isinstance(error, ConnectionError | TimeoutError):
+    if _is_unreachable(error) or isinstance(error, ConnectionError | TimeoutError):
         why = type(error).__name__
         why = "HF_HUB_OFFLINE is set" if isinstance(error, errors.OfflineModeIsEnabled) else why
         return (

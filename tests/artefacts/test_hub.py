@@ -1,9 +1,15 @@
 """The hub's real client, against a loopback server that refuses as the hub does."""
 
+import gzip
+import math
+import random
+import zipfile
 from types import SimpleNamespace
 
+import pyarrow
 import pytest
 from huggingface_hub import constants
+from pyarrow import parquet
 from transformers import AutoTokenizer
 
 from geoalloc.artefacts.inputs import Inputs
@@ -11,7 +17,10 @@ from geoalloc.commands.calibrate import calibrate
 from geoalloc.commands.diagnose import diagnose
 from geoalloc.commands.prepare import prepare
 from geoalloc.system.errors import UserError
+from geoalloc.system.hub import revision
 from tests.artefacts.test_loading import assert_loads_as, saved
+from tests.data.corpora import read_all, write_jsonl
+from tests.data.loopback_hub import HANG_UP
 from tests.references import save_reference, tiny_model
 from tests.resolved import ensure_profile, ensure_tokens, probe_documents, reference_of
 
@@ -28,7 +37,7 @@ def waits(monkeypatch):
 
 
 @pytest.fixture(params=["model", "tokenizer", "dataset"])
-def use(request, hub, folder, configure, monkeypatch, tmp_path):
+def use(request, hub, folder, configure):
     """Something that needs owner/name from the hub, and the address of its page."""
     if request.param == "model":
         return lambda: assert_loads_as(configure("owner/name"), tiny_model()), "owner/name"
@@ -41,15 +50,78 @@ def use(request, hub, folder, configure, monkeypatch, tmp_path):
             "train.steps=1",
         )
         return lambda: ensure_tokens(config), "owner/name"
+    config = request.getfixturevalue("streamed")
+    return lambda: probe_documents(config), "datasets/owner/name"
+
+
+@pytest.fixture
+def streamed(hub, folder, configure, monkeypatch, tmp_path):
     import datasets
     from huggingface_hub import HfFileSystem
 
     monkeypatch.setattr(datasets.config, "HF_ENDPOINT", constants.ENDPOINT)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
     HfFileSystem.clear_instance_cache()
-    config = configure(folder, "data.kind=hub", "data.path=owner/name")
     hub.repos["owner/name"] = tmp_path / "text"
-    return lambda: probe_documents(config), "datasets/owner/name"
+    return configure(folder, "data.kind=hub", "data.path=owner/name")
+
+
+def outage(hub, waits, begins, seconds, answer):
+    """From the first request that `begins`, give `answer` until the client has waited so long."""
+    began = []
+
+    def refuses(method, path):
+        began.extend([sum(waits)] if begins(method, path) else [])
+        return answer if began and sum(waits) < began[0] + seconds else None
+
+    hub.refuses = refuses
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("answer", [HANG_UP, (503, {})], ids=["unreachable", "503"])
+@pytest.mark.parametrize(
+    ("name", "seconds"),
+    [("listing", 50), ("a.parquet", 50), ("a.jsonl", 50), ("a.txt.gz", 50), ("a.zip", 500)],
+)
+def test_a_stream_resumes_after_an_outage(
+    hub, streamed, waits, name, seconds, answer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("fsspec.spec.AbstractBufferedFile.DEFAULT_BLOCK_SIZE", 2000)
+    texts = [random.Random(seed).randbytes(2200).hex() for seed in range(600)]
+    (repo := tmp_path / "repo").mkdir()
+    hub.repos["owner/name"] = repo
+    if name == "a.parquet":
+        parquet.write_table(pyarrow.table({"text": texts}), repo / name, row_group_size=100)
+    elif name == "a.txt.gz":
+        (repo / name).write_bytes(gzip.compress("\n\n".join(texts).encode()))
+    elif name == "a.zip":
+        with zipfile.ZipFile(repo / name, "w") as archive:
+            archive.write(write_jsonl(tmp_path / "a.jsonl", texts), "a.jsonl")
+    else:
+        write_jsonl(repo / "a.jsonl", texts)
+    revision(streamed.root_path, "owner/name", "dataset")  # as an earlier job of a sweep has
+
+    def begins(method, path):
+        return name == "listing" or sum(each.endswith(name) for each in hub.downloads) == 4
+
+    outage(hub, waits, begins, seconds, answer)
+    assert read_all(streamed) == texts
+    assert sum(waits) >= seconds
+
+
+@pytest.mark.slow
+def test_an_outage_that_lasts_ends_the_job_with_its_cause(hub, streamed, waits):
+    outage(hub, waits, lambda _, path: path.endswith(".txt"), math.inf, HANG_UP)
+    with pytest.raises(UserError, match="Cannot reach the hub for the dataset owner/name"):
+        read_all(streamed)
+    assert 600 < sum(waits) < 1000
+
+
+def test_without_a_network_the_first_request_fails_at_once(hub, streamed, waits):
+    hub.refuses = lambda *_: HANG_UP
+    with pytest.raises(UserError, match="Cannot reach the hub"):
+        read_all(streamed)
+    assert not waits
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
+HANG_UP = object()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -25,7 +26,9 @@ class _Handler(BaseHTTPRequestHandler):
         hub.downloads += [path] if self.command == "GET" and "/resolve/" in path else []
         named = (folder for repo, folder in hub.repos.items() if f"/{repo}/" in f"{path}/")
         self.folder = next(named, hub.folder)
-        if refusal := hub.refuses(self.command, path):
+        if (refusal := hub.refuses(self.command, path)) is HANG_UP:
+            self.close_connection = True
+        elif refusal:
             self._send(refusal[0], b"", refusal[1])
         elif file := re.search(r"/resolve/\w+/(.+)", path):
             self._file(file[1])
@@ -81,7 +84,7 @@ def loopback_hub(folder, home):
     """Yield a server with `.env` for its clients, `.requests` and `.downloads`.
 
     `.repos` gives a repo another folder. `.drops(name)` may be replaced, and so may
-    `.refuses(method, path)`, to return a status and headers.
+    `.refuses(method, path)`, to return a status and headers, or `HANG_UP`.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.folder, hub.requests, hub.drops = folder, [], lambda name: False
