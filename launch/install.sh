@@ -76,6 +76,8 @@ source .venv/bin/activate
 [ -x .venv/bin/pip ] || python -m ensurepip --default-pip > /dev/null  # uv makes none
 
 say "Installing geoalloc into .venv, which takes a few minutes."
+# An older pip, such as Debian 12's, finds no typing-extensions on PyTorch's index.
+pip install --quiet 'pip>=23.3' || say "Going on with $(pip --version)."
 index="${TORCH_INDEX:-https://download.pytorch.org/whl}"
 find_torch python
 if [ -n "$torch" ]; then

@@ -145,6 +145,34 @@ def test_no_failed_install_blocks_the_next_and_an_old_driver_gets_its_build(inst
 
 
 @pytest.mark.slow
+@pytest.mark.network
+def test_debian_12s_pip_installs_from_an_index_like_pytorchs(install, tmp_path):
+    def fetch_pip(version, folder):
+        command = ["-m", "pip", "download", "--quiet", "--dest", folder, f"pip=={version}"]
+        subprocess.run([sys.executable, *command], check=True)
+        (path,) = folder.glob("*.whl")
+        (folder / "index.html").write_text(f'<a href="{path.name}">{path.name}</a>')
+        return path
+
+    old, venv = fetch_pip("23.0.1", tmp_path / "old"), tmp_path / ".venv"
+    fetch_pip("23.3", tmp_path / "index/default/pip")  # the oldest that the script accepts
+    subprocess.run([BASE_PYTHON, "-m", "venv", "--without-pip", venv], check=True)
+    subprocess.run([venv / "bin/python", old / "pip", "install", "--no-index", old], check=True)
+    # That index serves metadata beside each wheel, where an old pip takes _ and - for two names.
+    index = tmp_path / "index/cu126"
+    wheel(index / "torch", "torch", "2.13.0+cu126", "12.6", needs="typing-extensions")
+    path = wheel(index / "typing-extensions", "typing_extensions", "4")
+    with zipfile.ZipFile(path) as archive:
+        Path(f"{path}.metadata").write_bytes(archive.read("typing_extensions-4.dist-info/METADATA"))
+    link = f'<a href="{path.name}" data-dist-info-metadata="true">{path.name}</a>'
+    path.with_name("index.html").write_text(link)
+
+    process = install("550.54.15")
+    assert process.returncode == 0, process.stderr
+    assert torch_in(venv) == ["2.13.0+cu126"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "cuda", "in_venv"),
     [(".venv", "12.8", ["2.11.0+own"]), ("active", "12.8", []), ("active", None, ["2.13.0"])],
