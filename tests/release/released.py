@@ -37,7 +37,7 @@ def artefacts(folder):
     root = folder / "outputs"
     return {
         path.relative_to(root).as_posix(): (path.read_bytes(), path.stat().st_mtime_ns)
-        for kind in ("text", "tokens", "profiles", "runs", "revisions")
+        for kind in ("text", "tokens", "profiles", "runs", "revisions", "searches", "evaluations")
         for path in sorted((root / kind).rglob("*"))
         if path.is_file() and path.suffix not in (".png", ".pdf")
     }

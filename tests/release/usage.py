@@ -17,6 +17,8 @@ from omegaconf import OmegaConf
 
 STORED = Path(__file__).parent / "stored"
 EXPECTED = Path(__file__).parent / "expected.json"
+SECOND_STORED = Path(__file__).parent / "stored_70fd7f4"
+SECOND_EXPECTED = Path(__file__).parent / "expected_70fd7f4.json"
 
 MEASURE = {"sequences": 2, "length": 48, "points": 24}
 INPUTS = (
@@ -39,6 +41,21 @@ FINISHED = ("-m", *RUN, "allocation=uniform,topo_hyper", "seed=0,1")
 STOPPED = (*RUN, "allocation=topo_hyper", "seed=2", "train.geometry=true")
 SECOND_DIAGNOSIS = (*TOY, "diagnose.seed=1")
 ALLOCATE = (*INPUTS, "allocation=topo_hyper", "size=440m", "out=widths.json")
+
+# The second release's commands, on the first one's corpus.
+SMALL = (
+    *("data=files", "data.path=corpus.jsonl", "logger=csv"),
+    *("size=tiny", "size.layers=3", "size.hidden=8", "size.width=16", "size.multiple=1"),
+    *("size.context=32", "size.vocab=280"),
+    *("train.batch_size=8", "train.microbatch=4", "train.val_tokens=1024"),
+)
+MUON = (*SMALL, "size.name=muon", "recipe=muon", "train.steps=60")
+MUON_SWEEP = ("-m", *MUON, "seed=0,1", "allocation=cosine,uniform")
+SEARCH = (
+    *(*SMALL, "size.name=search", "train.steps=10", "train.lr=3e-2", "search.rules=[cosine]"),
+    *("search.shapes=4", "search.explore_seeds=2", "search.confirm_seeds=2"),
+)
+EVALUATE = ("name=other", "size=muon", "data=files", "data.path=other.jsonl")
 
 # What the options that cannot stand alone need besides.
 _COMPLETIONS = {
@@ -144,9 +161,37 @@ def first_steps(folder, family):
     return outcome(only(folder, f"outputs/runs/{family}-*/*/seed0"))
 
 
-def deltas(folder):
-    run(folder, "report", without_torch=True)
-    return read_table(folder / "outputs/report/deltas.csv")
+def deltas(folder, metric=None):
+    run(folder, "report", *([f"metric={metric}"] if metric else []), without_torch=True)
+    return read_table(folder / f"outputs/report{f'-{metric}' if metric else ''}/deltas.csv")
+
+
+def outcomes(folder, size):
+    """The outcome of each finished run of a size, by its folder."""
+    runs = folder / "outputs/runs"
+    finished = sorted(path.parent for path in runs.glob(f"{size}-*/*/*/result.json"))
+    return {path.relative_to(runs).as_posix(): outcome(path) for path in finished}
+
+
+def status(folder, size):
+    """Each rule's states by seed, and the commands that `status` offers for resuming."""
+    said = run(folder, "status", f"size={size}", without_torch=True)
+    rows = re.findall(r"^  (uniform|cosine)  (.*)", said, re.MULTILINE)
+    return {
+        "states": {rule: re.findall("[a-z]+", cells) for rule, cells in rows},
+        "commands": sorted(re.findall(r"To resume: (.*)", said)),
+    }
+
+
+def scores(folder):
+    """The scores of `EVALUATE`, by rule and seed."""
+    from geoalloc import load_results
+
+    scored = load_results(folder / "outputs").dropna(subset="other.bits_per_byte")
+    return {
+        f"{row['allocation']} {row['seed']}": [row["other"], row["other.bits_per_byte"]]
+        for row in scored.to_dict("records")
+    }
 
 
 def signatures():

@@ -47,17 +47,21 @@ PARTS = (
 )
 
 
+def write_corpus(path, documents, seed):
+    draw = random.Random(seed)
+    texts = [
+        " ".join(draw.choice(part.split()) for _ in range(draw.randint(4, 12)) for part in PARTS)
+        for _ in range(documents)
+    ]
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return texts
+
+
 def write_inputs(folder):
     from tokenizers import ByteLevelBPETokenizer
     from transformers import PreTrainedTokenizerFast
 
-    draw = random.Random(0)
-    texts = [
-        " ".join(draw.choice(part.split()) for _ in range(draw.randint(4, 12)) for part in PARTS)
-        for _ in range(200)
-    ]
-    lines = (json.dumps({"text": text}) + "\n" for text in texts)
-    (folder / "corpus.jsonl").write_text("".join(lines))
+    texts = write_corpus(folder / "corpus.jsonl", 200, seed=0)
     (folder / "own_statistic.py").write_text(STATISTIC)
     bpe = ByteLevelBPETokenizer()
     bpe.train_from_iterator(texts, 300, special_tokens=["<s>", "</s>"], show_progress=False)
@@ -84,10 +88,10 @@ def record_revisions(root):
         hub.revision(root, "Skylion007/openwebtext", "dataset")
 
 
-def stop(folder, verb, arguments, once):
-    """Send the command a SIGTERM as soon as a file matches `once`."""
+def stop(folder, verb, arguments, once, lines=0):
+    """Send the command a SIGTERM as soon as a file that matches `once` has so many lines."""
     with usage.start(folder, verb, *arguments) as job:
-        while not any(folder.glob(once)):
+        while not any(path.read_text().count("\n") >= lines for path in folder.glob(once)):
             assert job.poll() is None
             time.sleep(0.001)
         job.terminate()
@@ -137,12 +141,16 @@ def observe(folder, unbroken):
     }
 
 
-def main(released):
+def use_code_of(released):
     os.environ["PYTHONPATH"] = str(released)
     sys.path.insert(0, str(released))
     import geoalloc
 
     assert Path(geoalloc.__file__).is_relative_to(released)
+
+
+def main(released):
+    use_code_of(released)
     with tempfile.TemporaryDirectory() as scratch:
         folder, unbroken = Path(scratch, "stored"), Path(scratch, "unbroken")
         folder.mkdir()
