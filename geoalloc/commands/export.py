@@ -1,6 +1,6 @@
 """`geoalloc export`: write a run for transformers or llama.cpp, whole or not at all."""
 
-import logging
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,7 @@ from geoalloc.config.export import ExportConfig
 from geoalloc.model.card import model_card
 from geoalloc.system.errors import require
 from geoalloc.system.staging import staged
-from geoalloc.system.store import write_text
-
-log = logging.getLogger(__name__)
+from geoalloc.system.store import read_object, write_text
 
 
 def export(config: ExportConfig, _: object = None) -> None:
@@ -19,8 +17,6 @@ def export(config: ExportConfig, _: object = None) -> None:
 
     run, out, is_folder = runs.read_run(config.run_path), config.out_path, config.format != "gguf"
     require(run.status == "finished", f"The run in {run.folder} is {run.status}: it has no model.")
-    if is_folder and out.suffix == ".gguf":
-        log.warning("%s will be a transformers folder. For GGUF, add format=gguf.", config.out)
     model = load_run(run.folder)
     with staged(out, folder=is_folder) as partial:
         if is_folder:
@@ -34,10 +30,9 @@ def _write_folder(run: runs.Run, model: Any, folder: Path, *, compact: bool) -> 
     from geoalloc.model.compact import save_compact
     from geoalloc.model.padding import save_padded
     from geoalloc.model.parity import check_logits
-    from geoalloc.model.saving import export_tokenizer
 
     assert run.result is not None
-    export_tokenizer(run.folder, folder)
+    model.config.pad_token_id = _write_tokenizer(run, folder)
     if compact:
         save_compact(model, folder)
         notes = [_true_size(run, folder / runs.WEIGHTS), "Load it with trust_remote_code=True."]
@@ -53,18 +48,36 @@ def _write_folder(run: runs.Run, model: Any, folder: Path, *, compact: bool) -> 
     return notes
 
 
+def _write_tokenizer(run: runs.Run, folder: Path) -> int:
+    """Write a tokenizer that can pad, and adds no token that training lacked; return its pad id."""
+    from transformers import AutoTokenizer
+
+    from geoalloc.model.saving import TOKENIZER, TOKENIZER_SETTINGS, export_tokenizer
+
+    def update(name: str, **changes: object) -> None:
+        write_text(folder / name, json.dumps(read_object(folder / name) | changes, indent=1))
+
+    export_tokenizer(run.folder, folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    # `generate` continues each row from its last place, so padding must not lie there.
+    update(TOKENIZER_SETTINGS, pad_token=tokenizer.pad_token, padding_side="left")
+    # The user's own token files may hold start tokens. Text that we tokenised has none.
+    from_text = run.identity.protocol_settings["data.kind"] != "tokens"
+    if from_text and tokenizer.num_special_tokens_to_add():
+        update(TOKENIZER, post_processor=None)
+    return int(tokenizer.pad_token_id)
+
+
 def _write_gguf(run: runs.Run, model: Any, file: Path) -> list[str]:
     from geoalloc.model.gguf_file import save_gguf
 
     written = save_gguf(model, run, file)
-    notes = [
-        _true_size(run, file),
-        f"llama.cpp runs it as {written.architecture}.",
-    ]
+    notes = [_true_size(run, file), f"llama.cpp runs it as {written.architecture}."]
     if extra := written.values - run.identity.parameters:
         notes.append(
-            f"That adds {extra:,} values (+{extra / run.identity.parameters:.1%}), which change no "
-            f"result: {', and '.join(written.additions)}."
+            f"The file adds {extra:,} values (+{extra / run.identity.parameters:.1%}), which "
+            f"change no result: {', and '.join(written.additions)}."
         )
     if unowned := model.generation_config.suppress_tokens:
         notes.append(
@@ -79,8 +92,7 @@ def _megabytes(file: Path) -> str:
 
 
 def _true_size(run: runs.Run, file: Path) -> str:
-    parameters = run.identity.parameters
-    return f"Every FFN has its trained width: {parameters:,} parameters, {_megabytes(file)}."
+    return f"{run.identity.parameters:,} trained parameters, in {_megabytes(file)}."
 
 
 def _padding_cost(run: runs.Run, padded: int, folder: Path) -> str:

@@ -7,22 +7,31 @@ from geoalloc.config.fields import one_of, unhashed
 from geoalloc.system.errors import require
 
 FORMATS = ("padded", "compact", "gguf")
+_FILES = (".gguf", ".safetensors", ".onnx", ".pt", ".pth", ".bin", ".ckpt", ".zip", ".tar", ".gz")
 
 
 @dataclass
 class ExportConfig:
     run: str = unhashed("", "The folder of one finished run.")
-    out: str = unhashed("", "A new or empty folder to write. With format=gguf, a new file.")
+    out: str = unhashed("", "A new or empty folder to write, or a new .gguf file.")
     root: str = unhashed("outputs", "The folder that takes this command's log.")
     format: str = unhashed(
-        "padded",
+        "auto",
         "What to write: padded (a stock transformers model, every FFN at the widest width), "
         "compact (transformers at the trained widths, with its own modelling file) or gguf "
-        "(llama.cpp at the trained widths).",
+        "(for llama.cpp). auto means gguf if out ends in .gguf, and otherwise padded.",
     )
 
     def __post_init__(self) -> None:
+        suffix = Path(self.out).suffix.lower()
+        if self.format == "auto":
+            self.format = "gguf" if suffix == ".gguf" else "padded"
         one_of("format", self.format, FORMATS)
+        require(
+            self.format == "gguf" or suffix not in _FILES,
+            f"out={self.out} names a file, and format={self.format} writes a folder. Drop the "
+            f"{suffix}, or for llama.cpp use format=gguf out=model.gguf.",
+        )
         kind, example = ("file", "model.gguf") if self.format == "gguf" else ("folder", "my-model")
         require(self.run, "Name the run to export: run=outputs/runs/SIZE/RULE/seed0.")
         require(self.out, f"Name the {kind} to write: out={example}.")

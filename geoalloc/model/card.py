@@ -32,7 +32,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 folder = "."  # where this file is, or its hub id
 model = AutoModelForCausalLM.from_pretrained(folder{trust})
 tokenizer = AutoTokenizer.from_pretrained(folder)
-prompt = tokenizer("The", add_special_tokens=False, return_tensors="pt")
+prompt = tokenizer("The", return_tensors="pt")
 print(tokenizer.decode(model.generate(**prompt, do_sample=True, max_new_tokens=20)[0]))
 ```
 

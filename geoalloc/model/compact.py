@@ -4,40 +4,56 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from geoalloc.config.families import family_of
-from geoalloc.model.decoder import stock_class
+import transformers
+
 from geoalloc.model.saving import write_weights
 from geoalloc.system.store import write_text
 
 MODULE = "modeling_variable_width"
+_HEADS = {
+    "AutoModel": transformers.MODEL_MAPPING,
+    "AutoModelForCausalLM": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+    "AutoModelForSequenceClassification": transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    "AutoModelForTokenClassification": transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+}
 
-# `variable_width_class`, spelt out for one family, for a stranger to read before trusting it.
+# A class is made when it is asked for, since an older transformers may lack one of the others.
 _SOURCE = '''\
-"""A stock {stock} whose layer l has an FFN of width `config.ffn_widths[l]`."""
+"""VariableWidthX is transformers' X, with an FFN of width `config.ffn_widths[l]` in layer l."""
 
 import copy
 
-from transformers import {stock}
+import transformers
 
 
-class {name}({stock}):
+def __getattr__(name):
+    if not name.startswith("VariableWidth"):
+        raise AttributeError(name)
+    stock = getattr(transformers, name.removeprefix("VariableWidth"))
+
     def __init__(self, config):
-        super().__init__(config)
-        for layer, width in zip(self.model.layers, config.ffn_widths, strict=True):
+        stock.__init__(self, config)
+        for layer, width in zip(self.base_model.layers, config.ffn_widths, strict=True):
             own = copy.copy(config)
             own.intermediate_size = width
             layer.mlp = type(layer.mlp)(own)
         self.post_init()
+
+    globals()[name] = type(name, (stock,), {"__init__": __init__, "__module__": __name__})
+    return globals()[name]
 '''
 
 
 def save_compact(model: Any, folder: Path) -> None:
     """The config keeps its family's model type, so `load_run` reads the folder too."""
-    config, name = copy.deepcopy(model.config), type(model).__name__
-    config.architectures = [name]
-    config.auto_map = {"AutoModelForCausalLM": f"{MODULE}.{name}"}
-    stock = stock_class(family_of(config.model_type)).__name__
-    write_text(folder / f"{MODULE}.py", _SOURCE.format(name=name, stock=stock))
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.auto_map = {
+        auto: f"{MODULE}.VariableWidth{classes[type(config)].__name__}"
+        for auto, classes in _HEADS.items()
+        if type(config) in classes
+    }
+    write_text(folder / f"{MODULE}.py", _SOURCE)
     write_weights(folder, {key: weight.detach() for key, weight in model.named_parameters()})
     config.save_pretrained(folder)
     model.generation_config.save_pretrained(folder)

@@ -4,7 +4,6 @@ Most of them take one FFN width for all layers. Uneven widths therefore borrow a
 takes a list, and that is the same network or can be set to be.
 """
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from gguf import GGUFWriter
 
 from geoalloc.system.errors import UserError
 
-_BLOCK = 32  # llama.cpp quantises a model only if every row's length is a multiple of it
+BLOCK = 32  # llama.cpp quantises a model only if every row's length is a multiple of it
 _TAPS = 4  # of Qwen3-Next's convolution
 
 
@@ -103,8 +102,7 @@ def _hybrid(draft: Draft) -> None:
     zeros, and so is the recurrent layer that must come before each attention layer.
     """
     hidden, writer = draft.config.hidden_size, draft.writer
-    quantisable = math.gcd(hidden, *draft.widths) % _BLOCK == 0
-    idle, state = (_BLOCK, _BLOCK) if quantisable else (4, 16)  # the sizes of the parts of zeros
+    idle = state = BLOCK  # the sizes of the parts of zeros
     draft.widths = [width for trained in draft.widths for width in (idle, trained)]
     draft.weights = weights = {
         re.sub(r"\d+", lambda index: str(2 * int(index[0]) + 1), name): weight

@@ -9,8 +9,9 @@ import gguf
 import numpy as np
 
 from geoalloc import runs
-from geoalloc.model.gguf_architectures import Draft, architecture_for
+from geoalloc.model.gguf_architectures import BLOCK, Draft, architecture_for
 from geoalloc.model.gguf_vocabulary import add_vocabulary
+from geoalloc.model.padding import padded_weights
 from geoalloc.model.saving import TOKENIZER
 from geoalloc.system.errors import require
 
@@ -42,11 +43,14 @@ def save_gguf(model: Any, run: runs.Run, path: Path) -> Written:
         f"protocol {identity.protocol}"
     )
     add_vocabulary(writer, run.folder / TOKENIZER, config.vocab_size, config.eos_token_id)
+    widths = [width + -width % BLOCK for width in config.ffn_widths]
     weights = {
-        name.removesuffix(".weight"): weight.detach().numpy()
-        for name, weight in model.named_parameters()
+        name.removesuffix(".weight"): weight.numpy()
+        for name, weight in padded_weights(model, widths).items()
     }
-    draft = Draft(config, weights, list(config.ffn_widths), writer)
+    draft = Draft(config, weights, widths, writer)
+    if widths != config.ffn_widths:
+        draft.additions.append(f"zeros that pad each FFN to a multiple of {BLOCK}, for quantising")
     architecture.adapt(draft)
     _add_shape(draft)
     _add_tensors(draft)

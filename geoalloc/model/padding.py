@@ -11,6 +11,18 @@ from geoalloc.model.decoder import stock_class
 from geoalloc.model.saving import write_weights
 
 
+def padded_weights(model: Any, widths: list[int]) -> dict[str, Any]:
+    """The model's weights by name, with zeros that take layer l's FFN to `widths[l]`."""
+    weights = {}
+    for name, weight in model.named_parameters():
+        if ".mlp." in name:
+            layer = int(name.split(".")[2])
+            more = widths[layer] - model.config.ffn_widths[layer]
+            weight = pad(weight, (0, more) if "down_proj" in name else (0, 0, 0, more))
+        weights[name] = weight.detach()
+    return weights
+
+
 def save_padded(model: Any, folder: Path) -> int:
     """Write `model` with every FFN at the widest one's width; return its parameter count.
 
@@ -20,13 +32,7 @@ def save_padded(model: Any, folder: Path) -> int:
     config.architectures = [stock_class(family_of(config.model_type)).__name__]
     config.intermediate_size = widest = max(config.ffn_widths)
     del config.geoalloc_format  # `load_run` is for compact models
-    weights = {}
-    for name, weight in model.named_parameters():
-        if name.endswith("mlp.down_proj.weight"):
-            weight = pad(weight, (0, widest - weight.shape[1]))
-        elif ".mlp." in name:
-            weight = pad(weight, (0, 0, 0, widest - weight.shape[0]))
-        weights[name] = weight.detach()
+    weights = padded_weights(model, [widest] * len(config.ffn_widths))
     write_weights(folder, weights)
     config.save_pretrained(folder)
     model.generation_config.save_pretrained(folder)

@@ -10,7 +10,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GPT2Tokenizer
 
 from geoalloc import load_run
@@ -59,7 +61,7 @@ def run(shop):
     return trained(shop)
 
 
-def export(run_folder, out, format="padded"):
+def export(run_folder, out, format="auto"):
     export_run(ExportConfig(run=str(run_folder), out=str(out), format=format))
     return out
 
@@ -150,6 +152,78 @@ def test_the_cards_example_runs_where_geoalloc_cannot_be_imported(shop, run, tmp
         expected = load_run(each.folder)(torch.arange(32)[None]).logits
         for logits in torch.load(tmp_path / f"{name}.pt"):
             torch.testing.assert_close(logits, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_compact_export_loads_with_every_head_that_a_padded_one_takes(shop, family, tmp_path):
+    folder = trained(shop, family).folder
+    padded, compact = (export(folder, tmp_path / each, each) for each in ("padded", "compact"))
+    tokens, loaded = torch.arange(32)[None], []
+    for head in ("", "ForSequenceClassification", "ForTokenClassification"):
+        auto = getattr(transformers, f"AutoModel{head}")
+        if type(transformers.AutoConfig.from_pretrained(padded)) not in auto._model_mapping:
+            continue
+        stock, lacks = auto.from_pretrained(padded, output_loading_info=True)
+        own, report = auto.from_pretrained(
+            compact, trust_remote_code=True, output_loading_info=True
+        )
+        assert isinstance(own, type(stock)) and report == lacks
+        assert [layer.mlp.up_proj.out_features for layer in own.base_model.layers] == WIDTHS
+        expected = load_run(folder).model(tokens).last_hidden_state
+        own.save_pretrained(saved := tmp_path / f"saved{head}")
+        for model in (own, auto.from_pretrained(saved, trust_remote_code=True)):
+            assert torch.equal(model.base_model(tokens).last_hidden_state, expected), head
+        loaded.append(head)
+    assert loaded[:2] == ["", "ForSequenceClassification"]
+
+
+@pytest.mark.parametrize("format", ["padded", "compact"])
+@pytest.mark.parametrize("source", ["released BPE", "pretrained"])
+def test_each_row_of_a_padded_batch_gives_what_it_gives_alone(source, format, run, tmp_path):
+    folder = run.folder if source == "pretrained" else next(STORED.glob(RELEASED_RUN))
+    out = export(folder, tmp_path / "model", format)
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    writer, classifier = (
+        auto.from_pretrained(out, trust_remote_code=True)
+        for auto in (AutoModelForCausalLM, transformers.AutoModelForSequenceClassification)
+    )
+    texts = ["the", f"a fox{tokenizer.eos_token}finds the stone"]
+    batch = tokenizer(texts, padding=True, return_tensors="pt")
+    assert not batch.attention_mask.all()
+    written, classes = writer.generate(**batch, max_new_tokens=4), classifier(**batch).logits
+    for row, text in enumerate(texts):
+        alone = tokenizer(text, return_tensors="pt")
+        expected = load_run(folder)(alone.input_ids).logits[0, -1]
+        torch.testing.assert_close(writer(**batch).logits[row, -1], expected, atol=1e-4, rtol=0)
+        assert torch.equal(written[row, -4:], writer.generate(**alone, max_new_tokens=4)[0, -4:])
+        torch.testing.assert_close(classes[row], classifier(**alone).logits[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["PreTrainedTokenizerFast", "GPT2Tokenizer"])
+def test_the_tokenizer_adds_no_start_token_that_training_lacked(shop, kind, tmp_path):
+    own = Tokenizer.from_file(str(shop[1] / "tokenizer.json"))
+    own.add_special_tokens(["<s>", "<pad>"])
+    own.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", TOKENS)])
+    (folder := tmp_path / "tokenizer").mkdir()
+    own.save(str(folder / "tokenizer.json"))
+    special = {"bos_token": "<s>", "eos_token": "<|endoftext|>", "pad_token": "<pad>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind, **special}))
+    start, *ids = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
+    assert start == TOKENS
+    out = export(trained(shop, "llama", f"size.tokenizer={folder}").folder, tmp_path / "model")
+    assert AutoTokenizer.from_pretrained(out)(TEXT).input_ids == ids
+    assert AutoModelForCausalLM.from_pretrained(out).config.pad_token_id == TOKENS + 1
+
+
+@pytest.mark.parametrize(
+    ("name", "is_gguf"), [("x.gguf", True), ("X.GGUF", True), ("x.gguf-v1.5", False)]
+)
+def test_the_name_of_out_chooses_the_format(run, name, is_gguf, tmp_path):
+    export_run(ExportConfig(run=str(run.folder), out=str(out := tmp_path / name)))
+    assert out.is_file() == is_gguf
+    assert out.read_bytes()[:4] == b"GGUF" if is_gguf else (out / "model.safetensors").is_file()
 
 
 def test_a_compact_export_never_loads_as_another_model(run, tmp_path):
@@ -294,6 +368,9 @@ def test_bad_folders_are_refused(run, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     for out, format, message in [
         ("model", "onnx", "one of padded, compact, gguf"),
+        ("x.gguf", "compact", "names a file, and format=compact writes a folder"),
+        ("x.onnx", "auto", r"Drop the \.onnx"),
+        ("x.safetensors", "auto", "names a file"),
         ("", "gguf", "Name the file"),
         ("empty", "gguf", "overwrites nothing. Name a new file"),
         (run.folder / "config.json", "gguf", "overwrites nothing"),

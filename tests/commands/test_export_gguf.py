@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import shutil
 import unicodedata
@@ -26,7 +27,7 @@ ODD = "size.heads=4 size.kv_heads=2 size.rope_theta=50 size.norm_eps=1e-3 train.
 CASES = {
     "adamw": ("deci", f"{UNEVEN} recipe=adamw train.steps=150 train.lr=1e-2"),
     "muon": ("qwen3next", f"{UNEVEN} {ODD} recipe=muon"),
-    "muon, unquantisable": ("qwen3next", "allocation=cosine recipe=muon size.multiple=8"),
+    "muon, padded": ("qwen3next", "allocation=cosine recipe=muon size.multiple=8"),
     "muon, even": ("qwen3", f"{ODD} recipe=muon"),
     "llama, even": ("llama", ODD),
     "mistral, untied": ("deci", f"{UNEVEN} {ODD} size.family=mistral size.tied=false"),
@@ -92,7 +93,9 @@ def test_llama_cpp_gives_torchs_perplexity(case, toy, tmp_path, capsys):
     assert f"runs it as {architecture}." in said
     tensors = GGUFReader(file).tensors
     downs = [each for each in tensors if "ffn_down" in each.name and each.data.any()]
-    assert [each.shape[0] for each in downs] == run.identity.widths
+    assert [each.shape[0] for each in downs] == [
+        32 * math.ceil(w / 32) for w in run.identity.widths
+    ]
     extra = sum(each.n_elements for each in tensors) - run.identity.parameters
     assert (f"adds {extra:,} values" in said) if extra else ("adds" not in said)
     perplexity, probability = gaps(toy, run, file)
@@ -139,6 +142,32 @@ def test_the_file_generates_torchs_text_and_can_be_quantised(case, toy, tmp_path
     llama("quantize", file, small := tmp_path / "small.gguf", "Q8_0", 1)
     assert small.stat().st_size < file.stat().st_size / 2
     assert gaps(toy, run, small)[0] < 1e-2
+
+
+AWKWARD_WIDTHS = "size.layers=4 size.width=192 allocation=manual allocation.widths=[288,240,144,96]"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        f"{AWKWARD_WIDTHS} size.hidden=64",
+        f"{AWKWARD_WIDTHS} size.hidden=256",  # the K-quants' own block
+        f"{AWKWARD_WIDTHS} size.hidden=64 recipe=muon",
+        f"{AWKWARD_WIDTHS} size.hidden=64 size.family=qwen3",
+        "size.width=48 size.family=gemma3",
+        "size.width=48 size.family=mistral size.window=3",
+    ],
+)
+def test_widths_that_fill_no_block_can_be_quantised(settings, toy, tmp_path):
+    run = trained(toy, f"{settings} train.steps=15 train.lr=3e-3 train.init_std=0.05")
+    file = as_gguf(run.folder, tmp_path)
+    assert max(gaps(toy, run, file)) < 1e-3
+    for kind, tolerance in {"Q8_0": 0.01, "Q6_K": 0.01, "Q4_0": 0.05, "Q4_K_M": 0.05}.items():
+        llama("quantize", file, small := tmp_path / f"{kind}.gguf", kind, 1)
+        downs = [each for each in GGUFReader(small).tensors if "ffn_down" in each.name]
+        assert {each.tensor_type.name[0] for each in downs} == {"Q"}, kind
+        assert gaps(toy, run, small)[0] < tolerance, kind
 
 
 @pytest.mark.slow
