@@ -70,7 +70,8 @@ def patiently(request: Callable[[], T], outage: int = 0) -> T:
             return request()
         except Exception as error:
             busy: Any = next((each for each in _causes(error) if _status(each) in _BUSY), None)
-            if not (busy or (outage and any(map(_is_unreachable, _causes(error))))):
+            offline = "OfflineModeIsEnabled" in repr(error)  # datasets keeps only the name
+            if offline or not (busy or (outage and any(map(_is_unreachable, _causes(error))))):
                 raise
             wait = (busy and _wait_asked(busy.response.headers)) or usual
             if time.monotonic() + wait > deadline:
@@ -83,7 +84,8 @@ def patiently(request: Callable[[], T], outage: int = 0) -> T:
 
 def _is_unreachable(error: BaseException) -> bool:
     # The hub client has changed its HTTP library between releases; the class name has stayed.
-    return any(base.__name__ == "TransportError" for base in type(error).__mro__)
+    transport = any(base.__name__ == "TransportError" for base in type(error).__mro__)
+    return transport or isinstance(error, ConnectionError | TimeoutError)
 
 
 def _wait_asked(headers: Any) -> int | None:
@@ -158,7 +160,7 @@ def _advice(error: BaseException, repo: str, kind: RepoKind) -> str | None:
         return f"The hub fails with HTTP {status} for the {kind} {repo}. Try again later."
     if "LocalEntryNotFoundError" in str(error):  # datasets again
         return f"The hub is busy or out of reach, and did not send the {kind} {repo}. Try again."
-    if _is_unreachable(error) or isinstance(error, ConnectionError | TimeoutError):
+    if _is_unreachable(error):
         why = type(error).__name__
         why = "HF_HUB_OFFLINE is set" if isinstance(error, errors.OfflineModeIsEnabled) else why
         return (

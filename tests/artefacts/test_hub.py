@@ -3,6 +3,8 @@
 import gzip
 import math
 import random
+import socket
+import threading
 import zipfile
 from types import SimpleNamespace
 
@@ -61,6 +63,7 @@ def streamed(hub, folder, configure, monkeypatch, tmp_path):
 
     monkeypatch.setattr(datasets.config, "HF_ENDPOINT", constants.ENDPOINT)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
     HfFileSystem.clear_instance_cache()
     hub.repos["owner/name"] = tmp_path / "text"
     return configure(folder, "data.kind=hub", "data.path=owner/name")
@@ -107,6 +110,34 @@ def test_a_stream_resumes_after_an_outage(
     outage(hub, waits, begins, seconds, answer)
     assert read_all(streamed) == texts
     assert sum(waits) >= seconds
+
+
+@pytest.mark.slow
+def test_a_job_that_starts_while_connections_are_refused_waits(hub, streamed, waits, monkeypatch):
+    revision(streamed.root_path, "owner/name", "dataset")
+    hub.shutdown()
+    hub.socket.close()
+    hub.socket = socket.socket()  # which keeps the port, and refuses until it listens
+    hub.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    hub.socket.bind(hub.server_address)
+
+    def sleep(seconds):
+        if sum(waits) < 50 <= sum(waits) + seconds:
+            hub.socket.listen()
+            threading.Thread(target=hub.serve_forever, args=(0.05,), daemon=True).start()
+        waits.append(seconds)
+
+    monkeypatch.setattr("geoalloc.system.hub.time.sleep", sleep)
+    assert read_all(streamed) and sum(waits) >= 50
+
+
+def test_offline_mode_is_no_outage(hub, streamed, waits, monkeypatch):
+    revision(streamed.root_path, "owner/name", "dataset")
+    for module in ("huggingface_hub.constants", "datasets.config"):
+        monkeypatch.setattr(f"{module}.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match="Cannot reach the hub"):
+        read_all(streamed)
+    assert not waits
 
 
 @pytest.mark.slow
