@@ -66,6 +66,7 @@ def _write_tokenizer(run: runs.Run, folder: Path) -> int:
     from_text = run.identity.protocol_settings["data.kind"] != "tokens"
     if from_text and tokenizer.num_special_tokens_to_add():
         update(TOKENIZER, post_processor=None)
+        update(TOKENIZER_SETTINGS, tokenizer_class="PreTrainedTokenizerFast")  # others restore it
     return int(tokenizer.pad_token_id)
 
 

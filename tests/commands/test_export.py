@@ -201,7 +201,7 @@ def test_each_row_of_a_padded_batch_gives_what_it_gives_alone(source, format, ru
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["PreTrainedTokenizerFast", "GPT2Tokenizer"])
+@pytest.mark.parametrize("kind", ["PreTrainedTokenizerFast", "GPT2Tokenizer", "RobertaTokenizer"])
 def test_the_tokenizer_adds_no_start_token_that_training_lacked(shop, kind, tmp_path):
     own = Tokenizer.from_file(str(shop[1] / "tokenizer.json"))
     own.add_special_tokens(["<s>", "<pad>"])
@@ -210,8 +210,9 @@ def test_the_tokenizer_adds_no_start_token_that_training_lacked(shop, kind, tmp_
     own.save(str(folder / "tokenizer.json"))
     special = {"bos_token": "<s>", "eos_token": "<|endoftext|>", "pad_token": "<pad>"}
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind, **special}))
-    start, *ids = AutoTokenizer.from_pretrained(folder)(TEXT).input_ids
-    assert start == TOKENS
+    given = AutoTokenizer.from_pretrained(folder)
+    ids = given(TEXT, add_special_tokens=False).input_ids
+    assert given(TEXT).input_ids[:2] == [TOKENS, ids[0]]
     out = export(trained(shop, "llama", f"size.tokenizer={folder}").folder, tmp_path / "model")
     assert AutoTokenizer.from_pretrained(out)(TEXT).input_ids == ids
     assert AutoModelForCausalLM.from_pretrained(out).config.pad_token_id == TOKENS + 1
