@@ -30,7 +30,7 @@ class Measure:
     key: str
     noun: str  # what a sentence calls it
     unit: str  # empty for a plain number
-    higher_is_better: bool
+    higher_is_better: bool | None  # None if nothing says
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Evaluation:
     kind: Kind
     about: str  # the text, the task or the workload, in words
     settings: Settings  # all that can change a score, apart from the run
-    measures: list[Measure]  # the first is the one that the bare name means
+    measures: list[Measure]
 
     @property
     def fingerprint(self) -> str:
@@ -49,8 +49,11 @@ class Evaluation:
 
     @property
     def metrics(self) -> dict[str, Measure]:
-        """By the names that `report metric=` takes."""
-        return {self.name: self.measures[0]} | {f"{self.name}.{m.key}": m for m in self.measures}
+        """By the names that `report metric=` takes. The bare name is never one of its parts."""
+        first = self.measures[0]
+        is_own = self.kind != "task" or f"{first.key}.".startswith(f"{first.noun}.")
+        bare = {self.name: first} if is_own else {}
+        return bare | {f"{self.name}.{m.key}": m for m in self.measures}
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ Example: geoalloc report root=outputs baseline=cosine size=128m,256m seed=0,1,2
 size=, protocol=, allocation= and seed= choose the runs. logger=csv leaves W&B out.
 metric=NAME compares the scores of `geoalloc evaluate`, and writes report-NAME/.
 table=FILE reports runs trained elsewhere: a CSV file with allocation, seed, val_loss and widths.
+With it, metric= names a column, and ignore=[COLUMN,...] those that may differ within a pair.
 """
 
 from dataclasses import fields

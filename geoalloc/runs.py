@@ -3,10 +3,10 @@
 import io
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -133,15 +133,34 @@ class Run:
         return self.result.val_loss if self.result and self.status == "finished" else None
 
     @property
-    def value(self) -> float | None:
-        """What a report compares."""
-        return self.final_loss
+    def outcome(self) -> str:
+        """Its status, or "damaged" if its files contradict each other on a finished run."""
+        return "damaged" if self.status == "finished" and self.disagreement else self.status
 
     @property
+    def value(self) -> float | None:
+        """What a report compares."""
+        return None if self.disagreement else self.final_loss
+
+    @property
+    def precision(self) -> str:
+        return self.result.precision if self.result else ""
+
+    @property
+    def block(self) -> str:
+        """Runs of a protocol are paired only within a block: one seed, in one precision."""
+        changed = " + " in self.precision  # on a resume, which makes it like no other run
+        return f"{self.identity.seed} {self.folder if changed else self.precision}"
+
+    @cached_property
     def circumstances(self) -> dict[str, object]:
-        """What should be equal within a pair, and that no fingerprint holds."""
-        keys = ("git_commit", "versions", "hardware", "precision")
-        return {key: getattr(self.result, key, None) for key in keys}
+        """What may differ within a pair, since it changes only the rounding."""
+        return {k: getattr(self.result, k, None) for k in ("git_commit", "versions", "hardware")}
+
+    @cached_property
+    def columns(self) -> Settings:
+        """What a table says of it that may be a setting."""
+        return {}
 
     @cached_property
     def metrics(self) -> "Metrics":
@@ -166,6 +185,8 @@ class Run:
             for key, value in vars(begun).items():
                 if value != getattr(self.result, key):
                     return f"{RUN} and {RESULT} differ in {key}"
+        if not (self.folder / METRICS).exists():
+            return None
         try:
             steps, logged = self.metrics.steps, self.metrics.final_loss
         except UserError as error:
@@ -178,10 +199,31 @@ class Run:
         return None
 
 
+@dataclass(frozen=True)
 class ListedRun(Run):
     """A row of a table. `folder` is its file and line, and a count that it does not give is 0."""
 
+    value: float | None = None
+    columns: Settings = field(default_factory=dict)
+    circumstances: dict[str, object] = field(default_factory=dict)
     disagreement = None
+
+
+def why_unlike(runs: Iterable[Run]) -> str | None:
+    """Why these ended runs of one protocol cannot all be paired, seed by seed."""
+    firsts: dict[int, Run] = {}
+    for run in runs:
+        if run.disagreement:
+            return f"the files of {run.folder} disagree ({run.disagreement})"
+        if (first := firsts.setdefault(run.identity.seed, run)).block != run.block:
+            return f"{first.folder} ran in {first.precision}, and {run.folder} in {run.precision}"
+    return None
+
+
+def precision_so_far(folder: Path) -> str | None:
+    """That of a run which may be under way. An older run.json does not give it."""
+    path = folder / (RESULT if (folder / RESULT).exists() else RUN)
+    return read_json(path, format=FORMAT).get("precision") if path.exists() else None
 
 
 @dataclass(frozen=True)

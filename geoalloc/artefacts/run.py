@@ -98,12 +98,16 @@ class TrainedRun(Artefact[runs.Run]):
     def build(self, corpus: Corpus, hardware: "Hardware") -> None:
         note_new_protocol(self.root, self.identity.size, self.identity.protocol_settings)
         folder = self.path
-        write_json(folder / runs.RUN, vars(self.identity), format=runs.FORMAT)
+        resumes = (folder / runs.CHECKPOINT).exists()
+        earlier = (runs.precision_so_far(folder) or "") if resumes else ""
+        used = dict.fromkeys(filter(None, [*earlier.split(" + "), hardware.precision]))
+        begun = vars(self.identity) | {"precision": " + ".join(used)}  # for a partner's live Δ
+        write_json(folder / runs.RUN, begun, format=runs.FORMAT)
         self.forget_halt()  # of another process, since this one set out
         settings = {"format": runs.FORMAT, **self.job.command}
         write_text(folder / runs.SETTINGS, OmegaConf.to_yaml(settings))
         self.tokens.record_warnings(self.job, folder)
-        verb = "Resuming" if (folder / runs.CHECKPOINT).exists() else "Training"
+        verb = "Resuming" if resumes else "Training"
         compiled = ", compiled (the first step is slow)" if hardware.compile else ""
         log.info(
             f"{verb} {folder}: {self.job.steps:,} steps of {self.job.tokens_per_step:,} tokens on "

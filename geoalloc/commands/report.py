@@ -12,10 +12,10 @@ from geoalloc.evaluations import RATE
 from geoalloc.reporting.comparisons.comparison import compare
 from geoalloc.reporting.comparisons.curves import delta_curves, loss_curves
 from geoalloc.reporting.comparisons.filters import select
-from geoalloc.reporting.comparisons.metric import Metric, with_metric
+from geoalloc.reporting.comparisons.metric import Metric, column_metric, with_metric
 from geoalloc.reporting.comparisons.pooled import PooledFit, pooled_fits
 from geoalloc.reporting.comparisons.series import find_series
-from geoalloc.reporting.elsewhere.table import read_table
+from geoalloc.reporting.elsewhere.table import column_name, read_table
 from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.page import FIGURES, page
 from geoalloc.reporting.publish import publish
@@ -25,7 +25,7 @@ from geoalloc.reporting.tables.markup import latex, markdown
 from geoalloc.reporting.tables.section import print_section
 from geoalloc.reporting.tables.sheets import reported_metric, result_sheets, runs_sheet, write_sheet
 from geoalloc.reporting.tables.terminal import console, print_notes
-from geoalloc.runs import Run, find_runs, preload_metrics
+from geoalloc.runs import Run, find_runs
 from geoalloc.searches import find_choices
 from geoalloc.stats.diagnostics import Diagnosis
 from geoalloc.system.errors import require
@@ -39,12 +39,14 @@ _OPTIONAL = ("diagnostics.csv", *(f"{name}.{kind}" for name in FIGURES for kind 
 
 def report(config: ReportConfig, _: object = None) -> None:
     root, folder, table = config.root_path, config.out_path, config.table_path
-    found = read_table(table, config.baseline) if table else find_runs(root)
-    metric, found = with_metric(root, config.metric, found)
     searches = find_choices(root)
-    if table:  # the root may hold the searches of other runs
-        listed = {run.identity.protocol for run in found}
+    if table:
+        found = read_table(table, config.baseline, config.metric, config.ignore)
+        metric = column_metric(column_name(config.metric), table, found)
+        listed = {run.identity.protocol for run in found}  # the root may hold other searches
         searches = {path: each for path, each in searches.items() if each.protocol in listed}
+    else:
+        metric, found = with_metric(root, config.metric, find_runs(root))
     reported, unreported = select(found, config.only, config.baseline)
     reported, unscored = _scored_protocols(reported, metric)
     comparisons = compare(reported, unreported, config, searches.values(), metric)
@@ -65,8 +67,6 @@ def report(config: ReportConfig, _: object = None) -> None:
         _footer(config, metric, fits.values(), unscored),
         metric,
     )
-    if not table:
-        preload_metrics(reported)
     if not table and not metric.is_evaluation:
         _curves(findings)
     _note_replaced(folder, metric)
@@ -120,6 +120,8 @@ def _footer(
         notes.append("Memory is counted and not sampled, so its verdicts need no test and no fit.")
     if unscored:
         notes.append(f"Protocols in which no run has a score are left out: {', '.join(unscored)}.")
+    if config.ignore:
+        notes.append(f"As asked, paired runs may differ in {', '.join(config.ignore)}.")
     if config.only.chosen:
         notes.append(f"Only runs with {config.only} are reported, and corrected for.")
     return notes if fits else ["There are no runs yet, only profiles."]

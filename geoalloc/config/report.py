@@ -64,6 +64,7 @@ class ReportConfig:
         None, "The folder to write. By default report/ or report-METRIC/ under the root."
     )
     table: str | None = unhashed(None, "A CSV file of runs, to report instead of the root's.")
+    ignore: list[str] = unhashed([], "The columns of table= that may differ within a pair.")
     baseline: str = unhashed(
         "uniform",
         "The rule that the others are compared with. If it ran with several lists of widths, "
@@ -77,17 +78,19 @@ class ReportConfig:
     only: Filters = field(default_factory=Filters)
     logger: ReportLogger = field(default_factory=ReportLogger)
     dashboard: bool = unhashed(False, "Create or update the project's W&B dashboard.")
-    metric: str = unhashed(VAL_LOSS, "What to compare: an evaluation's NAME, or NAME.MEASURE.")
+    metric: str = unhashed(
+        VAL_LOSS, "What to compare: an evaluation's NAME or NAME.MEASURE, or a column of table=."
+    )
 
     def __post_init__(self) -> None:
         require(self.baseline, "baseline must name a rule, such as uniform.")
         between("effect", self.effect, 1e-6, 100 if self.metric == VAL_LOSS else 1e12)
-        require(self.metric, "metric must be val_loss, or the name of an evaluation.")
-        for key in ("table", "dashboard"):
-            require(
-                self.metric == VAL_LOSS or not getattr(self, key),
-                f"{key}= is for val_loss, so it cannot go with metric={self.metric}.",
-            )
+        require(self.metric, "metric must be val_loss, or name an evaluation or a column.")
+        require(
+            self.metric == VAL_LOSS or not self.dashboard,
+            f"dashboard= is for val_loss, so it cannot go with metric={self.metric}.",
+        )
+        require(self.table or not self.ignore, "ignore= names columns, so it needs table=.")
         require(
             not (self.dashboard and self.logger.kind == "csv"),
             "dashboard=true needs W&B, which logger=csv turns off.",

@@ -9,12 +9,13 @@ from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.curves import Curve
 from geoalloc.reporting.comparisons.follow_up import FollowUp, follow_ups
 from geoalloc.reporting.comparisons.metric import Metric
-from geoalloc.reporting.comparisons.pooled import PooledFit
+from geoalloc.reporting.comparisons.pooled import PooledFit, is_scaled
 from geoalloc.reporting.comparisons.series import Series
 from geoalloc.reporting.tables.fit_section import fit_section
-from geoalloc.reporting.tables.search_section import search_section
+from geoalloc.reporting.tables.search_section import search_section, search_verdict
 from geoalloc.reporting.tables.section import Section
 from geoalloc.reporting.tables.series_section import series_section
+from geoalloc.runs import why_unlike
 from geoalloc.searches import Choice
 
 
@@ -40,10 +41,28 @@ class Findings:
         """What belongs to no one protocol's table."""
         counts = Counter(choice.protocol for choice in self.searches.values())
         searches = (
-            search_section(folder, choice, counts[choice.protocol], self._follow_ups(choice))
+            search_section(
+                folder,
+                choice,
+                self.verdict(choice),
+                counts[choice.protocol],
+                self._follow_ups(choice),
+            )
             for folder, choice in self.searches.items()
         )
         return [*map(series_section, self.series), *searches]
+
+    def verdict(self, choice: Choice) -> str:
+        """A stored verdict stands only while the runs that confirmed it can be paired."""
+        rows = (row for e in self.comparisons if e.protocol == choice.protocol for row in e.rows)
+        fault = why_unlike(
+            run
+            for row in rows
+            if (widths := row.variant.identity.widths) == choice.widths or len(set(widths)) == 1
+            for seed, run in row.variant.by_seed.items()
+            if run.result and seed in choice.confirmation_seeds and not is_scaled(row)
+        )
+        return f"No verdict: {fault}." if fault else search_verdict(choice)
 
     def _follow_ups(self, choice: Choice) -> list[FollowUp]:
         own = (each for each in self.comparisons if each.protocol == choice.protocol)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from geoalloc.allocation.shape import coordinates
 from geoalloc.evaluations import Evaluation, find_evaluations, read_score
 from geoalloc.reporting.comparisons.series import DEFAULTS
-from geoalloc.runs import Run, find_runs
+from geoalloc.runs import Run, find_runs, preload_metrics
 from geoalloc.system.errors import require
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ RUN_COLUMNS = (
 
 
 def load_results(root: str | os.PathLike[str] = "outputs") -> "pandas.DataFrame":
-    """One row for each run under `root`, whether it is finished, diverged or unfinished.
+    """One row for each run under `root`, be it finished, diverged, unfinished or damaged.
 
     After the run's own columns come the metrics of every evaluation, under the names that
     `geoalloc report metric=` takes, and then the protocol's settings, such as `train.lr`.
@@ -36,6 +36,7 @@ def load_results(root: str | os.PathLike[str] = "outputs") -> "pandas.DataFrame"
         path.is_dir(), f"{path} is not a folder. Give the root that the runs were trained with."
     )
     runs, evaluations = find_runs(path), find_evaluations(path)
+    preload_metrics(runs)
     runs.sort(key=lambda run: (run.folder.parent, run.identity.seed, run.identity.replicate))
     metrics = [name for each in evaluations for name in each.metrics]
     keys = sorted({key for run in runs for key in run.identity.protocol_settings if "." in key})
@@ -51,7 +52,8 @@ def _own(run: Run) -> dict[str, Any]:
         **identity.protocol_settings,
         **vars(identity),
         **coordinates(identity.widths)._asdict(),
-        "status": run.status,
+        "status": run.outcome,
+        "val_loss": run.value,
         "width_scaling": identity.width_scaling,
         "reference": identity.rule.get("reference"),
         "damaged": run.disagreement,
@@ -64,6 +66,6 @@ def _scores(root: Path, evaluations: list[Evaluation], run: Run) -> dict[str, fl
     return {
         name: score.values.get(measure.key, math.nan)
         for evaluation, score in scores
-        if score
+        if score and not run.disagreement
         for name, measure in evaluation.metrics.items()
     }

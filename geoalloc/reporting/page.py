@@ -5,8 +5,8 @@ from typing import Any
 
 import jinja2
 
-from geoalloc.reporting.comparisons.caveats import caveats
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
+from geoalloc.reporting.comparisons.notes import table_notes
 from geoalloc.reporting.comparisons.verdicts import BETTER, WORSE, sentence, verdict
 from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.labels import setting_text
@@ -22,7 +22,8 @@ FIGURES = {
     ),
     "surface": (
         "The fit over tilt and bow",
-        "Blue is better. The colours are for shapes made of tilt and bow alone, so a rule with a "
+        "Blue is better, or lower if the metric has no known direction. "
+        "The colours are for shapes made of tilt and bow alone, so a rule with a "
         "low share can differ from the colour under it. Outside the dashed line they are "
         "extrapolated.",
     ),
@@ -95,7 +96,7 @@ def _section(comparison: Comparison) -> dict[str, Any]:
             (_tone(comparison, row), sentence(comparison, row)) for row in comparison.contenders
         ],
         "table": delta_table(comparison, HEADINGS),
-        "notes": caveats(comparison),
+        "notes": table_notes(comparison),
         "shared": _pairs(shared),
         "rules": [
             (

@@ -8,7 +8,6 @@ import wandb
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.curves import Curve
 from geoalloc.reporting.findings import Findings
-from geoalloc.reporting.tables.search_section import search_verdict
 from geoalloc.reporting.tables.sheets import flat, result_sheets
 from geoalloc.system.store import slug
 
@@ -48,5 +47,5 @@ def log_summary(run: Any, findings: Findings, prefix: str = "") -> None:
             key = f"{name}_table" if name in ("surface", "across") else name
             logged[key] = wandb.Table(columns=list(sheet.columns), data=cells)
     for folder, choice in findings.searches.items():
-        logged[f"search/{folder.name}"] = search_verdict(choice)
+        logged[f"search/{folder.name}"] = findings.verdict(choice)
     run.log({prefix + key: value for key, value in logged.items()})

@@ -22,7 +22,6 @@ from geoalloc.model.saving import load_tokenizer
 from geoalloc.runs import Run
 from geoalloc.scoring.scorer import MIXED, Machine, Measured, Scorer
 from geoalloc.system.errors import UserError, require
-from geoalloc.system.logs import warn_once
 
 _SEED = 1234  # the harness's own, for the examples before a question
 # What turns a task's answers into its figures. Its prompts count as they were rendered.
@@ -91,10 +90,11 @@ class Task(Scorer):
         tasks = loaded["tasks"].values()
         for task in tasks:
             own = task.get_config("num_fewshot")  # as in the harness, a task's own 0 wins
-            if fewshot and own == 0:
-                warn_once(f"Warning: the task {task.task_name} takes no examples, so no fewshot=.")
             task.set_config("num_fewshot", (own or 0) if fewshot is None or own == 0 else fewshot)
         shots = "/".join(map(str, sorted({task.get_config("num_fewshot") for task in tasks})))
+        require(
+            not fewshot or shots != "0", f"The task {name} takes no examples. Leave out fewshot=."
+        )
         about = f"the task {name}, {shots}-shot" + (f", limit {limit:,}" if limit else "")
         settings = {"task": name, "fewshot": shots, "limit": limit, "questions": self._digest()}
         super().__init__(machine, "task", name, about, settings)
@@ -148,7 +148,7 @@ class Task(Scorer):
             )
         assert found
         values = dict(self._values(found))
-        require(values, f"The task {self.label} gives no figure with a higher_is_better.")
+        require(values, f"The task {self.label} gives no figure.")
         questions = sum(each["effective"] for each in found["n-samples"].values())
         return Measured(
             values, {"questions": questions}, precision, {"lm_eval": version("lm_eval")}
@@ -161,13 +161,18 @@ class Task(Scorer):
                 metric, _, answers = column.partition(",")  # after the filter of that name
                 if not answers or metric.endswith("_stderr") or not isinstance(value, Real):
                     continue
-                higher = found["higher_is_better"].get(task, {}).get(metric)
-                if higher is None:
-                    warn_once(f"Warning: {metric} of {task} is left out: no higher_is_better.")
-                    continue
                 parts = (task * (task != self.label), metric, answers * (answers != "none"))
                 key = ".".join(filter(None, parts))
-                yield Measure(key, metric, "", bool(higher)), float(value)
+                yield Measure(key, metric, "", _direction(found, task, metric)), float(value)
+
+
+def _direction(found: Any, task: str, metric: str) -> bool | None:
+    """A group's is that on which its leaves agree. The harness gives a group of groups none."""
+    leaves, said = [task], set()
+    for name in leaves:
+        leaves += found.get("group_subtasks", {}).get(name, [])
+        said.add(found["higher_is_better"].get(name, {}).get(metric))
+    return bool(known.pop()) if len(known := said - {None}) == 1 else None
 
 
 def _source(value: Any) -> Any:

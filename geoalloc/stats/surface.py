@@ -87,13 +87,13 @@ class Surface:
 
 
 def fit_surface(
-    widths: Sequence[Sequence[int]], seeds: Sequence[int], losses: Sequence[float]
+    widths: Sequence[Sequence[int]], seeds: Sequence[int | str], losses: Sequence[float]
 ) -> Surface:
     """One entry for each finished run, of which there must be one at least.
 
     The design need not be balanced. Of runs with the same widths and seed, the first counts.
     """
-    once: dict[tuple[tuple[int, ...], int], float] = {}
+    once: dict[tuple[tuple[int, ...], int | str], float] = {}
     for own, seed, loss in zip(widths, seeds, losses, strict=True):
         once.setdefault((tuple(own), seed), loss)
     shapes = {own: index for index, own in enumerate(dict.fromkeys(own for own, _ in once))}

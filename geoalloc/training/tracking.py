@@ -13,7 +13,7 @@ import lightning
 from lightning.pytorch.loggers import WandbLogger
 
 from geoalloc import runs
-from geoalloc.system.errors import UserError
+from geoalloc.system.errors import UserError, require
 from geoalloc.system.store import read_json, write_json
 from geoalloc.system.wandb_session import survived, wandb_run
 from geoalloc.training.job import Job
@@ -86,11 +86,16 @@ class PairedDelta(lightning.Callback):
             log.warning("No paired delta at step %d: %s", latest["step"], error)
 
     def _log_waiting(self, trainer: lightning.Trainer) -> None:
-        checks = runs.read_metrics(self.partner).checks
+        if not (theirs := runs.precision_so_far(self.partner)):
+            return
+        partner, own = runs.read_run(self.partner), {e.precision for e in self.record.stretches}
+        require(own == {theirs}, f"{self.partner} ran in {theirs}, unlike this run.")
+        require(not partner.disagreement, f"the files of {self.partner} disagree.")
+        checks = partner.metrics.checks
         for row in [row for row in self.waiting if row["tokens"] in checks]:
             delta = row["val_loss"] - checks[int(row["tokens"])]
             values = {"tokens": row["tokens"], "paired_delta": delta}
-            if "final_val_loss" in row and (final := runs.read_run(self.partner).final_loss):
+            if "final_val_loss" in row and (final := partner.final_loss):
                 values["final_paired_delta"] = row["final_val_loss"] - final
             for logger in trainer.loggers:
                 logger.log_metrics(values, step=int(row["step"]))

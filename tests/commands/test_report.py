@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from geoalloc import load_results
 from geoalloc.config.report import Filters, ReportConfig
 from geoalloc.data.doubts import RUN_WARNINGS, write_warnings
 from geoalloc.system.errors import UserError
@@ -222,11 +223,11 @@ def test_replicates_are_noise_and_never_seeds(root, report):
     assert "Spread across hardware: 2 replicates of uniform" in text
     assert "cosine, seed 0, replicate 3: diverged" in text
     assert "seed 1, finished only as a replicate" in text
-    assert "One seed gives no interval: cosine" in text
+    assert "one seed gives no interval" in text
 
 
-@pytest.mark.parametrize("key", ["git_commit", "versions", "hardware", "precision"])
-def test_unlike_pairs_are_flagged(key, root, report):
+@pytest.mark.parametrize("key", ["git_commit", "versions", "hardware"])
+def test_what_changes_only_rounding_is_named_in_the_verdict(key, root, report):
     write_run(root, "cosine", 0, 3.0)
     write_run(
         root, "cosine", 1, 5.05, **{key: {"torch": "other"} if key == "versions" else "other"}
@@ -234,7 +235,23 @@ def test_unlike_pairs_are_flagged(key, root, report):
     text, rows = report()
     assert [row["mismatched"] for row in rows] == ["", key]
     assert "cosine * 2" in text
-    assert f"differ in {key} in seed 1." in text
+    assert f"Some pairs also differ in {key}." in text
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-mixed + 32-true"])
+def test_runs_in_other_precisions_are_not_paired(precision, root, report):
+    write_seeds(root, "good", [2.1, 4.11, 3.19])
+    write_run(root, "uniform", 3, 4.0)
+    write_run(root, "good", 3, 1.0, precision=precision)
+    for rule, loss in (("uniform", 4.0), ("good", 3.0)):
+        write_run(root, rule, 4, loss, precision=precision)
+    expected = ["0 1 2", "3 4"] if "+" in precision else ["0 1 2 4", "3"]
+    for settings in ({}, {"table": str(root / "report/runs.csv")}):
+        text, (_, good) = report(**settings)
+        assert cells(good, "seeds unpaired") == expected
+        assert float(good["delta"]) == pytest.approx(-1)
+        assert good["verdict"] == f"better, leaving out {len(expected[1].split())} of its 5 runs"
+        assert "differ in precision, so they are not paired in seed" in text
 
 
 def test_no_spread_and_no_pairs(root, report):
@@ -244,7 +261,7 @@ def test_no_spread_and_no_pairs(root, report):
     assert cells(cosine, "delta delta_sd t_low p_value p_holm") == ["0.0", "0.0", "", "", ""]
     assert cells(linear, "n loss delta") == ["0", "", ""]
     assert "same Δ in every seed" in text
-    assert "No seed has finished for both the rule and the baseline: linear" in text
+    assert "linear against uniform is not resolved: no seed has finished for both" in text
 
 
 def test_rules_with_equal_widths_are_named(root, report):
@@ -355,13 +372,37 @@ def cut(keep):
         ("metrics.csv", lambda text: "", "cannot be read"),
     ],
 )
-def test_a_run_whose_files_disagree_is_named(name, edit, cause, root, report):
+def test_a_run_whose_files_disagree_is_left_out_and_named(name, edit, cause, root, report):
     write_seeds(root, "good", [2.1, None, 3.19])
     folder = write_run(root, "good", 1, 4.11)
     assert "disagree" not in report()[0]
     (folder / name).write_text(edit((folder / name).read_text()))
     text, (_, good) = report()
     assert f"Thefilesof{folder}disagree" in text.replace(" ", "")
-    assert cause in text and "The files of 1 of good's runs disagree." in text
-    assert good["damaged"] == "1"
+    assert cause in text
+    assert cells(good, "seeds damaged verdict") == [
+        "0 2",
+        "1",
+        "better, leaving out 1 of its 3 runs",
+    ]
+    assert float(good["delta"]) == pytest.approx(-1.005)
     assert f"{folder} disagree" in (root / "report/report.html").read_text()
+    assert load_results(root).val_loss.count() == 5
+    assert report(table=str(root / "report/runs.csv"))[1][1]["seeds"] == "0 2"
+
+
+def test_a_run_that_was_copied_without_its_curve_counts(root, report):
+    (write_run(root, "good", 0, 2.1) / "metrics.csv").unlink()
+    assert cells(report()[1][1], "seeds damaged") == ["0", ""]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("locale", [{"LC_ALL": "C"}, {"PYTHONIOENCODING": "ascii"}])
+def test_the_page_is_written_whatever_the_terminal_can_show(locale, tmp_path):
+    write_seeds(root := tmp_path / "données", "uniform", UNIFORM)
+    write_seeds(root, "laté", [3.0, 4.9, 3.6])
+    arguments = (f"root={root}", "allocation=laté")
+    shown = geoalloc("report", *arguments, env={**locale, "PYTHONUTF8": "0"}).stdout
+    assert "against uniform is not resolved" in shown
+    assert "laté against uniform is not resolved: Δ" in (root / "report/report.html").read_text()
+    assert "données" in read_sheet(root / "report/runs.csv")[0]["folder"]

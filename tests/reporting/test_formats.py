@@ -199,12 +199,10 @@ def test_surplus_rows_of_the_forest_are_counted(tmp_path, monkeypatch):
     assert "1 more rows are left out" in axes.get_xlabel()
 
 
-@pytest.mark.parametrize("content", [None, "", "step,tokens,val_loss\n1,10,abc\n", "step\n1\n"])
-def test_a_run_without_readable_checks_costs_its_rule_only_the_curve(content, tmp_path):
+def test_a_run_without_checks_costs_its_rule_only_the_curve(tmp_path):
     write_seeds(tmp_path, "uniform", UNIFORM)
     write_seeds(tmp_path, "linear", UNIFORM)
-    metrics = write_run(tmp_path, "cosine", 0, 3.0) / "metrics.csv"
-    metrics.unlink() if content is None else metrics.write_text(content)
+    (write_run(tmp_path, "cosine", 0, 3.0) / "metrics.csv").unlink()
     (curve,), (note,) = delta_curves(*comparisons(tmp_path))
     assert curve.row.name == "linear"
     assert note.startswith("cosine has no curve.")

@@ -155,7 +155,7 @@ def test_runs_without_a_score_are_named_beside_the_verdict(root, report):
     write_scores(root, "quiz", lambda r: mirrored(r) if r.final_loss < 9 else None, runs=chosen)
     text, out = report()
     assert "good is better than uniform where neither diverged" in text
-    assert "good has no score in 1 of its 4 finished seeds." in text
+    assert "neither diverged, leaving out 2 of its 5 runs" in text
     assert "? good has no score for seed 3" in text
     assert "late against uniform is not resolved: no seed has a score for both." in text
     assert "no run has a score are left out: big-" in text
@@ -178,7 +178,18 @@ def test_pairs_that_were_scored_on_other_hardware_are_marked(root, report):
     write_scores(root, "quiz", mirrored)
     path = next(root.glob("evaluations/quiz/*/good-*/seed1.json"))
     path.write_text(json.dumps(json.loads(path.read_text()) | {"hardware": "a card"}))
-    assert "differ in the evaluation's hardware in seed 1" in report()[0]
+    assert "also differ in the evaluation's hardware" in report()[0]
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"precision": "bf16-mixed"}))
+    assert read_sheet(report()[1] / "deltas.csv")[1]["seeds"] == "0 2"
+
+
+def test_a_name_never_means_one_of_its_parts(root, report):
+    """As a group of groups was stored when it lost its own score."""
+    write_scores(root, "mmlu", mirrored, ("mmlu_abstract_algebra.acc", "acc", "", True))
+    with pytest.raises(UserError, match=r"no score of its own.*mmlu\.mmlu_abstract_algebra\.acc"):
+        report("mmlu")
+    assert "mmlu" not in load_results(root)
+    assert "good is better" in report("mmlu.mmlu_abstract_algebra.acc")[0]
 
 
 @pytest.mark.slow
@@ -211,8 +222,8 @@ def test_an_unknown_metric_lists_the_known(root, report):
         report("quz")
     with pytest.raises(UserError, match=r"Choose from quiz\.acc, or"):
         report("quiz.f1")
-    with pytest.raises(UserError, match="table= is for val_loss"):
-        report(table=__file__)
+    with pytest.raises(UserError, match="dashboard= is for val_loss"):
+        report(dashboard=True)
 
 
 def test_a_read_only_root_sends_everything_to_out(root, monkeypatch, tmp_path_factory):

@@ -92,6 +92,22 @@ def test_only_the_same_seed_and_protocol_make_a_partner(toy):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("finished", "precision", "points"),
+    [(True, "bf16-mixed", 0), (False, "bf16-mixed", 0), (False, "32-true", 5)],
+)
+def test_only_the_same_precision_makes_a_partner(finished, precision, points, toy):
+    """Its files are edited, since trainer.precision=auto has only one outcome on one machine."""
+    folder = toy.train().folder
+    if not finished:
+        (folder / "result.json").unlink()
+    path = folder / ("result.json" if finished else "run.json")
+    path.write_text(path.read_text().replace("32-true", precision))
+    toy.train(*COSINE)
+    assert len(read_back(toy.root)["tiny-cosine-seed0"].points("tokens", "paired_delta")) == points
+
+
+@pytest.mark.slow
 def test_a_partner_that_is_late_or_damaged_costs_no_check(toy, monkeypatch, caplog):
     uniform = toy.train("train.val_every=4")
     metrics = uniform.folder / "metrics.csv"

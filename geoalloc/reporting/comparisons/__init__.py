@@ -1,1 +1,1 @@
-"""From runs to fair comparisons, verdicts and caveats."""
+"""From runs to fair comparisons, verdicts and notes."""

@@ -1,5 +1,6 @@
 """Sort runs into fair comparisons, and pair each rule with the baseline seed by seed."""
 
+import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -12,12 +13,14 @@ import numpy as np
 
 from geoalloc.config.report import ReportConfig
 from geoalloc.data.doubts import warnings_of_runs
+from geoalloc.reporting.comparisons.causes import Pair, differences, second_causes
 from geoalloc.reporting.comparisons.metric import OWN_LOSS, Metric
 from geoalloc.reporting.comparisons.protocols import Description, describe
 from geoalloc.reporting.comparisons.variants import Variant, variants_by_protocol
 from geoalloc.runs import Identity, Run
 from geoalloc.searches import Choice
 from geoalloc.stats.paired import ALPHA, Paired, holm, paired, seeds_needed
+from geoalloc.system.errors import require
 from geoalloc.system.store import Settings, slug
 
 
@@ -125,33 +128,42 @@ class Comparison:
         expected = planned if is_searched else planned | self._unplanned
         return sorted(expected - row.variant.by_seed.keys())
 
-    def chosen_on(self, row: Row) -> list[int]:
-        """Those of the row's seeds on which a search chose its widths, and which so flatter it."""
-        own = row.variant.identity
-        if own.width_scaling != "none":
+    def chosen_on(self, variant: Variant) -> list[int]:
+        """Those of its seeds on which a search chose its widths, and which so flatter it."""
+        own = variant.identity
+        if own.width_scaling != "none" or self.metric.kind == "speed":
             return []
         choices = (e for e in self.searches if e.widths == own.widths and not e.is_uniform)
-        return sorted({seed for e in choices for seed in e.exploration_seeds} & {*row.seeds})
+        return sorted({seed for e in choices for seed in e.exploration_seeds} & {*variant.scores})
+
+    def unlike(self, variant: Variant) -> list[int]:
+        """The seeds in which it and the baseline have values, but in other precisions."""
+        own, other = variant, self.baseline or variant
+        shared = sorted(own.scores.keys() & other.scores.keys())
+        return [seed for seed in shared if own.by_seed[seed].block != other.by_seed[seed].block]
 
     def deltas(self, row: Row) -> list[float]:
         """Rule minus baseline, for each of the row's seeds."""
         assert self.baseline
         return [row.variant.scores[seed] - self.baseline.scores[seed] for seed in row.seeds]
 
-    def mismatches(self, row: Row) -> dict[str, list[int]]:
-        """The paired seeds whose two runs differ, by the circumstance in which they do."""
-        seeds = defaultdict(list)
-        if self.baseline:
-            for seed in row.seeds:
-                for key in unequal([row.variant.by_seed[seed], self.baseline.by_seed[seed]]):
-                    seeds[key].append(seed)
-        return dict(seeds)
+    def mismatches(self, row: Row) -> list[str]:
+        """What else differs within the row's pairs."""
+        other = self.baseline or row.variant
+        return differences([(row.variant.by_seed[seed], other.by_seed[seed]) for seed in row.seeds])
 
-
-def unequal(runs: list[Run]) -> list[str]:
-    """The circumstances in which these finished runs differ."""
-    first, *others = (run.circumstances for run in runs)
-    return [key for key in first if any(each[key] != first[key] for each in others)]
+    @cached_property
+    def pairs(self) -> list[list[Pair]]:
+        """For each two rules, those that the fit rests on: each run, and its block's first."""
+        blocks: dict[str, dict[str, Run]] = defaultdict(dict)
+        for row in self.rows:
+            for run in (run for run in row.variant.runs if run.value is not None):
+                blocks[run.block].setdefault(row.name, run)
+        pairs = defaultdict(list)
+        for (lead, first), *others in (block.items() for block in blocks.values()):
+            for name, run in others:
+                pairs[name, lead].append((run, first))
+        return list(pairs.values())
 
 
 def compare(
@@ -167,7 +179,27 @@ def compare(
     groups = sorted(by_protocol.values(), key=lambda group: order(group[0].identity))
     described = describe([[run for each in group for run in each.runs] for group in groups])
     pairs = zip(groups, described, strict=True)
-    return [_comparison(*each, config, searches, metric) for each in pairs]
+    comparisons = [_comparison(*each, config, searches, metric) for each in pairs]
+    _require_one_cause([pairs for each in comparisons for pairs in each.pairs], config)
+    return comparisons
+
+
+def _require_one_cause(groups: list[list[Pair]], config: ReportConfig) -> None:
+    """Rules with one pair each can tell together what none can alone."""
+    singles = [pairs[0] for pairs in groups if len(pairs) == 1]
+    causes = dict(cause for pairs in (singles, *groups) for cause in second_causes(pairs))
+    examples = (
+        f"{column} ({a.columns.get(column, 'empty')} for {a.identity.allocation}, "
+        f"{b.columns.get(column, 'empty')} for {b.identity.allocation})"
+        for column, (a, b) in causes.items()
+    )
+    setting = shlex.quote(f"ignore=[{','.join([*config.ignore, *causes])}]")
+    require(
+        not causes,
+        f"Paired runs of {config.table} differ in more than the rule: "
+        f"{', '.join(examples)}. Compare runs that agree in these columns. If they are "
+        f"part of the rule, or cannot change the result, add {setting}",
+    )
 
 
 def answers_to(identity: Identity, name: str) -> bool:
@@ -199,7 +231,7 @@ def _comparison(
         filters=str(config.only),
     )
     for variant in sorted(variants, key=lambda variant: variant is not comparison.baseline):
-        comparison.rows.append(_row(variant, comparison.baseline))
+        comparison.rows.append(_row(variant, comparison))
     tested: list[Any] = [row for row in comparison.rows if row.paired and row.paired.delta_sd]
     for row, corrected in zip(tested, holm([row.paired.p_value for row in tested]), strict=True):
         row.p_holm = corrected
@@ -208,9 +240,10 @@ def _comparison(
     return comparison
 
 
-def _row(variant: Variant, baseline: Variant | None) -> Row:
-    if baseline is None or variant is baseline:
+def _row(variant: Variant, comparison: Comparison) -> Row:
+    if (baseline := comparison.baseline) is None or variant is baseline:
         return Row(variant, list(variant.scores))
-    seeds = [seed for seed in variant.scores if seed in baseline.scores]
+    unfair = {*comparison.unlike(variant), *comparison.chosen_on(variant)}
+    seeds = [seed for seed in variant.scores if seed in baseline.scores and seed not in unfair]
     own, other = ([side.scores[seed] for seed in seeds] for side in (variant, baseline))
     return Row(variant, seeds, paired(own, other) if seeds else None)

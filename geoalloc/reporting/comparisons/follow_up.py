@@ -52,9 +52,10 @@ def follow_ups(choice: Choice, comparison: Comparison) -> list[FollowUp]:
     return found
 
 
-def _scores(variants: list[Variant], choice: Choice) -> dict[int, float]:
-    scores = {seed: score for each in variants for seed, score in each.scores.items()}
-    return {seed: scores[seed] for seed in choice.confirmation_seeds if seed in scores}
+def _scores(variants: list[Variant], choice: Choice) -> dict[str, float]:
+    """By block, on the confirming seeds."""
+    scores = ((each.by_seed[s], value) for each in variants for s, value in each.scores.items())
+    return {r.block: value for r, value in scores if r.identity.seed in choice.confirmation_seeds}
 
 
 def _miss(prediction: Prediction, choice: Choice, observed: Paired, seeds: int) -> Miss | None:

@@ -1,12 +1,14 @@
-"""The figure by which a report compares runs: val_loss, or one of an evaluation's."""
+"""The figure by which a report compares runs: val_loss, an evaluation's, or a table's column."""
 
+import re
 import statistics
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from geoalloc.config.report import PAPER_EFFECT, VAL_LOSS
 from geoalloc.evaluations import NATS, Measure, Score, find_evaluations, read_score
-from geoalloc.runs import Run
+from geoalloc.runs import Run, preload_metrics
 from geoalloc.system.errors import require
 
 
@@ -39,6 +41,15 @@ class Metric:
     def is_exact(self) -> bool:
         """Memory is counted, and no seed changes it."""
         return self.kind == "speed" and self.noun == "memory"
+
+    @property
+    def has_direction(self) -> bool:
+        """Without one, a verdict says lower or higher, and not better or worse."""
+        return self.measure.higher_is_better is not None
+
+    @property
+    def improves_with_training(self) -> bool:
+        return self.has_direction and self.kind != "speed"
 
     @property
     def sign(self) -> int:
@@ -104,22 +115,53 @@ class EvaluatedRun(Run):
 
     @property
     def value(self) -> float | None:
-        return self.score.values.get(self.key) if self.score else None
+        return self.score.values.get(self.key) if self.score and not self.disagreement else None
 
     @property
+    def precision(self) -> str:
+        return f"{super().precision}, scored in {self.score and self.score.precision}"
+
+    @cached_property
     def circumstances(self) -> dict[str, object]:
         own = vars(self.score) if self.score else {}
         trained = super().circumstances
         return trained | {f"the evaluation's {key}": own.get(key) for key in trained}
 
 
+def column_measure(column: str) -> Measure:
+    """Only its name can say which way a table's column improves."""
+    words = set(re.split(r"[\W_]+", column))
+    lower = words & {"loss", "nll", "bpb", "bpc", "bits", "ppl", "perplexity", "error"}
+    higher = words & {"acc", "accuracy"}
+    direction = None if bool(lower) == bool(higher) else bool(higher)
+    noun, unit = ("loss", NATS) if lower == {"loss"} else ("value", "")
+    return Measure(column, noun, unit, direction)
+
+
+def column_metric(column: str, table: Path, runs: list[Run]) -> Metric:
+    if column == VAL_LOSS:
+        return OWN_LOSS
+    about = f"each run in {table.name}"
+    return Metric(column, column_measure(column), "table", about, _typical(runs))
+
+
+def _typical(runs: list[Run]) -> float:
+    return statistics.median([abs(run.value) for run in runs if run.value is not None] or [1])
+
+
 def with_metric(root: Path, name: str, runs: list[Run]) -> tuple[Metric, list[Run]]:
     """The metric of this name, and the runs with it as their value."""
     if name == VAL_LOSS:
+        preload_metrics(runs)
         return OWN_LOSS, runs
     known = {metric: each for each in find_evaluations(root) for metric in each.metrics}
     near = [metric for metric in known if metric.startswith(f"{name.partition('.')[0]}.")]
-    choices = near or [VAL_LOSS, *(metric for metric in known if "." not in metric)]
+    choices = near or [VAL_LOSS, *dict.fromkeys(each.name for each in known.values())]
+    require(
+        name in known or "." in name or not near,
+        f"{name} has no score of its own, only those of its parts. Set metric= to one of "
+        f"{', '.join(near)}. If its group does define one, evaluate it again under a new name=.",
+    )
     require(
         name in known,
         f"There is no metric={name} under {root}. Choose from {', '.join(choices)}, or run "
@@ -133,7 +175,6 @@ def with_metric(root: Path, name: str, runs: list[Run]) -> tuple[Metric, list[Ru
         )
         for run in runs
     ]
-    sizes = [abs(run.value) for run in scored if run.value is not None]
+    preload_metrics(scored)
     full = f"{evaluation.name}.{measure.key}"
-    typical = statistics.median(sizes or [1])
-    return Metric(full, measure, evaluation.kind, evaluation.about, typical), scored
+    return Metric(full, measure, evaluation.kind, evaluation.about, _typical(scored)), scored

@@ -77,9 +77,7 @@ def _pooled_fit(comparison: Comparison, known: Callable[[Budget], list[KnownRule
         (run for row in rows for run in row.variant.runs), key=lambda run: run.identity.replicate
     )
     finished = [
-        (tuple(run.identity.widths), run.identity.seed, run.value)
-        for run in runs
-        if run.value is not None
+        (tuple(run.identity.widths), run.block, run.value) for run in runs if run.value is not None
     ]
     has_scatter = finished and not comparison.metric.is_exact
     surface = fit_surface(*zip(*finished, strict=True)) if has_scatter else None

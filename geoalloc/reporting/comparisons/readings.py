@@ -28,7 +28,7 @@ def best_rate(series: Series, name: str) -> BestRate | None:
     """A rate at which a run diverged cannot win, though it bounds the sweep."""
     if series.setting.name not in RATES or series.points[0].value is None:
         return None
-    if series.metric.kind == "speed":  # training has no bearing on it
+    if not series.metric.improves_with_training:
         return None
     tried = [each for each in series.levels[name] if each.scores or each.row.variant.diverged]
     stable = (each for each in tried if not each.row.variant.diverged)
@@ -42,7 +42,7 @@ def best_rate(series: Series, name: str) -> BestRate | None:
 
 def baseline_curve(series: Series) -> list[Level]:
     """The baseline at each budget. Empty unless there are two, and it improves all the way."""
-    if series.setting is not BUDGET or series.metric.kind == "speed":
+    if series.setting is not BUDGET or not series.metric.improves_with_training:
         return []
     levels = [
         each

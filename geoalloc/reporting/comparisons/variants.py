@@ -32,10 +32,10 @@ class Variant:
     def legend(self) -> str:
         return f"{self.name} is {self.id}" + (f": {self.label}" if self.label else "")
 
-    @property
+    @cached_property
     def identity(self) -> Identity:
-        """That of its first run, for what they all share."""
-        return self.runs[0].identity
+        """That of its first sound run, for what they all share."""
+        return next((run for run in self.runs if not run.disagreement), self.runs[0]).identity
 
     @cached_property
     def by_seed(self) -> dict[int, Run]:
@@ -59,11 +59,11 @@ class Variant:
 
     @property
     def damaged(self) -> list[Run]:
-        """The runs whose files contradict one another, so that their losses are in doubt."""
+        """The runs whose files contradict one another, so that they are left out."""
         return [run for run in self.runs if run.disagreement]
 
     def seeds_that(self, status: str) -> list[int]:
-        return [seed for seed, run in self.by_seed.items() if run.status == status]
+        return [seed for seed, run in self.by_seed.items() if run.outcome == status]
 
 
 def variants_by_protocol(

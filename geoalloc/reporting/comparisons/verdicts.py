@@ -1,5 +1,6 @@
 """Better, worse or not resolved: by the Holm-corrected paired t test within one protocol."""
 
+import re
 from collections.abc import Iterator
 
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
@@ -12,14 +13,19 @@ def verdict(comparison: Comparison, row: Row) -> str | None:
     """None for the baseline, and where there is no baseline."""
     if not comparison.baseline or row.variant is comparison.baseline:
         return None
-    if row.paired and comparison.metric.is_exact:
+    metric = comparison.metric
+    if row.paired and metric.is_exact:
         return EQUAL if not row.paired.delta else BETTER if row.paired.delta < 0 else WORSE
     if not row.paired or row.p_holm is None or row.p_holm >= ALPHA:
         return NOT_RESOLVED
-    direction = BETTER if comparison.metric.sign * row.paired.delta < 0 else WORSE
-    if row.variant.diverged or comparison.baseline.diverged:
-        return f"{direction} where neither diverged"
-    return direction
+    words = (BETTER, WORSE) if metric.has_direction else ("lower", "higher")
+    found, own = words[metric.sign * row.paired.delta > 0], row.variant
+    if own.diverged or comparison.baseline.diverged:
+        found += " where neither diverged"
+    diverged = {*own.seeds_that("diverged"), *comparison.baseline.seeds_that("diverged")}
+    if (lacking := own.by_seed.keys() - row.seeds) - diverged:
+        found += f", leaving out {len(lacking)} of its {len(own.by_seed)} runs"
+    return found
 
 
 def sentence(comparison: Comparison, row: Row) -> str:
@@ -31,7 +37,10 @@ def _finding(comparison: Comparison, row: Row) -> str:
     metric = comparison.metric
     undecided = f"{name} against {baseline} is not resolved"
     if not paired:
-        return f"{undecided}: no seed {metric.done} for both."
+        if comparison.unlike(row.variant):
+            return f"{undecided}: their runs differ in precision."
+        fresh = "fresh " * bool(comparison.chosen_on(row.variant))
+        return f"{undecided}: no {fresh}seed {metric.done} for both."
     delta = metric.amount(paired.delta, metric.signed)
     if metric.is_exact:
         return f"{name} against {baseline} is {verdict(comparison, row)}: Δ is exactly {delta}."
@@ -46,9 +55,9 @@ def _finding(comparison: Comparison, row: Row) -> str:
     found = verdict(comparison, row) or NOT_RESOLVED
     if found == NOT_RESOLVED:
         return f"{undecided}: Δ is {delta} {evidence}. {_power(comparison, row)}"
-    direction, space, condition = found.partition(" ")
+    _, direction, condition = re.split(r"(\w+)", found, maxsplit=1)
     return (
-        f"{name} is {direction} than {baseline}{space}{condition}, "
+        f"{name} is {direction} than {baseline}{condition}, "
         f"by {metric.amount(abs(paired.delta), metric.spec)} {evidence}."
     )
 
@@ -67,16 +76,6 @@ def _reservations(comparison: Comparison, row: Row) -> Iterator[str]:
         if variant.diverged:
             runs = len(variant.runs + variant.unreported)
             yield f"{variant.name} diverged in {len(variant.diverged)} of its {runs} runs."
-        if variant.unscored:
-            share = f"{len(variant.unscored)} of its {len(variant.seeds_that('finished'))}"
-            yield f"{variant.name} has no score in {share} finished seeds."
-        if variant.damaged:
-            yield f"The files of {len(variant.damaged)} of {variant.name}'s runs disagree."
-    if comparison.metric.kind != "speed" and (seeds := comparison.chosen_on(row)):
-        yield (
-            f"A search chose these widths on {len(seeds)} of these seeds, which flatters them: go "
-            "by the search's own verdict."
-        )
     tested = sum(each.p_holm is not None for each in comparison.contenders)
     is_tested = row.p_holm is not None and verdict(comparison, row) != NOT_RESOLVED
     if is_tested and tested < len(comparison.contenders):
@@ -85,9 +84,7 @@ def _reservations(comparison: Comparison, row: Row) -> Iterator[str]:
             "others have no test yet."
         )
     if mismatches := comparison.mismatches(row):
-        yield f"Some pairs differ in {' and '.join(mismatches)}."
-    if any(
-        comparison.missing(side) or side.variant.seeds_that("unfinished")
-        for side in (row, comparison.rows[0])
-    ):
-        yield "Some seeds are unfinished or missing."
+        pairs = "Some pairs" if row.seeds[1:] else "The two runs"
+        yield f"{pairs} also differ in {', '.join(mismatches)}."
+    if comparison.missing(row):
+        yield "It lacks seeds that other rules have."

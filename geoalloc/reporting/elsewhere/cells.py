@@ -23,13 +23,14 @@ class Line:
     path: Path
     number: int
     cells: dict[str, str]  # by column; those without a value are left out
+    headings: dict[str, str]  # of all columns, as near to the file's as a command line takes them
 
     def fault(self, problem: str) -> UserError:
         return UserError(f"{self.path}, line {self.number}: {problem}")
 
     def text(self, column: str) -> str:
         if column not in self.cells:
-            raise self.fault(f"{column} is empty.")
+            raise self.fault(f"{column} is empty. Give it in every row: cells cannot be merged.")
         return self.cells[column]
 
     def whole(self, column: str) -> int:
@@ -53,7 +54,7 @@ def read_lines(path: Path, required: Sequence[str], aliases: Mapping[str, str]) 
     for delimiter in _DELIMITERS:
         rows = _rows(path, text, delimiter)
         for _, row in rows:
-            header = [aliases.get(name, name) for name in map(_column, row)]
+            header = [aliases.get(name, name) for name in map(plain_name, row)]
             if set(required) <= set(header):
                 return list(_lines(path, rows, header, row))
             nearest = max(nearest, header, key=lambda names: len(set(names) & set(required)))
@@ -99,13 +100,18 @@ def _cleaned(cell: str) -> str:
     return re.sub(r"^'(?=[-=+@\d][^']*$)", "", text)
 
 
-def _column(heading: str) -> str:
+def plain_name(heading: str) -> str:
     return re.sub(r"[\s/-]+", "_", folded(heading).strip("#*: "))
 
 
 def _lines(
     path: Path, rows: Iterator[tuple[int, list[str]]], header: list[str], as_written: list[str]
 ) -> Iterator[Line]:
+    headings = {
+        name: re.sub(r"[^\w./-]+", "_", heading)
+        for name, heading in zip(header, as_written, strict=True)
+        if name
+    }
     repeated = {name for name, count in Counter(header).items() if count > 1}
     for number, row in rows:
         # A blank row, a rule drawn under the header, a comment, or a second file's header.
@@ -124,4 +130,4 @@ def _lines(
                     f"{path}, line {number}: two columns give {name}, and differ. Keep one.",
                 )
                 cells[name] = cell
-        yield Line(path, number, cells)
+        yield Line(path, number, cells, headings)

@@ -5,21 +5,30 @@ import math
 import re
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from geoalloc.reporting.elsewhere.cells import Line, decimal, folded, read_lines, whole_number
-from geoalloc.reporting.tables.sheets import RUNS
+from geoalloc.config.report import VAL_LOSS
+from geoalloc.reporting.comparisons.causes import SAME_BUDGET
+from geoalloc.reporting.comparisons.metric import column_measure
+from geoalloc.reporting.elsewhere.cells import (
+    Line,
+    decimal,
+    folded,
+    plain_name,
+    read_lines,
+    whole_number,
+)
 from geoalloc.runs import WIDTH_SCALING, Identity, ListedRun, Result, Run, variant_of
 from geoalloc.system.errors import require
 from geoalloc.system.store import Settings, fingerprint
 
 log = logging.getLogger(__name__)
 
-REQUIRED = ("allocation", "seed", "val_loss", "widths")
+KEYS = ("allocation", "seed", "widths")
 UNNAMED = "unnamed"
-SAME_BUDGET = 0.02  # other frameworks round their widths, so totals may differ by this share
 
 _ALIASES = {
     "rule": "allocation",
@@ -34,12 +43,28 @@ _SETTING = re.compile(r"(size|train|data|trainer)\..+")
 _COUNTS = ("train.steps", "train.tokens", "train.batch_size", "size.context")
 _BUDGET = ("steps", "tokens")
 _STATUSES = {
-    **dict.fromkeys(("finished", "done", "complete", "completed", "ok", "success"), "finished"),
-    **dict.fromkeys(
-        ("unfinished", "running", "stopped", "failed", "crashed", "killed"), "unfinished"
-    ),
-    "diverged": "diverged",
+    word: status
+    for status, words in {
+        "finished": "finished done complete completed ended ok success succeeded",
+        "unfinished": "unfinished pending queued running stopped failed crashed killed preempted "
+        "cancelled timeout damaged missing",
+        "diverged": "diverged",
+    }.items()
+    for word in words.split()
 }
+_END = re.compile(r"seconds|duration|wall_?time|(end|finish|complet)\w*_(time|at)")
+# `steps` and `tokens` may be the plan, so they do not show how far a run came.
+_PROGRESS = re.compile(r"(_|(trainer_)?global_|last_|final_)?(step|iter(_num|ation)?)")
+_TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average|avg|median|min|max|sd|std)( .*|:)?")
+# Any other column may be a setting.
+_NO_CAUSE = re.compile(
+    r"(.*\.)?(allocation|rule)([._].*)?|(.*\.)?(width_scaling|widths|variant|tilt|bow)"
+    r"|unevenness|reference(\..*)?|settings\.reference\..*|series|ffn_width"  # these are the rule
+    r"|seed|replicate|status|state|steps|tokens|precision|hardware|git_commit"  # these are read
+    r"|(final_)?(val_loss|paired_delta)|score|microbatch|folder|format"  # these we record
+    r"|seconds|tokens_per_second|share_of_peak|peak_memory_gib|run_hours"
+    r"|name|id|notes|tags|created|_?runtime|_timestamp|unnamed.*"  # W&B's and pandas' bookkeeping
+)
 
 
 @dataclass
@@ -49,45 +74,112 @@ class _Entry:
     widths: list[int]
     status: str
     loss: float | None
+    value: float | None  # of the metric
     settings: Settings  # all that the row says of its protocol
+    columns: Settings  # the rest that may be settings
 
 
-def read_table(path: Path, baseline: str) -> list[Run]:
-    lines = [line for line in read_lines(path, REQUIRED, _ALIASES) if _is_run(line)]
+class _ListedResult(Result):
+    def __post_init__(self) -> None:
+        """A table that is compared by another column need have no val_loss."""
+
+
+def read_table(
+    path: Path, baseline: str, metric: str = VAL_LOSS, ignore: Sequence[str] = ()
+) -> list[Run]:
+    metric = column_name(metric)
+    lines = read_lines(path, ("allocation", "seed", metric, "widths"), _ALIASES)
+    lines = [line for line in lines if _is_run(line, metric)]
     require(lines, f"{path} has a header, and no runs below it.")
-    columns = dict.fromkeys(column for line in lines for column in line.cells)
-    if unread := [name for name in columns if name not in RUNS and not _SETTING.fullmatch(name)]:
-        log.info("These columns of %s are not read: %s.", path, ", ".join(unread))
+    ignored = {_ignored(name, lines[0]) for name in ignore}
     _spell_alike(lines, baseline)
-    entries = [_entry(line) for line in lines]
+    ends = {step for line in lines if metric in line.cells for step in _progress(line)}
+    entries = [_entry(line, metric, ends, ignored) for line in lines]
     _require_filled([entry.line for entry in entries if entry.status == "finished"])
     return [run for name, group in _protocols(entries).items() for run in _runs(name, group)]
 
 
-def _is_run(line: Line) -> bool:
-    if folded(line.cells.get("status", "")) == "missing":
+def column_name(heading: str) -> str:
+    return _ALIASES.get(name := plain_name(heading), name)
+
+
+def _ignored(name: str, line: Line) -> str:
+    known = {key: heading for key, heading in line.headings.items() if key not in KEYS}
+    column = next((key for key in known if known[key] == name), column_name(name))
+    require(
+        column in known,
+        f"ignore= cannot take {name}. Choose from {', '.join(known.values())}.",
+    )
+    return column
+
+
+def _is_run(line: Line, metric: str) -> bool:
+    """Not a footnote, a row of means, or a run that runs.csv lists as missing."""
+    cells = line.cells
+    has_value = any(decimal(cells.get(key, "")) is not None for key in (metric, VAL_LOSS))
+    if folded(cells.get("status", "")) == "missing" and not has_value:
         return False
-    if "widths" in line.cells or (
-        {"allocation", "seed"} <= line.cells.keys() and not _is_total(line)
-    ):
-        return True
-    log.warning("Warning: %s", line.fault("it has no widths, so it is not read as a run."))
-    return False
+    labels = (folded(cells.get(key, "")) for key in (next(iter(line.headings)), "allocation"))
+    if "widths" not in cells and any(map(_TOTAL.fullmatch, labels)):
+        return False
+    if _TOTAL.fullmatch(folded(cells.get("seed", ""))):
+        return False
+    return has_value or "widths" in cells or {"allocation", "seed"} <= cells.keys()
 
 
-def _is_total(line: Line) -> bool:
-    return line.cells["allocation"].casefold().rstrip(":") in ("total", "sum", "mean", "average")
-
-
-def _entry(line: Line) -> _Entry:
-    status, loss = _outcome(line)
+def _entry(line: Line, metric: str, ends: set[tuple[str, Any]], ignored: set[str]) -> _Entry:
+    allocation, stated = line.text("allocation"), set(_stated(line))
+    # The first of these that the row gives is NaN if the run diverged.
+    column = next((key for key in (VAL_LOSS, metric) if key in line.cells), None)
+    has_ended = stated or ends & _progress(line) or any(map(_END.fullmatch, line.cells))
+    if "diverged" not in stated and ("unfinished" in stated or not (column or has_ended)):
+        status, loss, value = "unfinished", None, None
+    elif "diverged" in stated or not column or _number(line, column) is None:
+        status, loss, value = "diverged", None, None
+    else:
+        status, loss, value = "finished", _number(line, VAL_LOSS), _number(line, metric)
+    for key in ignored:
+        line.cells.pop(key, None)
     settings: Settings = {key: line.cells[key] for key in ("size", "protocol") if key in line.cells}
     for key, text in line.cells.items():
         if _SETTING.fullmatch(key):
             settings[key] = line.whole(key) if key in _COUNTS else _setting(key, text)
     if status == "finished":  # any other run stopped short of its budget
         settings |= {f"train.{key}": line.whole(key) for key in _BUDGET if key in line.cells}
-    return _Entry(line, line.text("allocation"), _widths(line), status, loss, settings)
+    columns = {
+        line.headings[key]: _setting(key, folded(text))
+        for key, text in line.cells.items()
+        if not (_NO_CAUSE.fullmatch(key) or key in settings or key == metric)
+    }
+    return _Entry(line, allocation, _widths(line), status, loss, value, settings, columns)
+
+
+def _progress(line: Line) -> set[tuple[str, Any]]:
+    return {(k, _setting(k, text)) for k, text in line.cells.items() if _PROGRESS.fullmatch(k)}
+
+
+def _stated(line: Line) -> Iterator[str]:
+    """What its columns say of its end, as in State=crashed or diverged=True."""
+    for column, text in line.cells.items():
+        word, flag = folded(text), _STATUSES.get(re.sub(r"^(is|has)_", "", column))
+        if re.search(r"(^|[._])(status|state)$", column) and word in _STATUSES:
+            yield _STATUSES[word]
+        elif column in ("status", "state"):
+            raise line.fault(f"{column} must be finished, diverged or unfinished, not {word!r}.")
+        elif flag and word in ("true", "yes", "1", "1.0"):
+            yield flag
+        elif flag == "finished" and word in ("false", "no", "0", "0.0"):
+            yield "unfinished"
+
+
+def _number(line: Line, column: str) -> float | None:
+    """None if it is empty or not finite."""
+    text = line.cells.get(column, "nan")
+    if (value := decimal("nan" if text.casefold() == "diverged" else text)) is None:
+        raise line.fault(f"{column} must be a number, not {text!r}.")
+    if column_measure(column).higher_is_better is None and re.fullmatch(r"[1-9]\d?\d?,\d{3}", text):
+        raise line.fault(f"the comma in {column}, {text}, may mark thousands. Write it without.")
+    return float(value) if value.is_finite() and math.isfinite(value) else None
 
 
 def _setting(key: str, text: str) -> float | str:
@@ -96,20 +188,6 @@ def _setting(key: str, text: str) -> float | str:
     if not is_number or not math.isfinite(number := float(value or 0)):
         return text
     return int(number) if number.is_integer() else number
-
-
-def _outcome(line: Line) -> tuple[str, float | None]:
-    text, stated = line.cells.get("val_loss"), folded(line.cells.get("status", ""))
-    if stated and stated not in _STATUSES:
-        raise line.fault(f"status must be finished, diverged or unfinished, not {stated!r}.")
-    status = _STATUSES.get(stated, "finished" if text else "unfinished")
-    if status != "finished":
-        return status, None
-    text = line.text("val_loss")
-    if (value := decimal("nan" if text.casefold() == "diverged" else text)) is None:
-        raise line.fault(f"val_loss must be a number, not {text!r}.")
-    finite = value.is_finite() and math.isfinite(value)
-    return ("finished", float(value)) if finite else ("diverged", None)
 
 
 def _widths(line: Line) -> list[int]:
@@ -126,7 +204,7 @@ def _widths(line: Line) -> list[int]:
 
 def _require_filled(lines: list[Line]) -> None:
     """A gap, as under a merged cell, would put its run in a protocol of its own."""
-    for column in ("size", "protocol", "train.lr", *_BUDGET):
+    for column in ("size", "protocol", "train.lr", "precision", *_BUDGET):
         empty = [line for line in lines if column not in line.cells]
         if 0 < len(empty) < len(lines):
             raise empty[0].fault(f"{column} is empty, though other finished runs give it.")
@@ -163,12 +241,6 @@ def _protocols(entries: list[_Entry]) -> dict[str, list[_Entry]]:
     for key, group in groups.items():
         name = group[0].settings.get("protocol")
         named[name if name and given[name] == 1 else key] = group
-    if split := [name for name, count in given.items() if name and count > 1]:
-        log.warning(
-            "Warning: the runs of protocol %s differ in size or in other settings, so each kind "
-            "is reported apart.",
-            ", ".join(split),
-        )
     return named
 
 
@@ -192,13 +264,14 @@ def _runs(protocol: str, entries: list[_Entry]) -> list[Run]:
     for entry in entries:
         shapes[entry.allocation].add(tuple(entry.widths))
     first: dict[Any, tuple[_Entry, Run]] = {}
-    for entry in entries:
+    # A run that crashed gives way to the one that was started in its place.
+    for entry in sorted(entries, key=lambda entry: entry.status == "unfinished"):
         run = _run(protocol, entry, name_widths=len(shapes[entry.allocation]) > 1)
         own = run.identity
         other, _ = first.setdefault(
             (own.allocation, own.variant, own.seed, own.replicate), (entry, run)
         )
-        if other is not entry:
+        if other is not entry and entry.status != "unfinished":
             _require_copy(entry.line, other.line)
     return [run for _, run in first.values()]
 
@@ -216,8 +289,7 @@ def _require_one_budget(entries: list[_Entry]) -> None:
 
 
 def _require_copy(line: Line, other: Line) -> None:
-    columns = line.cells | other.cells
-    if differing := [key for key in columns if line.cells.get(key) != other.cells.get(key)]:
+    if differing := [key for key in line.headings if line.cells.get(key) != other.cells.get(key)]:
         raise line.fault(
             f"it has the allocation, widths and seed of line {other.number}, and another "
             f"{', '.join(differing)}. Tell them apart in a protocol or a replicate column."
@@ -248,7 +320,7 @@ def _run(protocol: str, entry: _Entry, name_widths: bool) -> Run:
     place = Path(f"{line.path}:{line.number}")
     if entry.status == "unfinished":
         return ListedRun(place, identity, None)
-    result = Result(
+    result = _ListedResult(
         **vars(identity),
         status="finished" if entry.status == "finished" else "diverged",
         val_loss=entry.loss,
@@ -256,10 +328,12 @@ def _run(protocol: str, entry: _Entry, name_widths: bool) -> Run:
         tokens=line.whole("tokens"),
         val_tokens=line.whole("val_tokens"),
         microbatch=whole_number(cells.get("microbatch", "")) or 0,
-        precision=cells.get("precision", ""),
+        precision=folded(cells.get("precision", "")),
         hardware=cells.get("hardware", ""),
         git_commit=cells.get("git_commit"),
         versions={},
         seconds=float(decimal(cells.get("seconds", "")) or 0),
     )
-    return ListedRun(place, result, result)
+    circumstances: Settings = {key: cells.get(key) for key in ("git_commit", "hardware")}
+    circumstances["total_width"] = sum(entry.widths)
+    return ListedRun(place, result, result, entry.value, entry.columns, circumstances)

@@ -9,8 +9,8 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from geoalloc.reporting.comparisons.caveats import marked
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
+from geoalloc.reporting.comparisons.notes import marked
 from geoalloc.reporting.figures.fonts import add_fallback_fonts
 from geoalloc.system.store import atomic_write
 

@@ -11,8 +11,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from geoalloc.reporting.comparisons.caveats import DAMAGED, DIVERGED, MISMATCHED, UNSCORED, marks
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
+from geoalloc.reporting.comparisons.notes import DIVERGED, MISMATCHED, UNSCORED, marks
 from geoalloc.reporting.comparisons.verdicts import verdict
 from geoalloc.reporting.figures.drawing import plain_text, short_name, short_titles
 from geoalloc.reporting.figures.profile_figure import curve_style
@@ -29,8 +29,7 @@ _KEY: dict[str, dict[str, Any]] = {
 
 _MARKS = {
     DIVERGED: "diverged runs are left out",
-    MISMATCHED: "some pairs differ in code, hardware or precision",
-    DAMAGED: "the files of some runs disagree",
+    MISMATCHED: "some pairs differ in more than the rule",
     UNSCORED: "finished runs without a score are left out",
 }
 
@@ -74,7 +73,8 @@ def _axis_label(comparisons: Sequence[Comparison]) -> str:
     used = "".join(marks(each, row) for each in comparisons for row in each.contenders)
     metric = comparisons[0].metric
     difference = metric.axis(f"{metric.title} minus {' or '.join(baselines)}'s")
-    lines = [f"{difference}; {'right' if metric.measure.higher_is_better else 'left'} is better"]
+    side = "right" if metric.measure.higher_is_better else "left"
+    lines = [difference + f"; {side} is better" * metric.has_direction]
     lines += [f"{mark} {note}" for mark, note in _MARKS.items() if mark in used]
     if (more := sum(len(each.contenders) for each in comparisons) - MOST_LINES) > 0:
         lines.append(f"{more:,} more rows are left out. Choose among them with size= or protocol=.")

@@ -5,9 +5,9 @@ from typing import Any
 
 from rich.console import Console
 
-from geoalloc.reporting.comparisons.caveats import caveats, marked
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.metric import Metric
+from geoalloc.reporting.comparisons.notes import marked, table_notes
 from geoalloc.reporting.comparisons.verdicts import sentence
 from geoalloc.reporting.tables.section import Table, interval, number, p_cell
 from geoalloc.reporting.tables.terminal import print_notes, print_table
@@ -32,9 +32,10 @@ def legend(metric: Metric, effect: float) -> str:
     if metric.is_evaluation:
         what = f"{metric.name} is the {metric.axis(metric.noun)} for {metric.about}, averaged"
     side = "above" if metric.measure.higher_is_better else "below"
+    better = f", so {side} 0 is better" * metric.has_direction
     return (
-        f"{what} over n paired seeds. Δ is the rule minus the baseline, so {side} 0 is "
-        "better. The 1.96 interval is the paper's, and too narrow for few seeds. p(t) is the "
+        f"{what} over n paired seeds. Δ is the rule minus the baseline{better}. "
+        "The 1.96 interval is the paper's, and too narrow for few seeds. p(t) is the "
         "paired t test, p(flip) the sign-flip test, and p Holm is p(t) corrected for the tests in "
         f"its table. Seeds needed are those that find {metric.amount(effect, 'g')} with 80% power, "
         "in one test (and after that correction)."
@@ -58,7 +59,7 @@ def print_comparison(out: Console, comparison: Comparison) -> None:
         print_table(out, table.headings, table.cells, text="rule")
         out.print()
     sentences = [sentence(comparison, row) for row in comparison.contenders]
-    for notes in filter(None, (sentences, caveats(comparison))):
+    for notes in filter(None, (sentences, table_notes(comparison))):
         print_notes(out, notes)
         out.print()
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from geoalloc.reporting.comparisons.caveats import marked
+from geoalloc.reporting.comparisons.causes import differences
 from geoalloc.reporting.comparisons.metric import Metric
+from geoalloc.reporting.comparisons.notes import marked
 from geoalloc.reporting.comparisons.pooled import Placed, PooledFit, is_scaled
 from geoalloc.reporting.tables.section import Section, Table, interval, listed, number, p_cell
 from geoalloc.stats.paired import ALPHA
@@ -42,7 +43,8 @@ def fit_section(fit: PooledFit) -> Section | None:
         return None
     title, sentences = "The pooled fit", [finding(surface, metric)]
     if not surface.usable:
-        return Section(title, sentences, notes=list(_left_out(fit)))
+        return Section(title, sentences)
+    sentences += _left_out(fit)
     tables = [_terms(surface, metric), _trained(fit), *([_untrained(fit)] if fit.untrained else [])]
     return Section(title, [*sentences, _adequacy(surface, metric)], tables, list(_notes(fit)))
 
@@ -141,7 +143,6 @@ def _notes(fit: PooledFit) -> Iterator[str]:
         yield f"{OUTSIDE} lies outside the explored region, so its figure is an extrapolation."
     if fit.comparison.searches:
         yield "This fit includes a search's runs. It does not replace that search's verdict."
-    yield from _left_out(fit)
 
 
 def _left_out(fit: PooledFit) -> Iterator[str]:
@@ -152,3 +153,5 @@ def _left_out(fit: PooledFit) -> Iterator[str]:
         yield f"The fit leaves out diverged runs, which flatters {listed(diverged)}."
     if unscored := [row.name for row in rows if row.variant.unscored and not is_scaled(row)]:
         yield f"The fit lacks the runs of {listed(unscored)} that have no score."
+    if keys := {key for pairs in fit.comparison.pairs for key in differences(pairs)}:
+        yield f"Some runs of one seed also differ in {listed(sorted(keys))}."

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from geoalloc.reporting.comparisons.caveats import caveats
 from geoalloc.reporting.comparisons.comparison import Comparison
+from geoalloc.reporting.comparisons.notes import table_notes
 from geoalloc.reporting.comparisons.verdicts import sentence
 from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.tables.delta_table import HEADINGS, PAPER, TESTS, delta_table
@@ -41,7 +41,7 @@ def latex(findings: Findings) -> str:
     # The fit is not among these tables.
     footer = [note for note in findings.footer if note != fit_legend(findings.metric)]
     for comparison in findings.comparisons:
-        lines += _latex_lines(comparison, [*footer, *caveats(comparison)])
+        lines += _latex_lines(comparison, [*footer, *table_notes(comparison)])
     return "\n".join(lines) + "\n"
 
 
@@ -51,7 +51,7 @@ def _markdown_blocks(comparison: Comparison) -> Iterator[str]:
         yield _markdown_text(comparison.label)
     yield _markdown_table(delta_table(comparison, HEADINGS))
     sentences = [sentence(comparison, row) for row in comparison.contenders]
-    yield from _markdown_list(sentences + caveats(comparison))
+    yield from _markdown_list(sentences + table_notes(comparison))
 
 
 def _markdown_section(section: Section, level: str) -> Iterator[str]:

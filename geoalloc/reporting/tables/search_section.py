@@ -9,7 +9,9 @@ from geoalloc.searches import Choice, Search
 from geoalloc.stats.paired import Paired
 
 
-def search_section(folder: Path, choice: Choice, searches: int, others: list[FollowUp]) -> Section:
+def search_section(
+    folder: Path, choice: Choice, verdict: str, searches: int, others: list[FollowUp]
+) -> Section:
     """`searches` is the number of them in its protocol. `others` share its fresh seeds."""
     title = f"Search {folder.name}, in protocol {choice.protocol}"
     notes = list(_notes(choice, searches))
@@ -18,7 +20,7 @@ def search_section(folder: Path, choice: Choice, searches: int, others: list[Fol
             "The other rules are compared on the fresh seeds alone, by 95% t intervals that are "
             "not corrected for their number."
         )
-    sentences = [search_verdict(choice), *map(_follow_up, others)]
+    sentences = [verdict, *map(_follow_up, others)]
     return Section(title, sentences, notes=notes)
 
 

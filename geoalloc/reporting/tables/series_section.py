@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from geoalloc.reporting.comparisons.caveats import marked
 from geoalloc.reporting.comparisons.metric import Metric
+from geoalloc.reporting.comparisons.notes import marked
 from geoalloc.reporting.comparisons.readings import BestRate, baseline_curve, best_rate, worth
 from geoalloc.reporting.comparisons.series import BUDGET, CORPUS, Level, Series
 from geoalloc.reporting.tables.section import Section, Table, interval, listed, number
@@ -34,7 +34,7 @@ def series_section(series: Series) -> Section:
             f"Worth is the extra compute with which {lead} would reach the rule's {metric.noun}. "
             f"It takes {lead}'s own {_plural(metric)} as exact, and as straight in log(budget)."
         )
-    elif series.setting is BUDGET and width == len(headings) and metric.kind != "speed":
+    elif series.setting is BUDGET and width == len(headings) and metric.improves_with_training:
         improves = "rises" if metric.measure.higher_is_better else "falls"
         sentences.append(
             f"No Δ is stated as compute: that takes a baseline whose {metric.noun} {improves} from "

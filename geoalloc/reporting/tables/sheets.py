@@ -29,7 +29,7 @@ DELTAS = (
     *("protocol_label", "variant_label", "format"),
     *("p_sign_flip", "effect", "seeds_needed", "seeds_needed_holm", "verdict", "filters"),
     *("tilt", "bow", "fit_delta", "fit_low", "fit_high"),
-    *("fit_against", "unevenness", "share", "damaged"),
+    *("fit_against", "unevenness", "share", "damaged", "unpaired"),
 )
 RUNS = (
     *_KEYS,
@@ -91,8 +91,8 @@ def _for_metric(metric: Metric, columns: Sequence[str], records: list[Record]) -
     """An evaluation's sheet says what it holds, and calls nothing a loss that is not in nats."""
     shared: Record = {"format": FORMAT}
     if metric.is_evaluation:
-        own = {"metric": metric.name, "unit": metric.measure.unit}
-        own |= {"better": metric.better}
+        own: Record = {"metric": metric.name, "unit": metric.measure.unit}
+        own |= {"better": metric.better if metric.has_direction else None}
         shared |= own
         columns = (*columns, *["unscored"] * ("diverged" in columns), *own)
     names = {each: each for each in columns}
@@ -139,7 +139,8 @@ def _delta(fit: PooledFit, row: Row) -> Record:
         "unscored": row.variant.unscored,
         "unfinished": row.variant.seeds_that("unfinished"),
         "missing": comparison.missing(row),
-        "mismatched": list(comparison.mismatches(row)),
+        "mismatched": comparison.mismatches(row),
+        "unpaired": sorted(row.variant.scores.keys() - row.seeds),
         "damaged": [run.identity.seed for run in row.variant.damaged],
         "protocol_label": comparison.label,
         "variant_label": row.variant.label,
@@ -214,8 +215,11 @@ def _levels(series: Series) -> Iterator[Record]:
 
 def _runs(comparison: Comparison, row: Row) -> Iterator[Record]:
     for run in row.variant.runs:
-        record = {**vars(run.identity), "status": run.status, "folder": str(run.folder)}
-        record["width_scaling"] = run.identity.width_scaling
+        record = {**vars(run.identity), "status": run.outcome, "folder": str(run.folder)}
+        record |= {
+            "width_scaling": run.identity.width_scaling,
+            "widths": row.variant.identity.widths,
+        }
         record |= {"metric": comparison.metric.name, "score": run.value}
         yield record | {key: record.get(key) or None for key in _UNKNOWN_AT_ZERO}
     for seed in comparison.missing(row):

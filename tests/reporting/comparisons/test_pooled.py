@@ -163,22 +163,40 @@ def test_a_search_has_its_own_verdict_and_misses_no_seeds(verdict, said, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_verdict_says_when_it_includes_the_seeds_that_chose_its_shape(tmp_path, report):
+def test_the_seeds_that_chose_a_shape_do_not_test_it(tmp_path, report):
     write_search(tmp_path, confirmed=False, t_high=0.001, **INTERVAL)
-    assert "A search chose" not in report()[0]
     write_shape(tmp_path, "shape", shaped(0.1, 0.2), [1, 2])
+    text, rows = report()
+    assert [(row["seeds"], row["unpaired"]) for row in rows if row["unpaired"]] == [
+        ("3 4 5", "1 2")
+    ]
+    assert "is not paired where a search chose its widths, on seeds 1, 2." in text
+
+
+@pytest.mark.slow
+def test_a_run_in_another_precision_enters_no_fit_and_no_verdict_of_a_search(tmp_path, report):
+    write_search(tmp_path, confirmed=True, t_high=-0.012, **INTERVAL)
+    assert "Gain confirmed" in report()[0]
+
+    def slopes():
+        return [float(row["estimate"]) for row in read_sheet(tmp_path / "report/surface.csv")]
+
+    before = slopes()
+    write_shape(tmp_path, "odd", shaped(0.3, 0.1), range(6), shift=-1, precision="bf16-mixed")
+    assert "odd is better" not in report()[0]
+    assert slopes() == pytest.approx(before)
+    write_shape(tmp_path, "shape", shaped(0.1, 0.2), [4], precision="bf16-mixed")
     text, _ = report()
-    assert text.count("A search chose these widths on 2 of these seeds, which flatters them") == 1
-    assert "on seeds 1, 2, which its figures include" in (tmp_path / "report/deltas.md").read_text()
+    assert "Gain confirmed" not in text and "No verdict: " in text
 
 
 @pytest.mark.slow
 def test_a_scaled_run_of_the_chosen_widths_is_no_part_of_the_search(tmp_path, report):
     write_search(tmp_path)
     write_shape(tmp_path, "shape", shaped(0.1, 0.2), [0, 1], rule={"train.width_scaling": "fan_in"})
-    text, rows = report()
+    _, rows = report()
     assert not any(row["missing"] for row in rows)
-    assert "A search chose" not in text
+    assert not any(row["unpaired"] for row in rows)
 
 
 @pytest.mark.slow

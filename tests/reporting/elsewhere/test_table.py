@@ -57,6 +57,8 @@ def test_the_released_study_gives_the_worked_values(tmp_path):
         ("sep=;\n" + CLEAN.replace(",", ";").replace(".", ",")).encode("cp1252"),
         "My runs,,,\n\n" + CLEAN.replace("\nlat", f"\n,,,\n{HEADER}\nlat") + "Mean,,3.52,\n",
         CLEAN + "laté,0,3.5,2048 2304\n",
+        CLEAN + "laté,mean,3.5,2048 2304\n",
+        f"Name,{HEADER}\nx,uniform,0,3.535,2176 2176\ny,laté,0,3.5,2048 2304\nTotal,,0,7.035,\n",
         ',Widths ,Val Loss,Rule,SEED,notes\n0,"[2176, 2176]",3.535E+00, Uniform,0.0,\n'
         '1,"2048,2304",3.50,late\u0301,0,ok',
         f'{HEADER}\nuniform,0,3.535,"2,176 2,176"\nlaté,0,3.5,2048;2304\n',
@@ -86,6 +88,9 @@ def test_a_table_is_read_however_it_was_saved(content, read):
         (CLEAN + "a,1.5,3,2176 2176", "line 4: seed must be a whole number"),
         (CLEAN + "a,,3,2176 2176", "line 4: seed is empty"),
         (CLEAN + "a,1,3,", "line 4: widths is empty"),
+        (CLEAN + ",1,3.6,\n,2,3.7,", "line 4: allocation is empty.*merged"),
+        (CLEAN + "a,,3.6,", "line 4: widths is empty"),
+        (f"{HEADER},status\na,0,3,,missing", "line 2: widths is empty"),
         (CLEAN + "a,1,3,2176,2176", "line 4: it has 5 cells, and the header 4"),
         (CLEAN + "a,1,3,4400 -48", "line 4: widths must be a whole number above 0"),
         (CLEAN + "a,1,3,2176 217", "line 4: its 2 widths sum to 2393, where other runs have 2"),
@@ -137,7 +142,7 @@ def test_rows_that_differ_in_a_setting_are_never_paired(column, tmp_path, report
 
 def test_slightly_unequal_totals_are_stated(tmp_path, report):
     (table := tmp_path / "mine.csv").write_text(CLEAN.replace("2304", "2336"))
-    assert "laté sum to 4,384 and those of uniform to 4,352" in report(table=str(table))[0]
+    assert "The two runs also differ in total_width" in report(table=str(table))[0]
 
 
 @pytest.mark.slow
