@@ -303,6 +303,32 @@ def test_a_group_gives_its_own_figure_and_then_those_of_its_tasks(root, quiz, mo
         score(root, tasks=["quizz"])
 
 
+def test_a_group_of_groups_gives_its_own_figure_in_its_leaves_direction(root, quiz, monkeypatch):
+    monkeypatch.setattr("lm_eval.tasks.manager.__file__", str(quiz))
+    flipped = quiz.with_name("flipped.jsonl")
+    flipped.write_text(
+        "\n".join(json.dumps(each | {"answer": 1 - each["answer"]}) for each in QUESTIONS)
+    )
+    text = quiz.read_text().replace("task: quiz", "task: algebra")
+    quiz.with_stem("algebra").write_text(text.replace("quiz.jsonl", flipped.name))
+    for group, parts in {"stem": "algebra", "arts": "quiz", "exam": "stem, arts"}.items():
+        quiz.with_stem(group).write_text(
+            f"group: {group}\ntask: [{parts}]\naggregate_metric_list: [{{metric: acc}}]"
+        )
+    first = score(root, tasks=[str(quiz.with_stem("exam"))], limit=3, only=Filters(seed="0")).iloc[
+        0
+    ]
+    assert first["exam"] == pytest.approx(0.5) != first["exam.algebra.acc"]
+    own = json.loads((root / "evaluations/exam/evaluation.json").read_text())["measures"][0]
+    assert (own["key"], own["higher_is_better"]) == ("acc", True)
+
+
+def test_examples_are_not_asked_of_a_task_that_takes_none(root, quiz):
+    quiz.write_text(f"num_fewshot: 0\n{quiz.read_text()}")
+    with pytest.raises(UserError, match="takes no examples"):
+        score(root, tasks=[str(quiz)], fewshot=2)
+
+
 def test_a_sliding_window_and_capped_logits_are_kept(trained, tmp_path, monkeypatch):
     shape = "size.family=gemma3 size.window=8 size.logit_cap=2"
     monkeypatch.setattr("geoalloc.scoring.speed.SECONDS", 0)
