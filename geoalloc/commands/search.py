@@ -18,6 +18,7 @@ from geoalloc.config.allocation import Allocation
 from geoalloc.config.root import Config
 from geoalloc.reporting.tables.search_tables import print_search
 from geoalloc.reporting.tables.terminal import console
+from geoalloc.runs import why_unlike
 from geoalloc.searches import Choice, Shape
 from geoalloc.stats.search_design import Design, Losses
 from geoalloc.system.errors import UserError, require
@@ -144,6 +145,7 @@ def _train(
     trials = [_Trial(config, shape, seed) for seed in seeds for shape in shapes]
     named = [(trial, _named(trial, inputs)) for trial in trials]
     inputs.sweep_rules = [trial.config.allocation for trial in trials[: len(shapes)]]
+    _require_alike([run for _, run in named])
     while waiting := [(trial, run) for trial, run in named if not ended(run)]:
         free = [(trial, run) for trial, run in waiting if run.status() != "running"]
         jobs = [[*trial.rule, f"seed={trial.seed}"] for trial, _ in free]
@@ -156,8 +158,17 @@ def _train(
         if held := next((run for _, run in waiting if not ended(run)), None):
             with locked(held.root, held.key):
                 pass  # it has ended by now, or its process has died and left it to us
+    _require_alike([run for _, run in named])
     losses = [found.final_loss for _, run in named if (found := ended(run))]
     return [losses[index :: len(shapes)] for index in range(len(shapes))]
+
+
+def _require_alike(named: list[TrainedRun]) -> None:
+    if fault := why_unlike(filter(None, map(ended, named))):
+        raise UserError(
+            f"The search cannot pair its runs: {fault}. Delete the odd run's folder and repeat "
+            "the command. Setting trainer.precision starts afresh in one precision."
+        )
 
 
 def _rule_widths(

@@ -159,6 +159,21 @@ def test_a_dry_run_lists_both_stages_and_builds_nothing(configure, capsys, caplo
     assert capsys.readouterr().out.splitlines()[-1] == "31 finished, 9 new"
 
 
+@pytest.mark.parametrize("trained", [7, 30])
+def test_runs_in_other_precisions_give_no_choice_and_no_verdict(trained, configure):
+    config = configure()
+    with pytest.raises(KeyboardInterrupt):
+        MadeUp(config, dies_after=trained).search()
+    odd = max(config.root_path.glob("runs/*/uniform-*/*/result.json"))
+    odd.write_text(odd.read_text().replace("32-true", "bf16-mixed"))
+    later = MadeUp(config)
+    with pytest.raises(UserError, match=f"cannot pair its runs: {odd.parent} ran in bf16-mixed"):
+        later.search()
+    assert not later.trained and not later.found()
+    odd.unlink()
+    assert later.search().found()[0].confirmed
+
+
 def test_a_job_that_trains_some_other_run_is_an_error(configure):
     launcher = MadeUp(configure())
     launcher.launch = lambda jobs: ["finished"] * len(jobs)
