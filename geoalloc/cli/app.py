@@ -46,7 +46,7 @@ from geoalloc.config.root import Config
 from geoalloc.system.errors import Stopped, UserError, require
 from geoalloc.system.logs import log, log_to_file, log_to_terminal
 from geoalloc.system.machine import collect_garbage_rarely, yield_idle_cores
-from geoalloc.system.streams import outlive_readers
+from geoalloc.system.streams import outlive_readers, use_utf8
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds conf/ inside the package; a checkout holds it beside.
@@ -98,6 +98,7 @@ def register(verb: Verb) -> None:
 
 def run(verb: Verb) -> None:
     global _launch
+    use_utf8()
     _launch = _Launch(verb, Announcer(["geoalloc", verb.name, *sys.argv[1:]]))
     outlive_readers()
     log_to_terminal()

@@ -23,6 +23,16 @@ class _Outlet(io.FileIO):
         return len(data)
 
 
+def use_utf8() -> None:
+    """Under LC_ALL=C Python can neither print nor name a file in more than ASCII.
+
+    Its UTF-8 mode mends both, for every library and child process, but must be on from the start.
+    """
+    if sys.getfilesystemencoding() == "ascii":
+        os.environ["PYTHONUTF8"] = "1"
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+
+
 def outlive_readers() -> None:
     """From now on, drop what is written to a closed pipe or to a terminal that has hung up."""
     for name in ("stdout", "stderr"):
@@ -33,6 +43,7 @@ def outlive_readers() -> None:
         outlet = _Outlet(stream.fileno(), "w", closefd=False)
         outlet.name = stream.name
         by_line = stream.line_buffering or stream.write_through
-        text = io.TextIOWrapper(io.BufferedWriter(outlet), stream.encoding, stream.errors)
+        errors = stream.errors if stream.encoding == "utf-8" else "backslashreplace"
+        text = io.TextIOWrapper(io.BufferedWriter(outlet), stream.encoding, errors)
         text.reconfigure(line_buffering=by_line)
         setattr(sys, name, text)
