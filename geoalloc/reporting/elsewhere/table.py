@@ -92,6 +92,8 @@ def read_table(
     lines = [line for line in lines if _is_run(line, metric)]
     require(lines, f"{path} has a header, and no runs below it.")
     ignored = {_ignored(name, lines[0]) for name in ignore}
+    if len([*filter(_PROGRESS.fullmatch, lines[0].headings)]) > 1:
+        ignored.add("_step")  # beside a true count of steps, W&B's only counts its calls to log
     _spell_alike(lines, baseline)
     ends = {step for line in lines if metric in line.cells for step in _progress(line)}
     entries = [_entry(line, metric, ends, ignored) for line in lines]

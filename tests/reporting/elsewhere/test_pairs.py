@@ -35,7 +35,7 @@ def on(tmp_path, report):
     return run
 
 
-@pytest.mark.parametrize("column", ["max_lr", "wd", "dropout", "n_embd", "config.lr", "zq"])
+@pytest.mark.parametrize("column", ["max_lr", "wd", "dropout", "n_embd", "config.lr", "_step"])
 def test_a_steady_difference_is_a_second_cause(column, on, tmp_path):
     table = frame(**{column: (0.001, 0.003)})
     with pytest.raises(UserError, match=rf"0\.003 for late.*ignore=\[{column}\]"):
@@ -97,7 +97,8 @@ def test_a_wandb_export_of_like_runs_needs_no_setting(on):
         max_lr=("1e-3", "0.001"),
         n_params=(124_000_000, 124_100_000),
         d_ff=("128 128", "96 160"),
-        _step=(5000, 5000),
+        _step=(5002, 5012),
+        global_step=(5000, 5000),
         train_loss=([3.41, 3.44, 3.40, 3.47], [3.31, 3.36, 3.33, 3.30]),
         **{"allocation.tilt": (None, 0.25), "rule.kind": ("even", "shape")},
     )
