@@ -28,7 +28,7 @@ def use_utf8() -> None:
 
     Its UTF-8 mode mends both, for every library and child process, but must be on from the start.
     """
-    if sys.getfilesystemencoding() == "ascii":
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
         os.environ["PYTHONUTF8"] = "1"
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 

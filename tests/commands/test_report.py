@@ -248,8 +248,8 @@ def test_runs_in_other_precisions_are_not_paired(precision, root, report):
     expected = ["0 1 2", "3 4"] if "+" in precision else ["0 1 2 4", "3"]
     for settings in ({}, {"table": str(root / "report/runs.csv")}):
         text, (_, good) = report(**settings)
-        assert cells(good, "seeds unpaired") == expected
         assert float(good["delta"]) == pytest.approx(-1)
+        assert cells(good, "seeds unpaired") == expected
         assert good["verdict"] == f"better, leaving out {len(expected[1].split())} of its 5 runs"
         assert "differ in precision, so they are not paired in seed" in text
 

@@ -167,6 +167,7 @@ def test_the_seeds_that_chose_a_shape_do_not_test_it(tmp_path, report):
     write_search(tmp_path, confirmed=False, t_high=0.001, **INTERVAL)
     write_shape(tmp_path, "shape", shaped(0.1, 0.2), [1, 2])
     text, rows = report()
+    assert "1 2 3 4 5" not in [row["seeds"] for row in rows]
     assert [(row["seeds"], row["unpaired"]) for row in rows if row["unpaired"]] == [
         ("3 4 5", "1 2")
     ]
