@@ -13,7 +13,6 @@ from geoalloc.allocation.solver import layer_values
 from geoalloc.allocation.widths import Budget, solve_schedule, transfer_work
 from geoalloc.config.measure import BLOCK_INFLUENCE, EFFECTIVE_RANK, ON_DEMAND
 from geoalloc.system.errors import UserError, require
-from geoalloc.system.logs import warn_once
 
 if TYPE_CHECKING:
     from geoalloc.allocation.rules import Rule
@@ -143,12 +142,8 @@ def _calibrated(rule: "Rule", budget: Budget, calibration: Calibration) -> np.nd
             f"The error of {model}'s layer {layer} does not fall with width (a = {a:.3g}), so no "
             "width is optimal. Raise calibrate.tokens_per_neuron, or use another rule.",
         )
-    if negative := [str(n) for n, value in enumerate(fit["lambda"], start=1) if (value or 0) < 0]:
-        warn_once(
-            f"Warning: calibrated takes {model}'s negative λ as 0, in these layers: "
-            f"{', '.join(negative)}. More calibrate.sequences make λ less noisy."
-        )
     # The fit stands in for the work, and for the dimension that would give its exponent.
+    # A layer whose narrowing lowered the loss costs nothing to narrow.
     work, dimension = np.array(fit["lambda_C"]).clip(0), 1 / np.array(fit["a"])
     return solve_schedule(work, dimension, budget, replace(rule.options, regularity=1))
 

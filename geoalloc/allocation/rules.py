@@ -75,9 +75,6 @@ class Rule:
 def resolve_rule(given: Allocation) -> Rule:
     check_rule(given)
     name, read = rule_name(given), read_settings(given)
-    for key, value in vars(given).items():
-        if key not in (*read, "label") and value != getattr(_DEFAULT, key):
-            warn_once(f"Warning: allocation.{key}={value} has no effect on {name}.")
     function = pin_function("allocation.function", given.function) if "function" in read else None
     return Rule(name, replace(_DEFAULT, **read), function)
 

@@ -1,8 +1,7 @@
 """From work and dimension by layer to whole widths: smooth, transfer, solve and round."""
 
 import math
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -12,10 +11,8 @@ from numpy.typing import ArrayLike
 from geoalloc.allocation.solver import layer_values, solve
 from geoalloc.config.allocation import Allocation
 from geoalloc.system.errors import require
-from geoalloc.system.logs import warn_once
 
 _DEFAULT = Allocation()
-_MUCH_WORK = 0.25  # to lose in a transfer, as a share of all
 
 
 @dataclass(frozen=True)
@@ -120,19 +117,15 @@ def schedule(
         f"work has {works.size} layers and dimension has {dimensions.size}. They must agree.",
     )
     budget = Budget(layers, width, multiple)
-    return solve_schedule(works, dimensions, budget, rule, warnings.warn).tolist()
+    return solve_schedule(works, dimensions, budget, rule).tolist()
 
 
 def solve_schedule(
-    work: np.ndarray,
-    dimension: np.ndarray,
-    budget: Budget,
-    rule: Allocation,
-    warn: Callable[[str], None] = warn_once,
+    work: np.ndarray, dimension: np.ndarray, budget: Budget, rule: Allocation
 ) -> np.ndarray:
     """Shape (..., reference layers) in, (..., target layers) out."""
     floor = budget.floor(rule.floor)
-    cost = transfer_work(work, budget, rule, warn)
+    cost = transfer_work(work, budget, rule)
     dimension = transfer(dimension, budget.layers)
     if rule.exponent == "mean":
         dimension = np.broadcast_to(dimension.mean(axis=-1, keepdims=True), dimension.shape)
@@ -141,9 +134,7 @@ def solve_schedule(
     return budget.round(widths * unit)
 
 
-def transfer_work(
-    work: np.ndarray, budget: Budget, rule: Allocation, warn: Callable[[str], None] = warn_once
-) -> np.ndarray:
+def transfer_work(work: np.ndarray, budget: Budget, rule: Allocation) -> np.ndarray:
     """The smoothed work at the target's layers, up to a common factor."""
     # μ absorbs any common factor of c, so a unit peak serves as well as a unit mean.
     peak = work.max(axis=-1, keepdims=True)
@@ -155,17 +146,6 @@ def transfer_work(
             f"the reference's {work.shape[-1]} layers.",
         )
         cost = cost * rule.sensitivity
-    if cost.ndim == 1 and budget.layers < cost.size:
-        # What the target's layers cannot give back lay between them.
-        kept = transfer(cost, budget.layers)
-        lost = (cost - transfer(kept, cost.size)).clip(0)
-        flattened = lost.max() > 0.1 * cost.max() and np.ptp(kept) < 0.1 * lost.max()
-        if flattened or lost.sum() > _MUCH_WORK * cost.sum():
-            warn(
-                f"Warning: {lost.sum() / cost.sum():.0%} of the work is lost in the transfer from "
-                f"{cost.size} layers to {budget.layers}, most of all that of layer "
-                f"{lost.argmax() + 1}. More smoothing spreads it to the layers that are read."
-            )
     return transfer(cost, budget.layers)
 
 

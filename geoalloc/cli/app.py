@@ -28,7 +28,7 @@ from geoalloc.cli.arguments import for_hydra
 from geoalloc.cli.help import help_text
 from geoalloc.cli.jobs import log_file, run_in_sweep
 from geoalloc.cli.lanes import LANES
-from geoalloc.cli.presets import require_distinct_rules
+from geoalloc.cli.presets import require_settings_apply
 from geoalloc.cli.settings import (
     JobConfigs,
     checked,
@@ -42,15 +42,12 @@ from geoalloc.cli.settings import (
 from geoalloc.cli.slurm import announce_slurm_jobs
 from geoalloc.cli.stages import StageLauncher
 from geoalloc.cli.verb import TRAINING_VERBS, Verb
+from geoalloc.config import CONF
 from geoalloc.config.root import Config
 from geoalloc.system.errors import Stopped, UserError, require
 from geoalloc.system.logs import log, log_to_file, log_to_terminal
 from geoalloc.system.machine import collect_garbage_rarely, yield_idle_cores
 from geoalloc.system.streams import outlive_readers
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel holds conf/ inside the package; a checkout holds it beside.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 _HELP = ("-h", "--help")
 _FLAGS = (*_HELP, "-m", "--multirun")
@@ -193,6 +190,8 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
     preview = verb.preview if composed.get("dry_run") else None
     if not multirun:
         _launch.config = checked(composed, verb.schema)
+        if verb.schema is Config:
+            require_settings_apply([(typed_overrides(composed.hydra), _launch.config)])
         _place_logs(composed, _launch.config)
         if preview:
             preview([_launch.config], verb.inputs, [""])
@@ -200,10 +199,9 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
         return
     announce_slurm_jobs(composed)
     jobs, config_of = sweep_jobs(composed), JobConfigs(composed, verb.schema)
-    require_distinct_rules(config_of, jobs)
     if preview or verb.all_jobs or verb.stages:
         configs = [config_of(job) for job in jobs]
-        _prepare_jobs(verb, composed, configs)
+        _prepare_jobs(verb, composed, list(zip(jobs, configs, strict=True)))
         if preview:
             preview(configs, verb.inputs, sweep.swept(jobs, ("size", "allocation", "seed")))
         elif verb.all_jobs:
@@ -212,7 +210,7 @@ def _preflight(verb: Verb, composed: DictConfig, multirun: bool) -> None:
             _run_stages(verb, composed, jobs, configs)
         sys.exit(0)
     sound = _sound_configs(config_of, jobs)
-    _prepare_jobs(verb, composed, list(sound.values()))
+    _prepare_jobs(verb, composed, [(jobs[number], config) for number, config in sound.items()])
     _launch.sweep = sweep.Sweep(Path(composed.hydra.sweep.dir), jobs)
     log.info("%d jobs, with logs in %s", len(jobs), _launch.sweep.folder)
     if verb.name in TRAINING_VERBS:
@@ -252,10 +250,12 @@ def _sound_configs(config_of: JobConfigs, jobs: list[list[str]]) -> dict[int, An
     return configs
 
 
-def _prepare_jobs(verb: Verb, composed: DictConfig, configs: list[Any]) -> None:
-    """Tell the inputs what all the jobs share."""
+def _prepare_jobs(verb: Verb, composed: DictConfig, jobs: list[tuple[list[str], Any]]) -> None:
+    """Check the jobs together, and tell the inputs what they share."""
     if verb.schema is not Config:
         return
+    require_settings_apply(jobs)
+    configs = [config for _, config in jobs]
     rules = {repr(config.allocation): config.allocation for config in configs}
     verb.inputs.sweep_rules = list(rules.values())
     if not runs_here(composed.hydra):

@@ -1,19 +1,22 @@
-"""The options of `allocation=`: what each means alone, and that a sweep keeps them apart."""
+"""The options of `allocation=`, and the check that each typed setting does what it says."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import cast
 
 from hydra import compose
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
-from omegaconf.errors import InterpolationResolutionError
 
 from geoalloc.allocation.rules import read_settings, rule_name
-from geoalloc.cli.settings import JobConfigs
+from geoalloc.cli.settings import key_of
 from geoalloc.config.allocation import Allocation
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.logs import warn_once
+from geoalloc.config.measure import ON_DEMAND, STATISTICS
+from geoalloc.config.root import Config
+from geoalloc.system.errors import require
+from geoalloc.system.logs import log
+
+_NAMING = ("kind", "statistic", "space", "reverse_work", "exponent", "width_unit", "order")
 
 
 def preset(name: str) -> Allocation:
@@ -31,36 +34,66 @@ def named_rules(key: str, names: Sequence[str]) -> list[Allocation]:
     return [preset(name) for name in names]
 
 
-def require_distinct_rules(config_of: JobConfigs, jobs: list[list[str]]) -> None:
-    """An `allocation.*` key reaches every rule of a sweep, though it may be meant for one."""
-    groups: dict[str, dict[str, list[str]]] = {}
-    for job in jobs:
-        keys = " ".join(each for each in job if each.lstrip("+").startswith("allocation."))
-        option = dict(each.partition("=")[::2] for each in job).get("allocation")
+def require_settings_apply(jobs: Sequence[tuple[list[str], Config]]) -> None:
+    """Each job is its overrides and its config. A setting may be meant for only some of them."""
+    groups: dict[str, dict[str, Allocation]] = {}
+    for overrides, config in jobs:
+        keys = " ".join(each for each in overrides if key_of(each).startswith("allocation."))
+        option = dict(each.partition("=")[::2] for each in overrides).get("allocation")
         if keys and option:
-            groups.setdefault(keys, {}).setdefault(option, job)
-    for keys, by_option in groups.items():
-        if len(by_option) > 1:
-            _require_distinct(config_of, keys, by_option)
+            groups.setdefault(keys, {})[option] = config.allocation
+    for keys, rules in groups.items():
+        _require_named_rules(keys, rules)
+    typed = {".".join(key_of(each).split(".")[:2]) for overrides, _ in jobs for each in overrides}
+    moved = dict.fromkeys(each for _, config in jobs for each in _moved_settings(config))
+    idle = {key: reason for key, reason in moved if reason}
+    for key, reason in idle.items():
+        require(
+            key not in typed or (key, None) in moved,
+            f"{key} has no effect, since {reason}. Leave it out, or change that.",
+        )
+    for key, reason in moved:
+        if reason:
+            log.info("%s is not used where %s.", key, reason)
 
 
-def _require_distinct(config_of: JobConfigs, keys: str, jobs: dict[str, list[str]]) -> None:
-    presets, rules = {option: preset(option) for option in jobs}, {}
-    for option, job in jobs.items():
-        with suppress(UserError, InterpolationResolutionError):  # such a job fails in its turn
-            rules[option] = config_of(job).allocation
+def _moved_settings(config: Config) -> Iterator[tuple[str, str | None]]:
+    """Each setting of the rule or of training that is off its default, and why if it is idle."""
+    rule, ignored = config.allocation, config.train.ignored()
+    for key in _moved(config.train):
+        yield f"train.{key}", ignored.get(key)
+    for key in _moved(rule):
+        if key in (*read_settings(rule), "label"):
+            yield f"allocation.{key}", None
+        elif (rule.kind, key) != ("uniform", "floor"):  # uniform keeps to any floor
+            yield f"allocation.{key}", f"allocation is {rule_name(rule)}"
+
+
+def _moved(section: object) -> list[str]:
+    default = vars(type(section)())
+    return [key for key, value in vars(section).items() if value != default[key]]
+
+
+def _require_named_rules(keys: str, rules: dict[str, Allocation]) -> None:
+    """The settings `keys` may add to what an option's name says, but not contradict it."""
+    presets, default = {option: preset(option) for option in rules}, Allocation()
+    readers = sum("statistic" in read_settings(rule) for rule in rules.values())
     for option, rule in rules.items():
-        own, name = presets[option], rule_name(rule)
-        replaced = own.statistic not in (None, rule.statistic)
-        for other in (other for other in rules if presets[other] != own):
-            meant_for_other = (
-                "statistic" in read_settings(presets[other]) and not presets[other].statistic
-            )
+        named, name = read_settings(presets[option]), rule_name(rule)
+        if readers == 1 and rule.statistic not in (*STATISTICS, *ON_DEMAND):
+            named.pop("statistic", None)  # the user's own can be meant for no other rule
+        now = replace(default, **read_settings(rule))
+        for key in (key for key in _NAMING if key in named):
             require(
-                name != rule_name(rules[other]) and not (replaced and meant_for_other),
-                f"{keys} reaches both {option} and {other}, and turns {option} into {name}. "
+                named[key] == getattr(now, key)
+                or (key not in ("kind", "space") and named[key] == getattr(default, key)),
+                f"allocation={option} means allocation.{key}={named[key]}, and {keys} would "
+                "change that. Name the rule that you mean: allocation=custom takes any statistic "
+                "and space. In a sweep, give that rule a command of its own.",
+            )
+        for other in (other for other in rules if presets[other] != presets[option]):
+            require(
+                name != rule_name(rules[other]),
+                f"{keys} reaches both {option} and {other}, and turns both into {name}. "
                 "Give each rule that needs its own settings a command of its own.",
             )
-    for option, rule in rules.items():
-        if (name := rule_name(rule)) != rule_name(presets[option]):
-            warn_once(f"With {keys}, allocation={option} runs as {name}.")

@@ -134,6 +134,8 @@ class Train:
             idle["decay"] = f"train.schedule is {self.schedule}"
         elif self.decay == 0:
             idle["final_lr"] = "train.decay is 0"
+        if not self.geometry:
+            idle["geometry_every"] = "train.geometry is false"
         default = Train()
         return {key: idle[key] for key in idle if getattr(self, key) != getattr(default, key)}
 

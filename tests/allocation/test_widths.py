@@ -116,12 +116,8 @@ def test_bad_input(changes, message):
         schedule(**good | changes)
 
 
-@pytest.mark.filterwarnings("error")
-def test_work_that_the_transfer_skips_is_named():
-    with pytest.warns(UserWarning, match=r"89% of the work is lost in the transfer.*layer 1\."):
-        assert schedule([100] + [1] * 11, [6] * 12, 6, 192, 16, smoothing=0) == [192] * 6
-    with pytest.warns(UserWarning, match="8% of the work is lost"):
-        schedule([2] + [1] * 11, [6] * 12, 6, 192, 16, smoothing=0)
+def test_a_shallower_model_reads_the_work_at_its_own_depths():
+    assert schedule([100] + [1] * 11, [6] * 12, 6, 192, 16, smoothing=0) == [192] * 6
     assert schedule([1] * 11 + [100], [6] * 12, 6, 192, 16, smoothing=0)[-1] > 192
     assert schedule([100] + [1] * 11, [6] * 12, 24, 192, 16, smoothing=0)[0] > 192
     for layers in (4, 6, 8):

@@ -9,7 +9,6 @@ from geoalloc import runs
 from geoalloc.artefacts.inputs import Inputs
 from geoalloc.commands.prepare import prepare
 from geoalloc.system.errors import UserError
-from geoalloc.system.logs import warn_once
 from tests.reporting.sweeps import read_sheet
 from tests.resolved import known_run
 from tests.running import geoalloc, make_config
@@ -57,10 +56,8 @@ def test_a_recipe_is_the_keys_that_it_sets_and_its_name_does_not_count(toy):
         ("train.beta2=0.5", ("train.optimizer=examples.lion.build",)),
     ],
 )
-def test_an_idle_key_is_named_and_opens_no_protocol(toy, caplog, idle, beside):
-    warn_once.cache_clear()
+def test_an_idle_key_opens_no_protocol(toy, idle, beside):
     assert identity(toy, idle, *beside).protocol == identity(toy, *beside).protocol
-    assert caplog.text.count(f"{idle.partition('=')[0]} has no effect") == 1
     assert identity(toy, "recipe=muon", idle).protocol != identity(toy, "recipe=muon").protocol
 
 

@@ -46,14 +46,12 @@ ELSEWHERE = {"calibrated", "block_influence", "effective_rank", "function", "mea
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rule", sorted(set(RULES) - ELSEWHERE))
-def test_every_rule_has_the_uniform_parameter_count_at_every_size(rule, configure, sizes, warnings):
+def test_every_rule_has_the_uniform_parameter_count_at_every_size(rule, configure, sizes):
     needs = {"manual": ["allocation.widths=[1]"], "custom": ["allocation.statistic=shift"]}
     needs |= {"proportional": needs["custom"], "shape": ["allocation.tilt=0.3"]}
     config = configure(f"allocation={rule}", *needs.get(rule, []))
     names = {"custom": "shift_raw", "proportional": "proportional_shift_raw"}
     assert rule_name(config.allocation) == names.get(rule, rule.replace("-", "_"))
-    resolve_rule(config.allocation)
-    assert "no effect" not in warnings.text
     for size in sizes:
         uniform = [size.width] * size.layers
         if rule == "manual":
@@ -148,12 +146,10 @@ def test_the_rule_holds_only_what_bears_on_it(configure):
         ("dimension_only", "sensitivity=[2.0]"),
     ],
 )
-def test_an_ignored_setting_is_named_once_and_changes_nothing(rule, setting, configure, warnings):
+def test_a_setting_meant_for_another_rule_changes_nothing(rule, setting, configure):
     plain = ensure_widths(configure(f"allocation={rule}"))
     config = configure(f"allocation={rule}", f"allocation.{setting}")
     assert find_widths(config) == ensure_widths(config) == plain
-    assert set(warnings.messages) == {f"Warning: allocation.{setting} has no effect on {rule}."}
-    assert len({id(record) for record in warnings.records}) == 1
 
 
 def test_an_order_that_moves_nothing_is_named(configure, warnings):
