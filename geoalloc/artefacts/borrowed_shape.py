@@ -1,6 +1,5 @@
 """The depth and FFN width of the model that `size.like` names."""
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,6 @@ from geoalloc.config.size import Size
 from geoalloc.system.errors import UserError, require
 from geoalloc.system.model_files import CONFIG, DEPTH, hub_files, read_config, weight_files
 from geoalloc.system.store import Settings
-
-log = logging.getLogger(__name__)
 
 # For a config that no model can be built from. Families spell these in several ways.
 _WIDTH = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
@@ -63,17 +60,18 @@ def _built(name: str, file: Path, settings: Settings, trusted: bool) -> list[int
     from geoalloc.model.stored_tensors import stored_tensors, weight_choices
     from geoalloc.probes.anatomy import built_widths
 
-    own_code = "auto_map" in settings
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        if "auto_map" not in settings:
+            return None
+        require(
+            trusted,
+            f"size.like={name} is built by its own code, which may not give it the widths that its "
+            "config states. To run that code, set reference.trust_remote_code=true. "
+            "Or give size.layers and size.width in its place.",
+        )
     try:
-        known = settings["model_type"] in transformers.CONFIG_MAPPING or (own_code and trusted)
-        config = architecture(file, "It", trusted) if known else None
-        if config is None or not has_decoder(config):
-            log.warning(
-                "Warning: transformers builds no decoder from size.like=%s, so its widths are "
-                "those that its config states. Some families build others.%s",
-                name,
-                " reference.trust_remote_code=true lets its own code build it." * own_code,
-            )
+        config = architecture(file, "It", trusted)
+        if not has_decoder(config):
             return None
         try:
             model = weightless(config, trusted)

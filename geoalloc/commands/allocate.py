@@ -4,14 +4,18 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import yaml
+
 from geoalloc.allocation.bootstrap import width_intervals
 from geoalloc.allocation.profile import Profile
 from geoalloc.allocation.rules import Rule, read_settings, resolve_rule
 from geoalloc.allocation.widths import share_moved
 from geoalloc.artefacts.borrowed_shape import borrowed_shape
 from geoalloc.artefacts.inputs import Inputs
+from geoalloc.config import CONF
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.root import Config
+from geoalloc.config.size import Size
 from geoalloc.reporting.tables.terminal import console, print_notes
 from geoalloc.reporting.tables.width_table import print_widths
 from geoalloc.system import hub
@@ -19,6 +23,7 @@ from geoalloc.system.errors import UserError, require
 from geoalloc.system.store import read_json, write_json
 
 FORMAT = 1
+_CLOUDS = 8  # over fewer, a 95% interval holds the true width far less often
 
 
 def allocate(config: Config, inputs: Inputs) -> None:
@@ -35,8 +40,12 @@ def allocate(config: Config, inputs: Inputs) -> None:
     intervals = control = None
     if profile and rule.kind.curves:
         intervals = width_intervals(rule, budget, profile)
-        clouds = len(profile.clouds.dimension) if profile.clouds and intervals is not None else 0
-        notes.append(_interval_note(clouds))
+        clouds = len(profile.clouds.dimension) if profile.clouds else 0
+        if intervals is not None and clouds >= _CLOUDS:
+            notes.append(f"The intervals are a bootstrap over {clouds} clouds.")
+        else:
+            intervals = None
+            notes.append(f"No interval: it needs measure.sequences={_CLOUDS} or more.")
     if profile and (control_rule := _control(rule)).options != rule.options:
         control = control_rule.widths(budget, profile)
         apart = sum(abs(a - b) for a, b in zip(widths.values, control, strict=True))
@@ -49,8 +58,9 @@ def allocate(config: Config, inputs: Inputs) -> None:
         write_json(file, {**content, "rule": widths.rule}, format=FORMAT)
         notes.append(f"Wrote the widths to {config.out}.")
     out = console()
-    # Only a size of ours has a known parameter count.
-    out.print(f"{widths.title}, for {like}" if like else widths.headline(config.size), end="\n\n")
+    model = like or f"{size.layers} layers of mean width {size.width}"
+    known = not like and _is_preset(size)
+    out.print(widths.headline(size) if known else f"{widths.title}, for {model}", end="\n\n")
     print_widths(out, widths.values, intervals, control)
     out.print()
     print_notes(out, notes)
@@ -73,11 +83,11 @@ def _output_file(config: Config) -> Path | None:
     return path
 
 
-def _interval_note(clouds: int) -> str:
-    if not clouds:
-        return "No interval: the profile holds fewer than two clouds."
-    caution = " So few make them too narrow: raise measure.sequences." if clouds < 8 else ""
-    return f"The intervals are a bootstrap over {clouds} clouds.{caution}"
+def _is_preset(size: Size) -> bool:
+    """Only then do we know the model. Otherwise its name and other dimensions are leftovers."""
+    file = {path.stem: path for path in CONF.glob("size/*.yaml")}.get(size.name)
+    named = yaml.safe_load(file.read_bytes())["size"] if file else {}
+    return all(named.get(key) == getattr(size, key) for key in ("layers", "hidden", "width"))
 
 
 def _stored_profile(config: Config, inputs: Inputs, notes: list[str]) -> Profile | None:

@@ -71,13 +71,27 @@ def test_a_taper_shows_the_control_only_if_the_profile_is_there(arguments, tmp_p
     assert not root.exists()
 
 
-@pytest.mark.parametrize(("clouds", "note"), [(1, "No interval"), (3, "too narrow")])
-def test_too_few_clouds_are_pointed_out(clouds, note, tmp_path, capsys):
+@pytest.mark.parametrize("clouds", [1, 3])
+def test_too_few_clouds_give_no_interval(clouds, tmp_path, capsys):
     reference = stored(tmp_path / "profile.json", noisy_profile(clouds=clouds, model="[red]x"))
     show_widths(make_config(f"root={tmp_path}", reference, "allocation=dimension_only"))
     text = capsys.readouterr().out
-    assert note in text
+    assert "No interval" in text and not any("to" in row for row in layer_rows(text))
     assert "from [red]x" in text
+
+
+@pytest.mark.parametrize(
+    ("overrides", "heading"),
+    [
+        ("size.layers=22 size.width=5632", "uniform, for 22 layers of mean width 5632"),
+        ("size=440m size.layers=2", "uniform, for 2 layers of mean width 3072"),
+        ("size.hidden=1536", "uniform, for 12 layers of mean width 2176"),
+        ("size=256m", "uniform, size 256m: 257,065,984 parameters"),
+    ],
+)
+def test_the_heading_names_a_size_only_if_that_is_the_model(overrides, heading, arguments, capsys):
+    show_widths(make_config(*arguments, *overrides.split()))
+    assert capsys.readouterr().out.splitlines()[0] == heading
 
 
 def written(arguments, tmp_path, *overrides):
@@ -162,10 +176,12 @@ def test_a_pruned_models_budget_is_of_its_weights(widths, arguments, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_family_that_cannot_be_built_is_taken_at_its_word(arguments, tmp_path, caplog):
-    settings = LFM2 | {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+def test_an_unknown_family_is_taken_at_its_word_unless_code_builds_it(arguments, tmp_path):
+    settings = LFM2 | {"model_type": "own"}
     assert written(arguments, tmp_path, like(tmp_path, settings))["widths"] == [1152] * 3
-    assert "reference.trust_remote_code=true" in caplog.text
+    settings["auto_map"] = {"AutoConfig": "own.Config"}
+    with pytest.raises(UserError, match=r"reference\.trust_remote_code=true"):
+        written(arguments, tmp_path, like(tmp_path, settings))
 
 
 @pytest.mark.slow
