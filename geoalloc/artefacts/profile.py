@@ -12,7 +12,8 @@ from geoalloc.artefacts.base import Artefact
 from geoalloc.artefacts.reference_model import ReferenceModel
 from geoalloc.artefacts.text import Text
 from geoalloc.config.fields import hashed_settings
-from geoalloc.config.measure import Measure
+from geoalloc.config.measure import DTYPES, Measure, Reference
+from geoalloc.system.errors import require
 from geoalloc.system.purge import one_download
 from geoalloc.system.store import (
     Settings,
@@ -32,6 +33,7 @@ RECIPE = 1
 STATISTIC_RECIPE = 1
 PROFILE = "profile.json"
 CHECKED = "weights_checked"  # a key that the profiles of earlier releases lack
+_SECOND = "second_dtype"  # true if the same profile was already stored in another precision
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,17 @@ class GivenProfile:
         return self.profile
 
     ensure = find
+
+    def require_as_asked(self, reference: Reference, measure: Measure | None) -> None:
+        """A file cannot be measured again, so no setting may contradict what it records."""
+        ran = self.profile.settings
+        for section, asked in (("reference", reference), ("measure", measure or Measure())):
+            for key, value in hashed_settings(asked).items():
+                require(
+                    value in (ran.get(key, value), getattr(type(asked)(), key)),
+                    f"{reference.source} was measured with {section}.{key}={ran.get(key)}, not "
+                    f"{value}. Leave that setting out, or name the model in reference.source.",
+                )
 
 
 @dataclass(frozen=True)
@@ -84,12 +97,26 @@ class MeasuredProfile(Artefact[Profile]):
         own: dict[str, UserFunction],
         on_demand: Sequence[str] = (),
     ) -> None:
+        inputs = {"recipe": RECIPE, "text": text.fingerprint, "model": model.revision}
+
+        def named(dtype: str) -> str:
+            reference = hashed_settings(model.settings) | {"dtype": dtype}
+            how = {"reference": reference, "measure": hashed_settings(settings)}
+            return fingerprint(inputs | how)
+
+        self._stored = stored = {
+            dtype: path
+            for dtype in DTYPES
+            for path in text.root.glob(f"profiles/*-{named(dtype)}/{PROFILE}")
+        }
+        if model.settings.dtype == "auto" and stored and "auto" not in stored:
+            # The first that was stored, so that a later one changes no widths in mid-sweep.
+            first = min(stored, key=lambda dtype: _SECOND in read_object(stored[dtype]))
+            model = replace(model, settings=replace(model.settings, dtype=first))
         self.text, self.reference, self.settings = text, model, settings
         self.statistics = own | {name: BuiltInStatistic(name) for name in on_demand}
         self.about = {"model": model.label, "revision": model.revision, "text": text.source.label}
-        inputs = {"recipe": RECIPE, "text": text.fingerprint, "model": model.revision}
-        how = {"reference": hashed_settings(model.settings), "measure": hashed_settings(settings)}
-        self.fingerprint = key = fingerprint(inputs | how)
+        self.fingerprint = key = named(model.settings.dtype)
         code = [file for function in own.values() for file in function.sources.values()]
         sources = replace(model.files, files=[*model.files.files, *code])
         # Its files start with p or s. Other artefacts may be writing theirs in the same folder.
@@ -134,7 +161,7 @@ class MeasuredProfile(Artefact[Profile]):
         missing = {
             name: path for name, path in self._statistic_files().items() if not path.exists()
         }
-        functions = {name: _loaded(self.statistics[name]) for name in missing}
+        functions = {name: load_statistic(self.statistics[name]) for name in missing}
         reference.check()
         texts = text.ensure()
         with reference.loaded(states_only=True) as (model, tokenizer):
@@ -143,7 +170,8 @@ class MeasuredProfile(Artefact[Profile]):
                 log.info("Measuring %s on %s.", reference.label, text.source.label)
                 profile = survey(model, samples, self.settings)
                 profile.settings["text_fingerprint"] = text.fingerprint
-                write_own(self.file(PROFILE), vars(profile) | self.about | {CHECKED: True})
+                marks = {CHECKED: True} | ({_SECOND: True} if self._stored else {})
+                write_own(self.file(PROFILE), vars(profile) | self.about | marks)
                 audit.note_adapter(self.root, reference)
             if missing:
                 log.info("Measuring %s in %s.", ", ".join(missing), reference.label)
@@ -155,7 +183,7 @@ class MeasuredProfile(Artefact[Profile]):
         return {name: self.file(statistic_file(each)) for name, each in self.statistics.items()}
 
 
-def _loaded(statistic: UserFunction | BuiltInStatistic) -> Callable[..., float]:
+def load_statistic(statistic: UserFunction | BuiltInStatistic) -> Callable[..., float]:
     from geoalloc.probes.survey import further_inputs
 
     if isinstance(statistic, BuiltInStatistic):

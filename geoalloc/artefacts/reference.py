@@ -53,22 +53,36 @@ def pin_reference(root: Path, settings: Reference) -> ReferenceModel:
         "Name the model's hub id or folder, or a run folder.",
     )
     model = _pin(root, settings)
-    source = model.source
+    source, adapter = model.source, {ADAPTER_CONFIG, *ADAPTER_WEIGHTS}
+    # The config may give the weights any name, and a hub model's has not been fetched yet.
+    others = {name: size for name, size in source.sizes.items() if name not in adapter}
+    has_weights = source.first(WEIGHTS) or any(name.endswith(".safetensors") for name in others)
+    whole = CONFIG in others and has_weights
+    if settings.merge_adapter is False and others != source.sizes:
+        require(
+            whole, f"{model.location} holds only an adapter. Leave reference.merge_adapter out."
+        )
+        revision = fingerprint({"without adapter": model.revision})
+        return replace(model, source=replace(source, sizes=others), revision=revision)
     if ADAPTER_CONFIG not in source.sizes:
         require(
             not source.first(ADAPTER_WEIGHTS),
             f"{model.location} holds an adapter's weights, but not its {ADAPTER_CONFIG}. Restore "
-            "that file, or move the adapter away to measure the model without it.",
+            "that file, or set reference.merge_adapter=false to measure the model without it.",
         )
         return model
-    # The config may give the weights any name, and a hub model's has not been fetched yet.
-    others = source.sizes.keys() - set(ADAPTER_WEIGHTS)
-    has_weights = source.first(WEIGHTS) or any(name.endswith(".safetensors") for name in others)
-    if not (CONFIG in source.sizes and has_weights):
+    if not whole:
         base = _pin_base(root, source)
         files = replace(model.files, files=[*model.files.files, *base.files.files])
         revision = fingerprint({"adapter": model.revision, "base": base.revision})
         return replace(model, base=base, files=files, revision=revision)
+    # Merging leaves no mark in the files, and merging twice gives a model that nobody trained.
+    require(
+        settings.merge_adapter,
+        f"{model.location} holds both full weights and an adapter. If the weights already include "
+        "it, set reference.merge_adapter=false. If they are its base, set "
+        "reference.merge_adapter=true.",
+    )
     if source.commit:
         revision = fingerprint({"merged": source.commit})
         return replace(model, revision=revision, unmerged=source.commit)

@@ -21,6 +21,7 @@ STATISTICS = ("topo", "gromov", "shift")
 # Measured only for a rule that reads them. No statistic of a user's can have a hyphen in its name.
 BLOCK_INFLUENCE, EFFECTIVE_RANK = ON_DEMAND = ("block-influence", "effective-rank")
 SPACES = ("raw", "sphere", "hyper")
+DTYPES = ("auto", "float32", "bfloat16")
 
 MIN_TOKENS = 16  # of a sequence or a cloud: fewer hold next to no loops
 _MAX_POINTS = 2**14  # a cloud's distances then take 2 GiB, and its loops far more
@@ -35,7 +36,16 @@ class Reference:
         "A profile's JSON file can stand in for it.",
     )
     revision: str | None = unhashed(None, "A hub branch, tag or commit. By default main.")
-    dtype: str = hashed("auto", "auto, float32 or bfloat16. auto is bfloat16 on a GPU that has it.")
+    merge_adapter: bool | None = unhashed(
+        None,
+        "For an adapter that lies beside full weights: true if they are its base, and false if "
+        "they already include it.",
+    )
+    dtype: str = hashed(
+        "auto",
+        "auto, float32 or bfloat16. auto takes a stored profile in either, and otherwise bfloat16 "
+        "on a GPU that has it.",
+    )
     device: str = unhashed(
         "auto", "auto, cpu, cuda or cuda:N. auto takes a GPU unless trainer.accelerator=cpu."
     )
@@ -47,7 +57,7 @@ class Reference:
 
     def __post_init__(self) -> None:
         require(self.source, "reference.source must name a hub id, a folder or a profile file.")
-        one_of("reference.dtype", self.dtype, ("auto", "float32", "bfloat16"))
+        one_of("reference.dtype", self.dtype, DTYPES)
         require(
             re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device),
             f"reference.device must be auto, cpu, cuda or cuda:N, not {self.device!r}.",

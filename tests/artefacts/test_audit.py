@@ -13,7 +13,7 @@ from geoalloc.artefacts.reference_model import ReferenceModel
 from geoalloc.system.errors import UserError
 from geoalloc.system.store import file_digest, fingerprint
 from tests.allocation.profiles import noisy_profile
-from tests.artefacts.test_loading import BIAS, adapted, edit_weights
+from tests.artefacts.test_loading import BIAS, MERGE, adapted, edit_weights
 from tests.artefacts.test_reference import edit_config
 from tests.references import FAMILIES, save_reference, tiny_model
 from tests.resolved import calibration_of, diagnosis_of, ensure_profile, find_profile
@@ -109,7 +109,7 @@ def test_a_profile_that_ignored_an_adapter_gives_way(folder, configure, tmp_path
     read = "config.json model.safetensors adapter_model.safetensors tokenizer.json"
     names = [*read.split(), "tokenizer_config.json"]
     released = fingerprint({name: file_digest(folder / name) for name in names})
-    config = configure(folder)
+    config = configure(folder, MERGE)
     old = config.root_path / "profiles/model-0123456789/profile.json"
     old.parent.mkdir(parents=True)
     old.write_text(json.dumps(noisy_profile().as_dict() | {"revision": released}))

@@ -15,6 +15,7 @@ from tests.artefacts.test_reference import edit_config
 from tests.references import VOCAB, save_reference, tiny_model, tiny_tokenizer
 from tests.resolved import ensure_profile, reference_of
 
+MERGE = "reference.merge_adapter=true"
 IDS = torch.arange(2, 22)[None]
 BIAS = "model.layers.1.mlp.down_proj.bias"
 
@@ -147,7 +148,7 @@ def test_the_weights_that_the_config_names_are_the_ones_read(folder, configure, 
     if place == "beside an adapter":
         (folder / "model.safetensors").unlink()
         model = adapted(model, folder, "/absent/base")
-    assert_loads_as(configure("owner/name" if place == "hub" else folder), model)
+    assert_loads_as(configure("owner/name" if place == "hub" else folder, MERGE), model)
 
 
 @pytest.mark.slow
@@ -226,21 +227,34 @@ IA3 = IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["do
 def test_an_adapter_beside_its_base_is_merged(configure, tmp_path, options):
     folder = save_reference(tmp_path / "model", tie_word_embeddings=True)
     model = adapted(tiny_model(tie_word_embeddings=True), folder, "absent/base", **options)
-    assert_loads_as(configure(folder), model)
+    assert_loads_as(configure(folder, MERGE), model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["folder", "hub"])
+def test_weights_that_include_their_adapter_do_not_get_it_twice(folder, configure, hub, place):
+    saved(model := adapted(tiny_model(), folder).merge_and_unload(), folder)
+    source = "owner/name" if place == "hub" else folder
+    with pytest.raises(UserError, match=r"reference\.merge_adapter=false"):
+        ensure_profile(configure(source))
+    as_saved = configure(source, "reference.merge_adapter=false")
+    assert_loads_as(as_saved, model)
+    assert ensure_profile(as_saved).work != ensure_profile(configure(source, MERGE)).work
 
 
 @pytest.mark.slow
 def test_an_adapters_profile_is_that_of_the_merged_model(folder, configure, tmp_path):
     base = ensure_profile(configure(folder))
     merged = saved(adapted(tiny_model(), folder).merge_and_unload(), tmp_path / "merged")
-    assert ensure_profile(configure(folder)).work == ensure_profile(configure(merged)).work
-    assert ensure_profile(configure(folder)).work != base.work
+    work = ensure_profile(configure(folder, MERGE)).work
+    assert work == ensure_profile(configure(merged)).work != base.work
 
 
 @pytest.mark.slow
 def test_an_adapter_of_a_run_is_merged_once(toy, configure):
     folder = toy.train("allocation=manual", "allocation.widths=[128,48,16]").folder
-    assert_loads_as(configure(folder), adapted(load_run(folder), folder))
+    model = adapted(load_run(folder), folder)
+    assert_loads_as(configure(folder, MERGE), model)
 
 
 @pytest.mark.slow

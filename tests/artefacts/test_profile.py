@@ -71,6 +71,25 @@ def test_only_the_text_the_reference_and_measure_settings_name_it(configure):
     assert len(folders - {profile_folder(configure())}) == len(changes)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtypes", [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_a_precision_is_measured_as_asked_and_auto_keeps_to_the_first(configure, dtypes):
+    for dtype in dtypes:
+        assert ensure_profile(configure(f"reference.dtype={dtype}")).settings["dtype"] == dtype
+        assert ensure_profile(configure()).settings["dtype"] == dtypes[0]
+
+
+@pytest.mark.slow
+def test_a_profiles_file_does_not_stand_for_other_settings(configure):
+    profile = ensure_profile(measured := configure("reference.dtype=bfloat16"))
+    file = f"reference.source='{profile_folder(measured) / 'profile.json'}'"
+    assert find_profile(configure(file)) == profile
+    assert find_profile(configure(file, "reference.dtype=bfloat16")) == profile
+    for setting in ("reference.dtype=float32", "measure.points=20", "measure.length=64"):
+        with pytest.raises(UserError, match=f"was measured with {setting.partition('=')[0]}="):
+            find_profile(configure(file, setting))
+
+
 def test_the_fingerprint_is_pinned(tmp_path):
     text = SimpleNamespace(
         root=tmp_path, fingerprint="0123456789", source=SimpleNamespace(label="")
