@@ -34,7 +34,7 @@ from geoalloc.data.doubts import separator_warnings
 from geoalloc.data.sources import resolve_source
 from geoalloc.system import hub
 from geoalloc.system.errors import UserError, require
-from geoalloc.system.logs import current_log_file, warn_once
+from geoalloc.system.logs import current_log_file
 from geoalloc.system.store import T, artefact_folder, file_digest, fingerprint
 from geoalloc.system.user_code import UserFunction, pin_function
 from geoalloc.training.job import Job
@@ -46,7 +46,10 @@ def job_of(config: Config, pin: Callable[..., UserFunction] = pin_function) -> J
     train = config.train.effective()
     own = pin("train.optimizer", {"_target_": train.optimizer}) if train.own_optimizer else None
     parts = (config.size, train, config.trainer, config.seed, config.replicate)
-    return Job(config.root_path, *parts, config.logger, config.measure, asdict(config), own)
+    entries = config.measure.statistics if train.geometry else {}
+    statistics = {name: pin(f"measure.statistics.{name}", each) for name, each in entries.items()}
+    rest = (config.logger, config.measure, asdict(config), own)
+    return Job(config.root_path, *parts, *rest, statistics=statistics)
 
 
 class Inputs:
@@ -65,8 +68,6 @@ class Inputs:
         return self._resolved[key]
 
     def job(self, config: Config) -> Job:
-        for key, reason in config.train.ignored().items():
-            warn_once(f"Warning: train.{key} has no effect, since {reason}.")
         return job_of(config, partial(self._once, pin_function))
 
     def _warn(self, warnings: list[str]) -> None:
@@ -121,7 +122,8 @@ class Inputs:
     def reference(self, config: Config) -> ReferenceModel:
         devices, on_cpu = config.trainer["devices"], config.trainer["accelerator"] == "cpu"
         card = None if on_cpu else devices[0] if isinstance(devices, list) else 0
-        named = Reference(config.reference.source, config.reference.revision)
+        asked = config.reference
+        named = Reference(asked.source, asked.revision, merge_adapter=asked.merge_adapter)
         model = self._once(pin_reference, config.root_path, named)
         return replace(model, settings=config.reference, card=card)
 
@@ -147,6 +149,8 @@ class Inputs:
                 f"measure.statistics.{name} needs the model itself, and reference.source={source} "
                 "is only its profile.",
             )
+        # `measure.*` may be meant for the model in training.
+        given.require_as_asked(config.reference, None if config.train.geometry else config.measure)
         return given
 
     def calibration(self, config: Config, *rules: Allocation) -> Calibrating:

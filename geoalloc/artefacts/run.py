@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 
 from geoalloc import runs
 from geoalloc.artefacts.base import Artefact
+from geoalloc.artefacts.profile import load_statistic
 from geoalloc.artefacts.tokens import Tokens
 from geoalloc.artefacts.widths import Widths
 from geoalloc.config.fields import hashed_settings
@@ -127,6 +128,7 @@ class TrainedRun(Artefact[runs.Run]):
             self.tokens.text.ensure(),
             every_n_steps=self.job.train.geometry_every or math.ceil(self.job.steps / 4),
             folder=self.path,
+            statistics={name: load_statistic(each) for name, each in self.job.statistics.items()},
             **hashed_settings(self.job.measure),
         )
 

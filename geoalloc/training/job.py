@@ -1,7 +1,7 @@
 """What training is given, and what timing it gives back. Importing it needs no torch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from geoalloc.config.measure import Measure
@@ -24,6 +24,7 @@ class Job:
     command: Settings  # every setting, to be written down and never read
     own_optimizer: UserFunction | None = None  # what `train.optimizer` names, if not one of ours
     widest_ffn: int = 0  # in any rule of its sweep, for `train.microbatch=auto`
+    statistics: dict[str, UserFunction] = field(default_factory=dict)  # for `train.geometry`
 
     @property
     def tokens_per_step(self) -> int:
