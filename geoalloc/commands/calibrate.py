@@ -10,6 +10,7 @@ from geoalloc.allocation.widths import Budget
 from geoalloc.artefacts.calibration import ScheduleCheck
 from geoalloc.artefacts.inputs import Inputs
 from geoalloc.config.allocation import Allocation
+from geoalloc.config.calibrate import Calibrate
 from geoalloc.config.root import Config
 from geoalloc.reporting.labels import numbered
 from geoalloc.reporting.tables.terminal import console
@@ -33,7 +34,8 @@ def calibrate(config: Config, inputs: Inputs, presets: Callable[..., list[Alloca
     print_calibration(out, calibration, profile)
     figure = save_figure(calibration_panels(calibration, profile), stored.path.with_suffix(""))
     out.print(f"\nCalibration: {stored.path}\nFigure: {figure}", soft_wrap=True)
-    checked = rules_to_check(rules, config.calibrate.budget, calibration, profile)
+    named = config.allocation.kind == "calibrated" or config.calibrate.rules != Calibrate().rules
+    checked = rules_to_check(rules, config.calibrate.budget, calibration, profile, named)
     if len(checked) > 1:
         check = ScheduleCheck(stored, checked)
         print_check(out, check.ensure(), checked)
@@ -41,9 +43,16 @@ def calibrate(config: Config, inputs: Inputs, presets: Callable[..., list[Alloca
 
 
 def rules_to_check(
-    rules: Sequence[Rule], share: float, calibration: Calibration, profile: Profile
+    rules: Sequence[Rule],
+    share: float,
+    calibration: Calibration,
+    profile: Profile,
+    named: bool = False,
 ) -> dict[str, CheckedRule]:
-    """Each distinct rule's widths, for that `share` of the reference's neurons."""
+    """Each distinct rule's widths, for that `share` of the reference's neurons.
+
+    Curves that give no widths are a finding. That is a failure only if the user `named` the rule.
+    """
     originals = [row.width for row in calibration.layers]
     width = int(round(share * sum(originals) / len(originals), 9))
     require(width, f"calibrate.budget={share:g} leaves less than one neuron a layer. Raise it.")
@@ -51,14 +60,14 @@ def rules_to_check(
     distinct = [rule for index, rule in enumerate(rules) if rule not in rules[:index]]
     checked = {}
     for name, rule in zip(numbered([rule.name for rule in distinct]), distinct, strict=True):
-        if rule.needs == "calibration":
-            try:
-                asked = rule.widths(budget, calibration)
-            except UserError as refusal:  # a finding, which need not cost the other rules
-                log.warning("Warning: %s is left out of the check. %s", name, refusal)
-                continue
-        else:
-            asked = rule.widths(budget, profile if rule.needs else None)
+        measured = calibration if rule.needs == "calibration" else profile if rule.needs else None
+        try:
+            asked = rule.widths(budget, measured)
+        except UserError as refusal:
+            if named or measured is not calibration:
+                raise
+            log.warning("Warning: %s is left out of the check. %s", name, refusal)
+            continue
         widths, capped = budget.cap(asked, originals)
         checked[name] = CheckedRule(widths, [layer + 1 for layer in capped])
     return checked

@@ -4,18 +4,21 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
-from geoalloc.allocation.rules import resolve_rule
+from geoalloc.allocation.rules import resolve_rule, rule_name
 from geoalloc.allocation.widths import Budget
 from geoalloc.artefacts.inputs import Inputs
+from geoalloc.artefacts.profile import GivenProfile
 from geoalloc.artefacts.run import TrainedRun
 from geoalloc.artefacts.search import Choosing, Confirming, ended
 from geoalloc.artefacts.widths import Allocating, Widths
 from geoalloc.commands.price import Planned, list_and_price, plan
-from geoalloc.commands.train import Apart, check_machine
+from geoalloc.commands.train import Apart, check_machine, measured_widths
 from geoalloc.config.allocation import Allocation
+from geoalloc.config.measure import ON_DEMAND
 from geoalloc.config.root import Config
+from geoalloc.config.search import SearchSettings
 from geoalloc.reporting.tables.search_tables import print_search
 from geoalloc.reporting.tables.terminal import console
 from geoalloc.searches import Choice, Shape
@@ -94,8 +97,8 @@ def search(
 
         # 1. Explore, and 2. choose. A choice that is stored is never made again.
         if (choice := choosing.find()) is None:
-            launcher.announce(planned())
             rivals = _rule_widths(config, inputs, rules, design.budget, apart)
+            launcher.announce(planned())
             log.info("Exploring %d shapes on seeds %s.", len(design.explored), choosing.seeds)
             losses = _train(config, design.explored, choosing.seeds, inputs, launcher)
             choice = choosing.ensure(losses, rivals)
@@ -163,25 +166,25 @@ def _train(
 def _rule_widths(
     config: Config, inputs: Inputs, given: list[Allocation], budget: Budget, apart: Apart
 ) -> list[Widths]:
-    """The widths of `search.rules`. The search does not rest on them, so a fault only warns."""
-    rules = [resolve_rule(each) for each in given]
-    measurements: dict[str | None, Any] = {None: None}
+    """The widths of `search.rules`. A choice is stored for ever, so none may be missing from it."""
     resolvers = {"profile": inputs.profile, "calibration": inputs.calibration}
-    for needs in filter(None, dict.fromkeys(rule.needs for rule in rules)):
-        try:
-            measurement = resolvers[needs](config, *given)
-            if not measurement.find():
-                log.info("Measuring the reference, to predict the gain of search.rules.")
-                apart(measurement.ensure)
-            measurements[needs] = measurement
-        except UserError as fault:
-            log.warning("Warning: rules that need a %s get no prediction. %s", needs, fault)
     widths = []
-    for rule in (rule for rule in rules if rule.needs in measurements):
+    for options in given:
         try:
-            widths.append(Allocating(rule, budget, measurements[rule.needs]).ensure())
+            rule = resolve_rule(options)
+            measurement = resolvers[rule.needs](config, *given) if rule.needs else None
+            if (
+                config.search.rules == SearchSettings().rules
+                and isinstance(measurement, GivenProfile)
+                and rule.statistic in {*ON_DEMAND} - measurement.profile.work.keys()
+            ):
+                continue  # by default, the rules that a profile's file can serve
+            widths.append(measured_widths(Allocating(rule, budget, measurement), apart))
         except UserError as fault:
-            log.warning("Warning: %s gets no prediction. %s", rule.name, fault)
+            raise UserError(
+                f"Cannot predict the gain of {rule_name(options)}. {fault} To search without it, "
+                "list other rules in search.rules, or none: 'search.rules=[]'."
+            ) from fault
     return widths
 
 

@@ -16,7 +16,7 @@ from geoalloc.artefacts.profile import PROFILE
 from geoalloc.cli import app
 from geoalloc.cli.presets import named_rules
 from geoalloc.commands.allocate import allocate
-from geoalloc.commands.calibrate import rules_to_check
+from geoalloc.commands.calibrate import calibrate, rules_to_check
 from geoalloc.config.allocation import Allocation
 from geoalloc.config.calibrate import Calibrate
 from geoalloc.probes.width_curves import WidthCurves
@@ -165,16 +165,17 @@ def test_stored_widths_need_no_heavy_import(finished):
     assert "numpy" in imported and not {"torch", "scipy", "matplotlib"} & imported
 
 
-def test_a_negative_lambda_warns_and_a_rising_error_is_refused(copied, warnings):
+def test_a_negative_lambda_gets_the_floor_and_a_rising_error_is_refused(copied, warnings):
     config = replace(copied, allocation=CALIBRATED)
     plant(config, **{"lambda": [1, -1, 1], "lambda_C": [1, -1, 1]})
     assert min(ensure_widths(config).values) == 576
-    assert "negative λ as 0, in these layers: 2." in warnings.text
     plant(config, a=[1, 1, -0.2])
     with pytest.raises(UserError, match="layer 3 does not fall with width"):
         find_widths(config)
     rules = checked_rules(config, [])
     assert list(rules) == ["uniform"] and "calibrated is left out" in warnings.text
+    with pytest.raises(UserError, match="layer 3 does not fall with width"):
+        calibrate(config, Inputs(), lambda key, names: [])
 
 
 def test_the_check_takes_your_own_rule_and_reports_its_caps(copied, capsys):

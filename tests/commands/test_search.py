@@ -11,9 +11,11 @@ from geoalloc.allocation.shape import coordinates
 from geoalloc.artefacts.inputs import Inputs
 from geoalloc.commands.search import search
 from geoalloc.config.allocation import Allocation
+from geoalloc.config.search import SearchSettings
 from geoalloc.system.errors import UserError
 from tests.allocation.profiles import noisy_profile, stored
 from tests.made_up_runs import write_result
+from tests.references import save_reference
 from tests.resolved import in_this_process
 
 pytestmark = pytest.mark.slow
@@ -67,7 +69,7 @@ class MadeUp:
 
     def search(self):
         def presets(key, names):
-            return [RULES[name] for name in names]
+            return [RULES[name] for name in names if name in RULES]
 
         search(self.config, self.inputs, self, in_this_process, presets)
         return self
@@ -79,11 +81,11 @@ class MadeUp:
 @pytest.fixture
 def configure(toy, tmp_path):
     reference = stored(tmp_path / "profile.json", noisy_profile())
-    shared = ("size.layers=6", "size.multiple=2", reference, f"search.rules=[{','.join(RULES)}]")
+    shared = ("size.layers=6", "size.multiple=2", reference, "search.rules=[cosine,topo_hyper]")
     return lambda *overrides: toy.config(*shared, *overrides)
 
 
-def test_it_explores_chooses_and_confirms_on_other_seeds(configure, capsys, caplog):
+def test_it_explores_chooses_and_confirms_on_other_seeds(configure, capsys):
     launcher = MadeUp(configure()).search()
     assert [run.seed for run in launcher.trained] == sorted([*range(4)] * 7 + [*range(4, 10)] * 2)
     (path,) = launcher.config.root_path.glob("searches/tiny-*/search.json")
@@ -101,12 +103,33 @@ def test_it_explores_chooses_and_confirms_on_other_seeds(configure, capsys, capl
     for rule in found["predictions"]:
         true = np.dot(coordinates(rule["widths"]), launcher.slopes)
         assert rule["delta"] == pytest.approx(true, abs=0.005)
-    assert "block_influence gets no prediction" in caplog.text
     shown = capsys.readouterr().out
     assert "Gain confirmed" in shown and "search.radius above 0.4" in shown
     assert f"allocation.tilt={found['asked_tilt']} allocation.bow={found['asked_bow']}" in shown
     assert not MadeUp(configure()).search().trained
     assert capsys.readouterr().out == shown
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("reference.source=./absent", "does not exist"),
+        ("reference.source={}", "has no model.safetensors"),
+        ("search.rules=[cosine,block_influence]", "needs the model itself"),
+    ],
+)
+def test_a_rule_without_widths_stops_it_before_training(configure, tmp_path, setting, cause):
+    (save_reference(tmp_path / "model") / "model.safetensors").unlink()
+    launcher = MadeUp(configure(setting.format(tmp_path / "model")))
+    with pytest.raises(UserError, match=rf"{cause}.*search\.rules"):
+        launcher.search()
+    assert not launcher.trained and not searches.find_choices(launcher.config.root_path)
+
+
+def test_by_default_a_profiles_file_predicts_the_rules_that_it_can(configure):
+    config = replace(configure(), search=SearchSettings())
+    (found,) = MadeUp(config).search().found()
+    assert [rule.allocation for rule in found.predictions] == ["topo_hyper", "cosine"]
 
 
 def test_a_stored_choice_outlives_the_runs_that_would_now_choose_otherwise(configure):
