@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 from filelock import Timeout
 
 from geoalloc import runs
+from geoalloc.allocation.profile import read_profile
 from geoalloc.artefacts.inputs import Inputs
+from geoalloc.artefacts.profile import load_statistic
 from geoalloc.artefacts.run import TrainedRun
 from geoalloc.artefacts.widths import Allocating, Widths
 from geoalloc.commands.price import list_and_price, plan
 from geoalloc.config.root import Config
-from geoalloc.system.errors import Stopped, UserError
+from geoalloc.system.errors import Stopped, UserError, require
 from geoalloc.system.machine import is_leader
 from geoalloc.training.job import Job
 from geoalloc.training.progress import checkpoint_step
@@ -43,8 +45,7 @@ def train(config: Config, inputs: Inputs, apart: Apart, wait: bool = True) -> st
     # 2. Stop here if it is done, or in other hands.
     if ended := run.find():
         log.info("Skipping a run that has ended.")
-        _say_what_is_missing(run.job, ended)
-        return _conclude(ended)
+        return _conclude(run.job, ended)
     if not wait and run.status() == "running":
         return _leave(run)
 
@@ -58,25 +59,22 @@ def train(config: Config, inputs: Inputs, apart: Apart, wait: bool = True) -> st
         return apart(train_here, run, wait)
 
 
-def _say_what_is_missing(job: Job, run: runs.Run) -> None:
+def _require_extras(job: Job, run: runs.Run) -> None:
     """These two settings are no part of a run's name, so they cannot make it train again."""
-    if run.status != "finished":
-        return
     free = (n for n in itertools.count(1) if not _replicate_folder(run, n).exists())
-    again = f"To get it, train the run again: add replicate={next(free)}"
-    if job.train.geometry and not any(run.folder.glob("geometry/step-*.json")):
-        log.warning(
-            "Warning: train.geometry=true measured nothing, since this run finished without it. "
-            "%s. For the final model alone: geoalloc measure %s",
-            again,
-            shlex.quote(f"reference.source='{run.folder}'"),
+    advice = f"Leave that setting out, or train the run again with replicate={next(free)}."
+    if job.train.geometry:
+        last = run.folder / f"geometry/step-{job.steps}.json"
+        require(
+            last.exists() and job.statistics.keys() <= read_profile(last).work.keys(),
+            f"The run has finished without all that train.geometry=true asks for. {advice} For the "
+            "final model alone: geoalloc measure "
+            + shlex.quote(f"reference.source='{run.folder}'"),
         )
-    if job.train.keep_optimizer and checkpoint_step(run.folder) != job.steps:
-        log.warning(
-            "Warning: train.keep_optimizer=true kept nothing, since this run has finished and its "
-            "optimiser's state is gone. %s.",
-            again,
-        )
+    require(
+        not job.train.keep_optimizer or checkpoint_step(run.folder) == job.steps,
+        f"The run has finished, and the state for train.keep_optimizer=true is gone. {advice}",
+    )
 
 
 def _replicate_folder(run: runs.Run, replicate: int) -> Path:
@@ -137,6 +135,8 @@ def _checked_hardware(job: Job) -> "Hardware":
     hardware = choose_hardware(job)
     require_room(job, hardware)
     check_optimiser(job)
+    for statistic in job.statistics.values():
+        load_statistic(statistic)
     return hardware
 
 
@@ -157,7 +157,7 @@ def train_here(run: TrainedRun, wait: bool = True) -> str:
         run.fit(corpus, hardware)
         return "helped"
     try:
-        return _conclude(run.ensure(corpus, hardware, wait=wait))
+        return _conclude(run.job, run.ensure(corpus, hardware, wait=wait))
     except Timeout:
         return _leave(run)
 
@@ -167,13 +167,14 @@ def _leave(run: TrainedRun) -> str:
     return "running"
 
 
-def _conclude(run: runs.Run) -> str:
+def _conclude(job: Job, run: runs.Run) -> str:
     assert run.result
     path = run.folder / runs.RESULT
     if run.status == "diverged":
         log.warning("Diverged at step %d: the loss is not finite. See %s", run.result.steps, path)
     else:
         log.info("Validation loss %.4f. See %s", run.final_loss, path)
+        _require_extras(job, run)
     return run.status
 
 

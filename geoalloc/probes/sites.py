@@ -1,6 +1,5 @@
 """Which modules of a model are its blocks, and where each keeps its FFN."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -19,8 +18,6 @@ from geoalloc.probes.layouts import Layout, add_up, blocks_by_name, layout_by_na
 from geoalloc.probes.running import Forward, dtype_of, is_transformers, run
 from geoalloc.probes.trials import Call, by_token, intercepting, total
 from geoalloc.system.errors import require
-
-log = logging.getLogger(__name__)
 
 # A transformers model is examined on so many tokens: a count that no axis of streams has.
 TRIAL_TOKENS = 11
@@ -278,12 +275,12 @@ def _require_sequence(model: Any, sites: list[Site], ids: np.ndarray) -> None:
         f"Cannot read {name}: given ids of shape (1, tokens), no token affects another. If it "
         "takes (tokens, batch), pass forward=lambda ids: model(ids.T).",
     )
-    if looks_ahead(model, sites[-1], ids):
-        log.warning(
-            "Warning: %s, called on token ids alone, lets a token see those after it. If training "
-            "gives it a causal mask, pass forward=, a function of the ids that does so too.",
-            name,
-        )
+    require(
+        not looks_ahead(model, sites[-1], ids),
+        f"{name}, called on token ids alone, lets a token see those after it. If training gives it "
+        "a causal mask, pass forward=, a function of the ids that does so too. If it has none, "
+        "pass forward=model.",
+    )
 
 
 def looks_ahead(model: Any, last: Site, ids: np.ndarray) -> bool:

@@ -170,42 +170,26 @@ def _find_model(module: LightningModule, hints: Hints) -> nn.Module:
     outermost = [
         name for name in models if not any(name.startswith(f"{other}.") for other in models)
     ]
-    if not outermost:
-        return _plain_model(module)
+    inside = {part for name in outermost for part in models[name].modules()}
+    plain = {
+        name: child
+        for name, child in module.named_children()
+        if _embeddings(child) and stacks(child) and inside.isdisjoint(child.modules())
+    }
+    names = [*outermost, *plain]
     require(
-        len(outermost) == 1,
-        f"{type(module).__name__} holds {len(outermost)} transformers models {outermost}. "
+        len(names) < 2,
+        f"{type(module).__name__} holds {len(names)} models {names}. "
         "Pass the one to measure as GeometryCallback(..., model=).",
     )
-    model = models[outermost[0]]
-    for name, child in _plain_models(module).items():
-        if not {*child.modules()} & {*model.modules()}:
-            log.warning(
-                "Warning: GeometryCallback measures the transformers model %s, and not %s. "
-                "Pass model= to choose.",
-                outermost[0],
-                name,
-            )
-    return model
+    if outermost:
+        return models[outermost[0]]
+    callable_ones = (each for each in plain.values() if not isinstance(each, nn.ModuleDict))
+    return next((m for m in callable_ones if _embeddings(m) == _embeddings(module)), module)
 
 
 def _embeddings(owner: nn.Module) -> set[nn.Module]:
     return {each for each in owner.modules() if isinstance(each, nn.Embedding)}
-
-
-def _plain_models(module: LightningModule) -> dict[str, nn.Module]:
-    return {name: m for name, m in module.named_children() if _embeddings(m) and stacks(m)}
-
-
-def _plain_model(module: LightningModule) -> nn.Module:
-    models = _plain_models(module)
-    require(
-        len(models) < 2,
-        f"{type(module).__name__} holds {len(models)} models {[*models]}. "
-        "Pass the one to measure as GeometryCallback(..., model=).",
-    )
-    callable_ones = (each for each in models.values() if not isinstance(each, nn.ModuleDict))
-    return next((m for m in callable_ones if _embeddings(m) == _embeddings(module)), module)
 
 
 def _curves(profile: Profile) -> Curves:

@@ -212,11 +212,11 @@ def test_a_model_that_reads_the_tokens_as_a_batch_is_refused_until_told_how():
     np.testing.assert_array_equal(told[1].z, captured(GPT())[1].z)
 
 
-def test_a_causal_mask_that_only_training_passes_gets_a_warning(caplog):
-    captured(GPT())
-    assert not caplog.messages
-    captured(GPT(lambda: nn.TransformerEncoderLayer(WIDTH, 2, 48, batch_first=True)))
-    assert "lets a token see those after it" in caplog.text
+def test_a_model_that_may_lack_its_causal_mask_needs_forward():
+    model = GPT(lambda: nn.TransformerEncoderLayer(WIDTH, 2, 48, batch_first=True))
+    with pytest.raises(UserError, match=r"lets a token see those after it.*forward=model"):
+        captured(model)
+    assert len(captured(model, forward=model)) == len(model.transformer.h)
 
 
 class Paired(GPT):

@@ -15,7 +15,6 @@ from lightning.pytorch.loggers import CSVLogger, WandbLogger
 
 from geoalloc import GeometryCallback, measure_profile
 from geoalloc.allocation.profile import read_profile
-from geoalloc.probes.sites import NO_HINTS
 from geoalloc.system import machine
 from geoalloc.training import geometry
 from tests.plain_models import GPT, Block
@@ -223,13 +222,39 @@ def test_auxiliary_losses_kept_outside_the_modules_are_left_alone(tmp_path):
     assert watched.losses == plain.losses and list(written(tmp_path)) == [2, 3]
 
 
-def test_a_teacher_from_transformers_is_not_measured_without_a_word(caplog):
+def test_a_teacher_from_transformers_is_not_taken_for_the_student(tmp_path):
     module = Plain(Block)
     module.teacher = tiny_model()
-    geometry._find_model(SomeoneElses(), NO_HINTS)
-    assert not caplog.messages
-    assert geometry._find_model(module, NO_HINTS) is module.teacher
-    assert "model teacher, and not gpt" in caplog.text
+    with pytest.raises(ValueError, match=r"2 models \['teacher', 'gpt'\].*model="):
+        fit(callback(tmp_path), module=module)
+
+
+def mean_shift(z, h, scale):
+    return scale * np.linalg.norm(h - z, axis=1).mean()
+
+
+OWN = (
+    *("train.geometry=true", "train.geometry_every=5", "measure.sequences=2", "measure.points=24"),
+    f"+measure.statistics.mine._target_={__name__}.mean_shift",
+)
+
+
+@pytest.mark.slow
+def test_the_command_measures_the_users_own_statistics(toy):
+    profiles = written(toy.train(*OWN, "+measure.statistics.mine.scale=2").folder)
+    assert list(profiles) == [5, 10]
+    for work in (profile["work"] for profile in profiles.values()):
+        assert work["mine"]["raw"] == pytest.approx(2 * np.array(work["shift"]["raw"]))
+
+
+@pytest.mark.slow
+def test_a_faulty_statistic_fails_the_command_and_costs_no_run(toy):
+    with pytest.raises(ValueError, match=r"measure\.statistics\.mine: cannot call"):
+        toy.train(*OWN)
+    assert not (toy.folder() / "metrics.csv").exists()
+    with pytest.raises(ValueError, match=r"finished without all that train\.geometry=true"):
+        toy.train(*OWN, "+measure.statistics.mine.scale=-1")
+    assert toy.run().status == "finished"
 
 
 def test_two_plain_models_need_model_or_forward(tmp_path):
@@ -293,7 +318,7 @@ def test_faults_of_the_set_up_stop_training_before_its_first_step(tmp_path):
     with pytest.raises(ValueError, match="fills only 0 of 2"):
         fit(callback(tmp_path, texts=["little"]), module=module)
     module.teacher = tiny_model(layers=3).requires_grad_(False).train()
-    with pytest.raises(ValueError, match=r"2 transformers models.*model="):
+    with pytest.raises(ValueError, match=r"2 models.*model="):
         fit(callback(tmp_path), module=module)
     assert not module.losses
     fit(callback(tmp_path, model=module.teacher), module=module, steps=1)

@@ -76,12 +76,11 @@ def test_a_killed_worker_is_noted_and_what_it_was_writing_is_cleared(toy):
     assert not list(folder.rglob(".*")) and read_halt(folder) is None
 
 
-def test_a_finished_run_says_which_extras_it_lacks_and_how_to_get_them(toy, caplog):
+def test_a_finished_run_that_lacks_an_extra_fails_and_says_how_to_get_it(toy):
     toy.train()
     toy.train("replicate=1", "train.keep_optimizer=true")
     toy.train("replicate=1", "train.keep_optimizer=true")
-    assert "Warning" not in caplog.text
-    toy.train("train.keep_optimizer=true", "train.geometry=true")
-    geometry, optimiser = (line for line in caplog.messages if line.startswith("Warning"))
-    assert "train.geometry" in geometry and "geoalloc measure" in geometry
-    assert "train.keep_optimizer" in optimiser and "replicate=2" in optimiser
+    with pytest.raises(ValueError, match=r"train\.geometry=true.*replicate=2.*geoalloc measure"):
+        toy.train("train.geometry=true")
+    with pytest.raises(ValueError, match=r"train\.keep_optimizer=true.*replicate=2"):
+        toy.train("train.keep_optimizer=true")
