@@ -46,15 +46,14 @@ def require_settings_apply(jobs: Sequence[tuple[list[str], Config]]) -> None:
         _require_named_rules(keys, rules)
     typed = {".".join(key_of(each).split(".")[:2]) for overrides, _ in jobs for each in overrides}
     moved = dict.fromkeys(each for _, config in jobs for each in _moved_settings(config))
-    idle = {key: reason for key, reason in moved if reason}
-    for key, reason in idle.items():
+    idle = [(key, reason) for key, reason in moved if reason]
+    for key, reason in idle:
         require(
             key not in typed or (key, None) in moved,
             f"{key} has no effect, since {reason}. Leave it out, or change that.",
         )
-    for key, reason in moved:
-        if reason:
-            log.info("%s is not used where %s.", key, reason)
+    for key, reason in idle:
+        log.info("%s is not used where %s.", key, reason)
 
 
 def _moved_settings(config: Config) -> Iterator[tuple[str, str | None]]:
