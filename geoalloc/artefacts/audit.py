@@ -12,7 +12,7 @@ from pathlib import Path
 from geoalloc.artefacts.reference_model import ReferenceModel
 from geoalloc.model.stored_tensors import Misfit, is_idle, layer_of, stored_tensors, weight_choices
 from geoalloc.system import hub
-from geoalloc.system.errors import require
+from geoalloc.system.errors import UserError, require
 from geoalloc.system.model_files import CONFIG, WEIGHTS, ModelFiles, weight_files
 from geoalloc.system.purge import one_download
 from geoalloc.system.store import Settings, read_json, read_object, slug, write_json
@@ -37,25 +37,21 @@ _ALWAYS_READ = {
 }
 _PLACE = re.compile(r"^((model|transformer)\.)?((layers|h)\.\d+\.)?")
 
-_unreadable: set[Path] = set()  # a dead network is waited for only once a command
-
 
 def require_sound(root: Path, reference: ReferenceModel, folder: Path) -> None:
     """`folder` holds a profile of `reference` that no check of its weights preceded."""
-    if reference.kind == "run" or folder in _unreadable:
+    if reference.kind == "run":
         return
     fault = known_fault(root, reference.revision)
     if not _verdict(root, reference.revision).exists():
         try:
             fault = _judge(root, reference)
-        except Exception as error:  # no failure of the check may cost a sound profile
-            _unreadable.add(folder)
-            log.warning(
-                "Warning: %s is reused unchecked. It was measured before geoalloc made sure that "
-                "every weight is loaded, and the model cannot be read now. %s",
-                folder,
-                error,
-            )
+        except Exception as error:
+            raise UserError(
+                f"{folder} was measured before geoalloc made sure that every weight is loaded, "
+                f"and the model cannot be read now to check it. {error} To use a profile "
+                "unchecked, give its profile.json as reference.source."
+            ) from error
     require(not fault, f"{fault} What {folder} holds was measured without them, and is not used.")
 
 

@@ -93,14 +93,15 @@ def test_weights_that_were_purged_are_cleared_by_their_headers(hub, configure, l
 
 
 @pytest.mark.slow
-def test_a_profile_whose_model_is_out_of_reach_still_opens(hub, configure, monkeypatch, caplog):
-    store_unchecked(config := configure("owner/name"))
+def test_a_profile_that_cannot_be_checked_is_used_only_by_name(hub, configure, monkeypatch):
+    path = store_unchecked(config := configure("owner/name"))
     for record in config.root_path.glob("revisions/*"):
         if "files" in json.loads(record.read_text()):  # earlier releases kept no list
             record.unlink()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert is_reused(config) and is_reused(config)
-    assert caplog.text.count("is reused unchecked") == 1
+    with pytest.raises(UserError, match=r"cannot be read now.*profile\.json as reference\.source"):
+        find_profile(config)
+    assert is_reused(configure(path))
 
 
 @pytest.mark.slow
