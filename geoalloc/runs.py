@@ -194,7 +194,7 @@ class Run:
         if steps != self.result.steps:
             return f"{RESULT} has {self.result.steps} steps, and {METRICS} has {steps}"
         loss = self.final_loss  # a spreadsheet would round the logged one
-        if loss is not None and logged is not None and not math.isclose(loss, logged, rel_tol=1e-9):
+        if loss is not None and logged is not None and not math.isclose(loss, logged, rel_tol=1e-6):
             return f"{RESULT} has val_loss {loss}, and {METRICS} has {logged}"
         return None
 

@@ -44,6 +44,11 @@ def train(config: Config, inputs: Inputs, apart: Apart, wait: bool = True) -> st
 
     # 2. Stop here if it is done, or in other hands.
     if ended := run.find():
+        require(
+            ended.outcome != "damaged",
+            f"The files of {ended.folder} disagree: {ended.disagreement}. Restore them, or delete "
+            "the folder to train the run again.",
+        )
         log.info("Skipping a run that has ended.")
         return _conclude(run.job, ended)
     if not wait and run.status() == "running":

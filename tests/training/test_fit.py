@@ -183,3 +183,10 @@ def test_measuring_during_training_changes_no_bit(toy):
     assert repeatable(plain) == repeatable(measured)
     steps = sorted(int(path.stem[5:]) for path in measured.folder.glob("geometry/step-*.json"))
     assert steps == [4, 8, 10]
+
+
+def test_a_finished_run_whose_files_disagree_gives_no_loss(toy):
+    path = toy.train().folder / runs.RESULT
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"val_loss": 1.0}))
+    with pytest.raises(ValueError, match=r"disagree: result\.json has val_loss 1\.0"):
+        toy.train()

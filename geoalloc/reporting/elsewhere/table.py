@@ -7,11 +7,12 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from geoalloc.config.report import VAL_LOSS
-from geoalloc.reporting.comparisons.causes import SAME_BUDGET
+from geoalloc.reporting.comparisons.causes import PROGRESS, SAME_BUDGET
 from geoalloc.reporting.comparisons.metric import column_measure
 from geoalloc.reporting.elsewhere.cells import (
     Line,
@@ -47,21 +48,19 @@ _STATUSES = {
     for status, words in {
         "finished": "finished done complete completed ended ok success succeeded",
         "unfinished": "unfinished pending queued running stopped failed crashed killed preempted "
-        "cancelled timeout damaged missing",
+        "cancelled aborted error timeout oom out_of_memory node_fail damaged missing",
         "diverged": "diverged",
     }.items()
     for word in words.split()
 }
 _END = re.compile(r"seconds|duration|wall_?time|(end|finish|complet)\w*_(time|at)")
-# `steps` and `tokens` may be the plan, so they do not show how far a run came.
-_PROGRESS = re.compile(r"(_|(trainer_)?global_|last_|final_)?(step|iter(_num|ation)?)")
 _TOTAL = re.compile(r"(grand )?(totals?|sum|mean|average|avg|median|min|max|sd|std)( .*|:)?")
 # Any other column may be a setting.
 _NO_CAUSE = re.compile(
-    r"(.*\.)?(allocation|rule)([._].*)?|(.*\.)?(width_scaling|widths|variant|tilt|bow)"
-    r"|unevenness|reference(\..*)?|settings\.reference\..*|series|ffn_width"  # these are the rule
+    r"(config\.|settings\.)*((allocation|rule|reference)([._].*)?|(train\.)?width_scaling|widths"
+    r"|variant|tilt|bow|unevenness|series|ffn_width)"  # these are the rule
     r"|seed|replicate|status|state|steps|tokens|precision|hardware|git_commit"  # these are read
-    r"|(final_)?(val_loss|paired_delta)|score|microbatch|folder|format"  # these we record
+    r"|(final_)?(val_loss|paired_delta)|score|microbatch|folder"  # these we record
     r"|seconds|tokens_per_second|share_of_peak|peak_memory_gib|run_hours"
     r"|name|id|notes|tags|created|_?runtime|_timestamp|unnamed.*"  # W&B's and pandas' bookkeeping
 )
@@ -91,12 +90,12 @@ def read_table(
     lines = read_lines(path, ("allocation", "seed", metric, "widths"), _ALIASES)
     lines = [line for line in lines if _is_run(line, metric)]
     require(lines, f"{path} has a header, and no runs below it.")
-    ignored = {_ignored(name, lines[0]) for name in ignore}
-    if len([*filter(_PROGRESS.fullmatch, lines[0].headings)]) > 1:
-        ignored.add("_step")  # beside a true count of steps, W&B's only counts its calls to log
+    ignored = {_ignored(name, lines[0]) for name in ignore} - {metric, VAL_LOSS}
+    for line, column in product(lines, ignored):
+        line.cells.pop(column, None)
     _spell_alike(lines, baseline)
     ends = {step for line in lines if metric in line.cells for step in _progress(line)}
-    entries = [_entry(line, metric, ends, ignored) for line in lines]
+    entries = [_entry(line, metric, ends) for line in lines]
     _require_filled([entry.line for entry in entries if entry.status == "finished"])
     return [run for name, group in _protocols(entries).items() for run in _runs(name, group)]
 
@@ -129,19 +128,18 @@ def _is_run(line: Line, metric: str) -> bool:
     return has_value or "widths" in cells or {"allocation", "seed"} <= cells.keys()
 
 
-def _entry(line: Line, metric: str, ends: set[tuple[str, Any]], ignored: set[str]) -> _Entry:
+def _entry(line: Line, metric: str, ends: set[tuple[str, Any]]) -> _Entry:
     allocation, stated = line.text("allocation"), set(_stated(line))
     # The first of these that the row gives is NaN if the run diverged.
     column = next((key for key in (VAL_LOSS, metric) if key in line.cells), None)
     has_ended = stated or ends & _progress(line) or any(map(_END.fullmatch, line.cells))
-    if "diverged" not in stated and ("unfinished" in stated or not (column or has_ended)):
-        status, loss, value = "unfinished", None, None
-    elif "diverged" in stated or not column or _number(line, column) is None:
-        status, loss, value = "diverged", None, None
+    loss = value = None
+    if "diverged" in stated or (column and _number(line, column) is None):
+        status = "diverged"
+    elif "unfinished" in stated or not column:
+        status = "diverged" if has_ended and "unfinished" not in stated else "unfinished"
     else:
         status, loss, value = "finished", _number(line, VAL_LOSS), _number(line, metric)
-    for key in ignored:
-        line.cells.pop(key, None)
     settings: Settings = {key: line.cells[key] for key in ("size", "protocol") if key in line.cells}
     for key, text in line.cells.items():
         if _SETTING.fullmatch(key):
@@ -157,7 +155,7 @@ def _entry(line: Line, metric: str, ends: set[tuple[str, Any]], ignored: set[str
 
 
 def _progress(line: Line) -> set[tuple[str, Any]]:
-    return {(k, _setting(k, text)) for k, text in line.cells.items() if _PROGRESS.fullmatch(k)}
+    return {(k, _setting(k, text)) for k, text in line.cells.items() if PROGRESS.fullmatch(k)}
 
 
 def _stated(line: Line) -> Iterator[str]:
@@ -190,6 +188,10 @@ def _setting(key: str, text: str) -> float | str:
     if not is_number or not math.isfinite(number := float(value or 0)):
         return text
     return int(number) if number.is_integer() else number
+
+
+def _precision(text: str) -> str:
+    return folded(text).removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
 
 
 def _widths(line: Line) -> list[int]:
@@ -330,7 +332,7 @@ def _run(protocol: str, entry: _Entry, name_widths: bool) -> Run:
         tokens=line.whole("tokens"),
         val_tokens=line.whole("val_tokens"),
         microbatch=whole_number(cells.get("microbatch", "")) or 0,
-        precision=folded(cells.get("precision", "")),
+        precision=_precision(cells.get("precision", "")),
         hardware=cells.get("hardware", ""),
         git_commit=cells.get("git_commit"),
         versions={},

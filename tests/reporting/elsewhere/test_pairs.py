@@ -50,6 +50,8 @@ def test_a_steady_difference_is_a_second_cause(column, on, tmp_path):
     [
         ("adamw", "muon"),
         (None, True),
+        (None, [f"pre/ckpt_{seed}.pt" for seed in range(4)]),
+        (0.95, 0.99),
         (1, [3, 3, 1, 1]),
         (1, [2, 3, 4, 1]),
         ([1, 1, 2, 2], [3, 3, 6, 6]),
@@ -83,6 +85,44 @@ def test_all_causes_are_named_in_one_setting_that_can_be_pasted(tmp_path):
 def test_what_differs_in_one_pair_is_named_in_the_answer(seeds, rates, on):
     text, late = on(frame(seeds, max_lr=(0.001, rates)))
     assert "also differ in max_lr." in text and late["mismatched"] == "max_lr"
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ([0.0009, 0.0013, 0.001, 0.0011], [0.003, 0.005, 0.004, 0.0035]),
+        tuple([f"train.py --seed {seed} --lr {lr}" for seed in range(4)] for lr in (".01", ".03")),
+    ],
+)
+def test_what_varies_by_seed_yet_keeps_the_sides_apart_is_named(values, on):
+    assert "also differ in knob." in on(frame(knob=values))[0]
+
+
+@pytest.mark.parametrize("column", ["model.variant", "optimizer.rule", "format"])
+def test_a_name_like_one_of_ours_excuses_nothing(column, on):
+    with pytest.raises(UserError, match=rf"ignore=\[{column}\]"):
+        on(frame(**{column: ("this", "that")}))
+
+
+@pytest.mark.parametrize("reached", [[5000, 2000, 5000, 5000], [2700, 4100, 3300, 3800]])
+def test_a_run_that_came_less_far_than_its_partner_is_never_counted_unasked(reached, on):
+    with pytest.raises(UserError, match=r"ignore=\[global_step\]"):
+        on(frame(global_step=(reached, [4990, 5000, 4980, 4970])))
+
+
+def test_rounded_measurements_that_repeat_stop_nothing(on):
+    table = frame(mfu=(0.40, [0.41, 0.41, 0.40, 0.41]), minutes=([42, 42, 43, 41], 43))
+    assert on(table)[1]["verdict"] == "better"
+
+
+def test_a_precision_may_be_spelt_two_ways(on):
+    assert on(frame(precision=("torch.bfloat16", "BF16")))[1]["n"] == "4"
+
+
+def test_a_run_that_failed_at_nan_diverged(on):
+    table = frame(State=("finished", ["finished"] * 3 + ["failed"])).astype({"val_loss": object})
+    table.loc[7, "val_loss"] = "NaN"
+    assert on(table)[1]["verdict"] == "better where neither diverged"
 
 
 def test_a_wandb_export_of_like_runs_needs_no_setting(on):
