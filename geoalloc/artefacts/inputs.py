@@ -93,14 +93,14 @@ class Inputs:
     def text(self, config: Config) -> Text:
         root, data, size = config.root_path, config.data, config.size
         source = self.source(root, data)
-        if not source.tokenised:
-            return Text(root, data, source)
-        _require_their_tokenizer(source, size.tokenizer)
         require(
             not source.validation or data.validation_share == Data().validation_share,
             f"data.validation_share has no effect, since {data.path} holds a validation set. "
             "Remove it, or set data.path= to the training files alone.",
         )
+        if not source.tokenised:
+            return Text(root, data, source)
+        _require_their_tokenizer(source, size.tokenizer)
         return DecodedText(
             root, data, source, self._once(pin_tokenizer, root, size.tokenizer, size.vocab)
         )

@@ -170,7 +170,7 @@ class Tokens(Artefact[Manifest]):
     def warnings(self, job: Job) -> list[str]:
         """Those of the files' names, and those of the tokens once they have been checked."""
         checks = self._checks(job)
-        return [*self.text.source.warnings, *((checks and checks.find()) or [])]
+        return (checks and checks.find()) or []
 
     def record_warnings(self, job: Job, run_folder: Path) -> None:
         """For the report, which may be made when the corpus is no longer at hand."""

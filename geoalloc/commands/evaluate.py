@@ -12,11 +12,8 @@ from geoalloc.artefacts.evaluation import Evaluating, ScoredRun
 from geoalloc.artefacts.inputs import Inputs
 from geoalloc.config.data import Data
 from geoalloc.config.evaluate import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
-from geoalloc.data.documents import TRAIN, Source
-from geoalloc.data.listing import list_files
-from geoalloc.data.readers import holds_tokens
+from geoalloc.data.documents import Source
 from geoalloc.data.saved import saved_splits
-from geoalloc.data.split_names import held_out_by_name, named
 from geoalloc.evaluations import Score, SharedFault
 from geoalloc.reporting.comparisons.filters import select
 from geoalloc.reporting.frame import RUN_COLUMNS
@@ -62,7 +59,7 @@ def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["S
     # Before torch is imported, so that a mistyped path is refused at once.
     source = None if data.kind == OWN_TEXT else inputs.source(config.root_path, data)
     if source:
-        _require_whole(source, data, config.root_path)
+        _require_whole(source, data)
 
     import torch
     from transformers.utils.logging import disable_progress_bar
@@ -89,26 +86,15 @@ def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["S
     return scorers
 
 
-def _require_whole(source: Source, data: Data, root: Path) -> None:
+def _require_whole(source: Source, data: Data) -> None:
     """Of a corpus with splits, a source takes in the training side, which nobody means here."""
-    if data.kind not in ("files", "tokens"):
-        return
-    listing = list_files("data.path", str(data.path), root)
-    if data.kind == "tokens":
-        parts = list(filter(holds_tokens, listing.files))
-        is_whole = len(parts) <= len(source.files)
-    elif listing.searched and (saved := saved_splits(listing.folder)):
-        parts = list(map(str, saved.values()))
-        is_whole = len(parts) < 2
-    else:
-        files = [str(file.location) for file in source.files]
-        names = listing.relative(files)
-        parts = [files[at] for at in held_out_by_name(names)]
-        is_whole = not (parts and any(each and each.split == TRAIN for each in map(named, names)))
+    others = list(source.other_splits)
+    if data.kind == "files":
+        others += list(map(str, saved_splits(Path(str(data.path)).expanduser()).values()))[1:]
     require(
-        is_whole,
+        not others,
         f"{data.path} holds several splits. Set data.path= to the one to score, such as "
-        f"{parts and parts[-1]}.",
+        f"{others and others[-1]}.",
     )
 
 

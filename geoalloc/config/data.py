@@ -21,6 +21,7 @@ _ADDRESS = re.compile(r"://|^[^/]*:[^/]*@|\?[\w-]+=")
 _ESCAPES = {"\\r\\n": "\n", "\r\n": "\n", "\\n": "\n", "\\t": "\t", "\\f": "\f"}
 _VALIDATION_SHARE = 0.05
 
+HELD_OUT = "auto"  # as data.split, for scoring: the dataset's one held-out split
 DTYPES = ("uint16", "uint32", "int32", "int64")
 
 
@@ -67,6 +68,12 @@ class Data:
         "The integer type of token files without a header: uint16, uint32, int32 or int64. By "
         "default uint16, or uint32 if the tokenizer has over 65,536 ids.",
         added=True,
+    )
+    # These three count by what they lead to.
+    split_by_name: bool | None = unhashed(
+        None,
+        "Whether local files named as valid.txt and test.txt are held out. By default they are "
+        "where the names are plain, and a doubt is an error.",
     )
 
     @property

@@ -45,7 +45,7 @@ class Source:
     files: Sequence[PinnedFile] = ()  # the user's own that hold it, in order
     tokenised: bool = False  # they hold ids, so it has no parts
     validation: "Source | None" = None  # the user's own validation set
-    warnings: tuple[str, ...] = ()  # where its files' names speak against training on it so
+    other_splits: Sequence[str] = ()  # the files beside its own that their names hold out
 
     @cached_property
     def parts(self) -> Sequence[Part]:
@@ -72,12 +72,12 @@ def digest_of(text: str, seed: int) -> bytes:
     return hashlib.sha256(f"{seed}\n{text}".encode()).digest()
 
 
-def side_of(digest: bytes, data: Data) -> str:
+def side_of(digest: bytes, data: Data, has_validation: bool = False) -> str:
     """The two held-out sides lie at opposite ends, so one's share never moves the other."""
     draw = int.from_bytes(digest[-8:], "big") / 2**64
     if draw < data.probe_share:
         return PROBE
-    held_out = not data.own_validation and draw >= 1 - data.validation_share
+    held_out = not has_validation and draw >= 1 - data.validation_share
     return VALIDATION if held_out else TRAIN
 
 
@@ -99,7 +99,8 @@ def documents(source: Source, data: Data, start: Position) -> Generator[Document
                     if text := normalised(record):
                         bar.update(len(text))
                         digest = digest_of(text, data.seed)
-                        yield Document(text, digest, side_of(digest, data), (index, count))
+                        side = side_of(digest, data, bool(source.validation))
+                        yield Document(text, digest, side, (index, count))
                     else:
                         empty[part.name] += 1
                 if not count:

@@ -129,4 +129,4 @@ def _warnings_today(run: Run, data: Data) -> list[str]:
     source = resolve_source(data, root)
     if source.identity != run.identity.protocol_settings.get("data.source"):
         return []
-    return [*source.warnings, *separator_warnings(source, data, root)]
+    return separator_warnings(source, data, root)

@@ -1,17 +1,16 @@
 """`data=files`: a file, a folder or a glob."""
 
 import logging
-import os
-from collections.abc import Iterator, Sequence
+import mimetypes
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from geoalloc.config.data import Data
-from geoalloc.data.documents import TRAIN, VALIDATION, Part, Source
-from geoalloc.data.listing import Listing, list_files
+from geoalloc.data.documents import Part, Source
+from geoalloc.data.listing import Listing, size_of
 from geoalloc.data.readers import (
     FORMATS,
-    TEXT,
     USE_TOKENS,
     format_of,
     format_read,
@@ -20,55 +19,30 @@ from geoalloc.data.readers import (
     rule_of,
 )
 from geoalloc.data.saved import arrow_files, saved_splits, split_meant
-from geoalloc.data.split_names import held_out_by_name
-from geoalloc.system.errors import require
+from geoalloc.system.errors import UserError, require
 from geoalloc.system.pinned import PinnedFile, pin
 
 log = logging.getLogger(__name__)
 
-
-def files_source(data: Data, root: Path, without: Sequence[PinnedFile] = ()) -> Source:
-    """`without` are the files of the validation set, which may lie among the others."""
-    source = text_source(list_files("data.path", str(data.path), root), TRAIN, data, root, without)
-    require(
-        data.column == Data().column
-        or any(format_read(str(file.location)) != TEXT for file in (*source.files, *without)),
-        f"data.column is set, but {data.path} is read as plain text, which has no columns. Remove "
-        "the setting, or end the name of a table in .csv, .tsv, .jsonl or .parquet.",
-    )
-    return source
+_MEDIA = ("image/", "audio/", "video/", "font/", "application/pdf")
 
 
-def text_source(
-    listing: Listing, side: str, data: Data, root: Path, without: Sequence[PinnedFile] = ()
-) -> Source:
-    files, left_out = _chosen(listing, side)
-    files = apart_from(files, without)
-
-    def parts() -> list[Part]:
-        if left_out:
-            warning = (
-                "Files of unknown kinds are left out: %d, such as %s. A glob reads any as text."
-            )
-            log.warning(warning, len(left_out), left_out[0])
-        if folders := listing.unentered:
-            warning = (
-                "Folders that the glob matches are not read: %d, such as %s. Use ** to go deeper."
-            )
-            log.warning(warning, len(folders), folders[0])
-        return [file_part(file, data) for file in pinned.files]
-
+def text_source(label: str, files: list[str], data: Data, root: Path) -> Source:
     pinned = pin(root, files)
     identity = pinned.identity([format_read(file) for file in files])
-    warnings = tuple(_warnings(listing, pinned.files, left_out, data)) if side == TRAIN else ()
-    return Source(listing.label, identity, parts, files=pinned.files, warnings=warnings)
+    return Source(
+        label, identity, lambda: [file_part(f, data) for f in pinned.files], files=pinned.files
+    )
 
 
-def _chosen(listing: Listing, side: str) -> tuple[list[str], list[str]]:
-    """The files to read, and those of unknown kinds."""
+def text_files(listing: Listing, side: str) -> list[str]:
+    """Those to read. Of a saved dataset, they are its split for `side`."""
     folder = listing.folder
+    if folders := listing.unentered:
+        note = "Folders that the glob matches are not read: %d, such as %s. Use ** to go deeper."
+        log.info(note, len(folders), folders[0])
     if not listing.searched:
-        return listing.files, []
+        return listing.files
     if splits := saved_splits(folder):
         split = split_meant(splits, side)
         require(
@@ -76,7 +50,7 @@ def _chosen(listing: Listing, side: str) -> tuple[list[str], list[str]]:
             f"The dataset in {folder} has no {side} split. Name the folder of one of its splits: "
             f"{', '.join(map(str, splits.values()))}.",
         )
-        return [str(file) for file in arrow_files(splits[str(split)])], []
+        return [str(file) for file in arrow_files(splits[str(split)])]
     # Saved datasets further down count by their rows, and not by the JSON that describes them.
     marks = [name for name in listing.files if name.endswith(("/state.json", "/dataset_dict.json"))]
     saved = {Path(name).parent: saved_splits(Path(name).parent) for name in marks}
@@ -94,59 +68,24 @@ def _chosen(listing: Listing, side: str) -> tuple[list[str], list[str]]:
         + (f"It holds {tokens}. {USE_TOKENS}" if tokens else "")
         + ("" if tokens else "To read other files as text, give a glob such as FOLDER/**/*.py."),
     )
-    return files, left_out
+    if left_out:
+        _require_little(left_out, files)
+        note = "Files of unknown kinds are left out: %d, such as %s. A glob reads any as text."
+        log.info(note, len(left_out), left_out[0])
+    return files
 
 
-def apart_from(files: list[str], validation: Sequence[PinnedFile]) -> list[str]:
-    """The files that are not those of the validation set, under whatever name."""
-    if not validation:
-        return files
-    taken = {os.path.realpath(file.location) for file in validation}
-    left = [file for file in files if os.path.realpath(file) not in taken]
-    require(
-        left, "data.validation_path takes every file of data.path, so none is left to train on."
-    )
-    return left
-
-
-def some_of(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + " and more" * (len(names) > 3)
-
-
-def _warnings(
-    listing: Listing, read: Sequence[PinnedFile], left_out: list[str], data: Data
-) -> Iterator[str]:
-    files = [str(file.location) for file in read]
-    names = listing.relative(files)
-    if held := held_out_by_name(names):
-        shown = some_of([names[at] for at in held])
-        advice = "Set data.path= to the training files alone"
-        if not data.own_validation:
-            theirs = [files[at] for at, split in held.items() if split == VALIDATION]
-            value = theirs[0] if len(theirs) == 1 else ""
-            advice += f", and data.validation_path={value} to validate on your own split"
-        yield (
-            f"The training text of {listing.label} includes {shown}, which by name should be held "
-            f"out. {advice}."
-        )
-    sizes = {path: path.stat().st_size for path in map(Path, left_out[:1000]) if path.is_file()}
-    if sizes and sum(sizes.values()) > sum(file.size for file in read):
-        largest = str(max(sizes, key=sizes.__getitem__))
-        advice = "Give data.path= a glob of the files to read, which may be of any kind."
-        yield (
-            f"Most of {listing.label} is left out, as files of unknown kinds such as {largest}. "
-            + (USE_TOKENS if holds_tokens(largest) else advice)
-        )
-    if listing.searched:
-        yield from unused_split(saved_splits(listing.folder), data)
-
-
-def unused_split(splits: dict[str, Path], data: Data) -> Iterator[str]:
-    split = split_meant(splits, VALIDATION) if len(splits) > 1 else None
-    if split and split != data.split and not data.own_validation:
-        yield (
-            f"Validation holds out part of the training split, and the dataset's own {split} split "
-            f"is not used. To use it, set data.validation_path={splits[split]}."
+def _require_little(left_out: list[str], read: list[str]) -> None:
+    """A README must not stand in for the corpus beside it."""
+    others = [
+        name for name in left_out if not str(mimetypes.guess_type(name)[0]).startswith(_MEDIA)
+    ]
+    if size_of(others) > size_of(read):
+        largest = max(others, key=lambda name: size_of([name]))
+        advice = "Set data.path= to a glob of the files to read, which may be of any kind."
+        raise UserError(
+            f"Most of the folder would be left out, as files of unknown kinds such as {largest}. "
+            f"{advice} {USE_TOKENS * holds_tokens(largest)}".strip()
         )
 
 

@@ -48,6 +48,10 @@ def files_under(folder: Path, root: Path) -> list[str]:
     return list(_walk(_prefix(folder), str(root.resolve()), (str(folder.resolve()),)))
 
 
+def size_of(files: list[str]) -> int:
+    return sum(map(os.path.getsize, filter(os.path.isfile, files)))
+
+
 def _prefix(folder: Path) -> str:
     return str(folder / "_")[:-1]
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from geoalloc.data.split_names import named
+from geoalloc.data.split_names import split_of
 from geoalloc.system.errors import require
 from geoalloc.system.store import read_object
 
@@ -21,7 +21,7 @@ def split_meant(splits: dict[str, Path], side: str) -> str | None:
     """The only split, the one named `side`, or else the first whose name has a word for it."""
     if side in splits:
         return side
-    meant = (name for name in splits if (each := named(name)) and each.split == side)
+    meant = (name for name in splits if split_of(name) == side)
     return next(iter(splits) if len(splits) == 1 else meant, None)
 
 

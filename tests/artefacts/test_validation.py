@@ -5,17 +5,12 @@ import re
 import shutil
 
 import pytest
-import yaml
 
-from geoalloc import runs
 from geoalloc.artefacts.inputs import Inputs
-from geoalloc.data.doubts import warnings_of_runs
-from geoalloc.data.split_names import held_out_by_name
 from geoalloc.system.errors import UserError
 from tests.data import corpora
 from tests.data.corpora import config_for, decoded, prose, read_all, token_files, write_jsonl
 from tests.resolved import ensure_tokens, probe_documents, text_of, token_settings
-from tests.running import geoalloc
 
 TRAIN, VALID = prose(600), prose(40, seed=1)
 MARKER = "<|endoftext|>"
@@ -114,24 +109,6 @@ def test_a_setting_that_cannot_work_is_refused(tmp_path, splits, setting, messag
         ensure_tokens(config_for(tmp_path / "out", splits / "train.jsonl", *settings))
 
 
-@pytest.mark.parametrize(
-    ("names", "held"),
-    [
-        ("test.txt train.txt valid.txt", [0, 2]),
-        ("wiki.test.raw wiki.train.raw wiki.valid.raw", [0, 2]),
-        ("TinyStoriesV2-GPT4-train.txt TinyStoriesV2-GPT4-valid.txt", [1]),
-        ("en/c4-train.00001-of-01024.json.gz en/c4-validation.00000-of-00008.json.gz", [1]),
-        ("train/00.jsonl.zst val.jsonl.zst Dev/a.txt", [1, 2]),
-        ("corpus.txt valid.txt", [1]),
-        ("valid.txt", []),
-        ("contest.txt interval.txt train.txt", []),
-        ("dev-tools/a.rst net/test_tcp.rst transport/train.rst", []),
-    ],
-)
-def test_names_that_mark_a_split_are_told_from_ordinary_ones(names, held):
-    assert list(held_out_by_name(names.split())) == held
-
-
 def stories(joiner):
     texts = [*prose(300), "\n\n".join(prose(90, seed=2)), *prose(5, seed=3)]
     return texts, joiner.join(texts) + joiner
@@ -188,46 +165,13 @@ def test_a_marker_that_is_read_as_text_is_named(tmp_path, name, content, more, w
         assert warning in caplog.text if warning else not caplog.text
 
 
-def test_a_folder_that_is_mostly_left_out_is_named_by_every_command(tmp_path, caplog):
+def test_a_folder_that_would_mostly_be_left_out_is_refused(tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/README.md").write_text("About this corpus.")
     (tmp_path / "in/wiki.raw").write_text("Short.")
-    Inputs().tokens(config := config_for(tmp_path / "out", tmp_path / "in"))
-    assert not caplog.text
+    (tmp_path / "in/figure.png").write_bytes(bytes(9999))
+    config = config_for(tmp_path / "out", tmp_path / "in")
+    assert read_all(config) == ["About this corpus."]
     (tmp_path / "in/wiki.raw").write_text("\n".join(TRAIN))
-    Inputs().tokens(config)
-    assert re.search(r"Most of in is left out.*wiki\.raw.*data\.path=", caplog.text)
-
-
-@pytest.mark.slow
-def test_every_run_and_the_report_warn_even_of_what_the_release_left(tmp_path):
-    (folder := tmp_path / "wiki").mkdir()
-    for name, seed in {"train": 0, "valid": 1, "test": 2}.items():
-        (folder / f"{name}.txt").write_text(f"\n\n{MARKER}\n".join(prose(900, seed)))
-    arguments = corpora.overrides(tmp_path / "out", folder, "logger=csv")
-    keys = (f"data.validation_path={folder}/valid.txt", f"data.separator='{MARKER}'")
-
-    def reported():
-        output = " ".join(warnings_of_runs(runs.find_runs(tmp_path / "out")))
-        return [key in output for key in keys]
-
-    trained = geoalloc("train", *arguments).output
-    skipped = geoalloc("train", "-m", *arguments, "train.microbatch=4,8").output
-    jobs = skipped.split("\nJob ")[1:]
-    assert len(jobs) == 2 and all("Skipping" in job for job in jobs)
-    assert all(output.count(key) == 1 for output in (trained, *jobs) for key in keys)
-
-    (run,) = tmp_path.glob("out/runs/*/*/seed0")
-    folder.rename(tmp_path / "away")
-    assert reported() == [True, True]
-
-    # The release wrote no warnings, and had no such key.
-    (run / "data_warnings.json").unlink()
-    settings = yaml.safe_load((run / "config.yaml").read_text())
-    del settings["data"]["separator"]
-    (run / "config.yaml").write_text(yaml.safe_dump(settings))
-    assert reported() == [False, False]
-    (tmp_path / "away").rename(folder)
-    assert reported() == [True, True]
-    (folder / "more.txt").write_text("This is now another corpus.")
-    assert reported() == [False, False]
+    with pytest.raises(UserError, match=r"Most of the folder.*wiki\.raw.*data\.path="):
+        text_of(config)

@@ -1,9 +1,8 @@
 import pytest
 
-from geoalloc.artefacts.inputs import Inputs
 from geoalloc.system.errors import UserError
 from tests.data.corpora import config_for, decoded, prose, read_all
-from tests.resolved import ensure_tokens
+from tests.resolved import ensure_tokens, text_of
 
 TEXTS, HELD = ["007", "NA", *prose(2500)], prose(30, seed=1)
 KINDS = pytest.mark.parametrize("kind", ["files", "hub"])
@@ -21,42 +20,38 @@ def test_a_saved_dataset_is_read_in_order(tmp_path, kind):
     assert read_all(config_for(tmp_path / "out", tmp_path / "set", kind=kind)) == TEXTS
 
 
-def test_the_caches_of_map_are_left_out_or_else_warned_of(tmp_path, caplog):
+@KINDS
+def test_the_caches_of_map_are_no_rows_and_leave_the_fingerprint_alone(tmp_path, kind):
     from datasets import load_from_disk
 
     dataset(["one", "two"]).save_to_disk(folder := tmp_path / "set")
+    config = config_for(tmp_path / "out", folder, kind=kind)
+    before = text_of(config).fingerprint
     load_from_disk(folder).map(lambda row: {"text": "mapped"})
-    assert read_all(config_for(tmp_path / "out", folder)) == ["one", "two"]
-    # The release read them under data=hub, and its token files have this fingerprint.
-    streamed = config_for(tmp_path / "out", folder, kind="hub")
-    assert read_all(streamed) == ["mapped", "mapped", "one", "two"]
-    Inputs().tokens(streamed)
-    assert "as more rows, though it is no part of the saved dataset. Use data=files" in caplog.text
+    assert read_all(config) == ["one", "two"] and text_of(config).fingerprint == before
 
 
 @pytest.mark.slow
 @KINDS
-def test_of_saved_splits_train_is_read_and_validation_is_offered(tmp_path, kind, caplog):
+def test_of_saved_splits_train_is_read_and_validation_can_be_named(tmp_path, kind, caplog):
     from datasets import DatasetDict
 
     splits = {"test": dataset(["no"]), "train": dataset(TEXTS), "validation": dataset(HELD)}
     DatasetDict(splits).save_to_disk(folder := tmp_path / "set")
     config = config_for(tmp_path / "out", folder, kind=kind)
     assert read_all(config) == TEXTS
-    Inputs().tokens(config)
     setting = f"data.validation_path={folder}/validation"
-    assert setting in caplog.text
-    caplog.clear()
     corpus = ensure_tokens(config_for(tmp_path / "out", folder, setting, kind=kind))
     assert decoded(corpus, "validation.bin") == HELD and "Warning" not in caplog.text
 
 
-def test_the_split_named_train_wins_over_one_of_a_like_name(tmp_path):
+@KINDS
+def test_the_split_named_train_wins_over_one_of_a_like_name(tmp_path, kind):
     from datasets import DatasetDict
 
     splits = {"train_small": dataset(["no"]), "train": dataset(["one", "two"])}
     DatasetDict(splits).save_to_disk(tmp_path / "set")
-    assert read_all(config_for(tmp_path / "out", tmp_path / "set")) == ["one", "two"]
+    assert read_all(config_for(tmp_path / "out", tmp_path / "set", kind=kind)) == ["one", "two"]
 
 
 def test_saved_datasets_inside_a_folder_are_read_beside_its_other_files(tmp_path):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from geoalloc.artefacts.inputs import Inputs
 from geoalloc.data.manifest import read_manifest
 from geoalloc.data.order import window_order
 from geoalloc.data.scoring import first_ids, validation_ids
@@ -18,7 +17,7 @@ from geoalloc.system.errors import UserError
 from geoalloc.system.pinned import pin
 from tests.data import corpora
 from tests.data.corpora import config_for, decoded, prose, write_jsonl
-from tests.resolved import ensure_tokens, probe_documents, text_of, token_settings
+from tests.resolved import ensure_tokens, probe_documents, text_of
 from tests.running import geoalloc, make_config
 
 TRAIN, VALIDATION = prose(600), prose(40, seed=1)
@@ -119,45 +118,8 @@ def test_without_a_validation_file_the_end_is_held_out_after_the_probes(tmp_path
     assert len(whole) >= 16 and not any(text in others for text in whole)
 
 
-def test_a_validation_file_that_is_left_aside_or_trained_on_is_named(tmp_path, config, ids, caplog):
-    write(tmp_path, {"train.bin": bare(ids[0]), "val.bin": bare(ids[1])})
-    Inputs().tokens(config("train.bin"))
-    assert f"set data.validation_path={tmp_path}/in/val.bin" in caplog.text
-    named = config("train.bin", f"data.validation_path={tmp_path}/in/val.bin")
-    assert token_settings(named) == token_settings(config())
-    Inputs().tokens(config("val.bin"))
-    assert "val.bin, which by name should be held out" in caplog.text
-
-
 def names_of(source, folder):
     return " ".join(str(file.path.relative_to(folder)) for file in source.files) if source else ""
-
-
-@pytest.mark.parametrize(
-    ("train", "validation", "unread", "doubt"),
-    [
-        ("train.bin", "holdout.bin", "test.bin", None),
-        ("wiki.train.bin", "wiki.dev.bin", "wiki.test.bin", None),
-        ("web_000.bin web_001.bin", "web_val.bin", "", None),
-        ("my_test_000.bin my_test_001.bin", "my_test_val.bin", "", None),
-        ("dev/data/000.bin", "dev/data/val.bin", "", None),
-        ("train/dev_blogs.bin train/unit_test.bin", "val/train_times.bin", "", None),
-        ("test/train.bin web/train.bin", "test/val.bin web/val.bin", "", None),
-        ("code/dev_blogs.bin web/dev_blogs.bin", "", "", None),
-        ("unit_test_code.bin", "", "", None),
-        ("rest.bin train.bin", "val.bin", "", "trained on: rest.bin"),
-        ("web.bin", "dev_blogs.bin", "", "used for validation: dev_blogs.bin"),
-        ("web.bin", "", "unit_test_code.bin", "not read: unit_test_code.bin"),
-    ],
-)
-def test_files_are_sorted_by_name_and_a_doubt_is_told(
-    tmp_path, config, train, validation, unread, doubt
-):
-    write(tmp_path, dict.fromkeys(f"{train} {validation} {unread}".split(), b"00"))
-    source = text_of(config()).source
-    assert names_of(source, tmp_path / "in") == train
-    assert names_of(source.validation, tmp_path / "in") == validation
-    assert [f"These are {doubt}." in each for each in source.warnings] == [True] * bool(doubt)
 
 
 def test_held_out_files_alone_are_not_trained_on(tmp_path, config):
@@ -292,10 +254,10 @@ def test_token_files_under_data_files_name_data_tokens(tmp_path, config, ids, pa
     assert "Save it" not in str(refusal.value)
 
 
-def test_a_readme_beside_token_files_is_not_trained_on_in_silence(tmp_path, config, ids, caplog):
+def test_a_readme_beside_token_files_is_not_trained_on(tmp_path, config, ids):
     write(tmp_path, LAYOUTS["nanoGPT"](*ids))
-    Inputs().tokens(config(kind="files"))
-    assert re.search("Most of in is left out.*use data=tokens", caplog.text)
+    with pytest.raises(UserError, match=r"Most of the folder.*use data=tokens"):
+        text_of(config(kind="files"))
 
 
 def test_a_file_may_be_touched_during_a_run_but_not_changed(tmp_path, config, ids):
