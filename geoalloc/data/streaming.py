@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import IO
 
-from geoalloc.config.data import Data
+from geoalloc.config.data import HELD_OUT, Data
 from geoalloc.data import readers, records
 from geoalloc.data.documents import Part, Source
-from geoalloc.data.files import file_part, unused_split, while_unchanged
+from geoalloc.data.files import file_part, while_unchanged
 from geoalloc.data.listing import files_under
 from geoalloc.data.saved import arrow_files, saved_splits
-from geoalloc.data.split_names import named
+from geoalloc.data.split_names import split_of
 from geoalloc.data.unpacking import require_sane_size
 from geoalloc.system import hub
 from geoalloc.system.errors import UserError, require
@@ -48,35 +48,36 @@ def hub_source(data: Data, root: Path) -> Source:
     require(not data.revision, f"data.revision is for a hub id, and {repo} is a folder. Remove it.")
     listing = partial(_paths_under, folder, root)
     pinned = PinnedFiles(pin(root, listing()).files, listing)
-    # The names say which split a file belongs to.
-    identity = pinned.identity([str(file.path.relative_to(folder)) for file in pinned.files])
     splits, by_path = saved_splits(folder), {file.path: file for file in pinned.files}
-    rows = {name: arrow_files(place) for name, place in splits.items()}
-    caches = sorted(
-        {path for path in by_path if path.suffix == ".arrow"}.difference(*rows.values())
-    )
-    warnings = list(unused_split(splits, data))
-    # `datasets` finds a saved folder's files by their names, so it also takes the caches of `map`
-    # and any split of a like name. Stored tokens were read so, and the fingerprint is the same.
-    if data.split in rows and not caches and not _has_namesake(data.split, splits):
-        files = [by_path[path] for path in rows[data.split]]
+    rows = arrow_files(splits[data.split]) if data.split in splits else []
+    # A fingerprint that holds the caches of `map`, or no mark of a like-named split, belongs to
+    # tokens in which those were read as rows too.
+    strays = {path for path in by_path if path.suffix == ".arrow"}.difference(rows)
+    caches = {path for path in strays if rows and path.is_relative_to(splits[data.split])}
+    counted = PinnedFiles([file for file in pinned.files if file.path not in caches])
+    # The names say which split a file belongs to.
+    identity = counted.identity([str(file.path.relative_to(folder)) for file in counted.files])
+    if rows:
+        identity += "-alone" * _has_namesake(data.split, splits)
+        files = [by_path[path] for path in rows]
         parts = partial(_saved_parts, files, data)
     else:
         files = [file for file in pinned.files if _format_of_data(file.path.name)]
         parts = partial(_folder_parts, folder, data, pinned)
-    if splits and caches:
-        warnings.append(
-            f"data=hub reads {caches[0].name} in {folder.name} as more rows, though it is no part "
-            "of the saved dataset. Use data=files, which reads the saved rows alone."
-        )
-    return Source(
-        folder.name, identity, parts, streamed=True, files=files, warnings=tuple(warnings)
-    )
+    return Source(folder.name, identity, parts, streamed=True, files=files)
+
+
+def split_names(data: Data, root: Path) -> list[str]:
+    """Those of the chosen subset."""
+    repo = str(data.path)
+    if (folder := Path(repo).expanduser().resolve()).is_dir():
+        return list(saved_splits(folder) or _resolve(str(folder), None, data)[1])
+    require(not folder.is_file(), f"data.path={repo} is a file, not a dataset. Use data=files.")
+    return list(_resolve(repo, hub.revision(root, repo, "dataset", data.revision), data)[1])
 
 
 def _has_namesake(split: str, splits: Iterable[str]) -> bool:
-    sides = {name: each.split for name in splits if (each := named(name))}
-    return list(sides.values()).count(sides.get(split, "")) > 1
+    return list(map(split_of, splits)).count(split_of(split) or "") > 1
 
 
 def _paths_under(folder: Path, root: Path) -> list[Path]:
@@ -131,7 +132,7 @@ def _resolve(repo: str, commit: str | None, data: Data) -> tuple[str, dict[str, 
     splits = {str(name): list(files) for name, files in (builder.config.data_files or {}).items()}
     key = "validation_split" if data.split == data.validation_split else "split"
     require(
-        splits.get(data.split),
+        splits.get(data.split) or data.split == HELD_OUT,
         f"The dataset {repo} has no split {data.split!r}. Set data.{key}= to one of: "
         f"{', '.join(splits)}.",
     )
