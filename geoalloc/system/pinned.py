@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from geoalloc.system.errors import UserError, require
-from geoalloc.system.store import file_digest, fingerprint, is_abandoned, read_json, write_json
+from geoalloc.system.store import (
+    Settings,
+    T,
+    file_digest,
+    fingerprint,
+    is_abandoned,
+    read_json,
+    write_json,
+)
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +114,15 @@ def remember(memo: Path, content: Mapping[str, object]) -> None:
         write_json(memo, content, format=1)
         for partial in filter(is_abandoned, list(memo.parent.glob(".*.partial"))):
             partial.unlink()
+
+
+def remembered(root: Path, kind: str, key: Settings, work: Callable[[], T]) -> T:
+    """What `work` gives, which must depend on `key` alone, and come back from JSON as it was."""
+    memo = root / "cache" / kind / f"{fingerprint(key)}.json"
+    if memo.exists():
+        return read_json(memo, format=1)["found"]
+    remember(memo, {"found": (found := work())})
+    return found
 
 
 def pin_matching(root: Path, folder: Path, patterns: str) -> PinnedFiles:
