@@ -102,7 +102,6 @@ class TrainedRun(Artefact[runs.Run]):
         self.forget_halt()  # of another process, since this one set out
         settings = {"format": runs.FORMAT, **self.job.command}
         write_text(folder / runs.SETTINGS, OmegaConf.to_yaml(settings))
-        self.tokens.record_warnings(self.job, folder)
         verb = "Resuming" if (folder / runs.CHECKPOINT).exists() else "Training"
         compiled = ", compiled (the first step is slow)" if hardware.compile else ""
         log.info(

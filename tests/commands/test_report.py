@@ -6,8 +6,9 @@ import shutil
 import pytest
 
 from geoalloc.config.report import Filters, ReportConfig
-from geoalloc.data.doubts import RUN_WARNINGS, write_warnings
+from geoalloc.data.doubts import RUN_WARNINGS
 from geoalloc.system.errors import UserError
+from geoalloc.system.store import write_json
 from tests.allocation.profiles import noisy_profile, stored
 from tests.reporting.sweeps import read_sheet, write_run, write_seeds
 from tests.running import geoalloc
@@ -26,7 +27,8 @@ def cells(row, names):
 
 
 def test_a_warning_about_the_corpus_reaches_every_format(root, report):
-    write_warnings(next(root.glob("runs/*/*/seed1")) / RUN_WARNINGS, ["It holds <|endoftext|>."])
+    stored = next(root.glob("runs/*/*/seed1")) / RUN_WARNINGS
+    write_json(stored, {"warnings": ["It holds <|endoftext|>."]}, format=1)
     assert "It holds <|endoftext|>." in report()[0]
     for name in ("report.html", "deltas.md", "deltas.tex"):
         written = (root / "report" / name).read_text()
