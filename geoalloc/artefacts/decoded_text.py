@@ -19,12 +19,15 @@ class DecodedText(Text):
         self.tokenizer, self.sources = tokenizer, tokenizer.files
 
     def build(self) -> None:
+        from geoalloc.data.checks import require_no_other_beside
         from geoalloc.data.tokenizer import copy_pretrained, count_ids, decoded_documents
 
         source, data = self.source, self.data
         with TemporaryDirectory() as scratch:
             folder = Path(scratch)
             end_of_text = copy_pretrained(self.tokenizer.name, self.tokenizer.commit, folder)
+            if not data.trust_tokenizer:
+                require_no_other_beside(folder, source)
             files = open_token_files(source.files, count_ids(folder), data.dtype)
             ids = sides_of(files, data, bool(source.validation)).probe[:]
             texts = decoded_documents(folder, end_of_text, ids)

@@ -52,7 +52,8 @@ class ScoredRun(Artefact[Score]):
 
     def find(self) -> Score | None:
         stored = self.evaluating.stored()
-        return evaluations.read_score(self.root, stored, self.run) if stored else None
+        score = evaluations.read_score(self.root, stored, self.run) if stored else None
+        return score if score and self.evaluating.scorer.stands(self.run, score) else None
 
     def build(self) -> None:
         from geoalloc.model.saving import load_run

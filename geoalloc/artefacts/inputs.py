@@ -4,8 +4,7 @@ Files are listed and hashed, and revisions pinned, once for a whole command. So 
 sweep mean the same corpus, tokenizer, reference and code, whatever happens to them meanwhile.
 """
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
@@ -30,16 +29,14 @@ from geoalloc.config.root import Config
 from geoalloc.config.size import OWN_BPE
 from geoalloc.data.characters import META, character_ids
 from geoalloc.data.documents import Source
-from geoalloc.data.doubts import separator_warnings
+from geoalloc.data.markers import own_marker
 from geoalloc.data.sources import resolve_source
 from geoalloc.system import hub
 from geoalloc.system.errors import UserError, require
-from geoalloc.system.logs import current_log_file, warn_once
+from geoalloc.system.logs import warn_once
 from geoalloc.system.store import T, artefact_folder, file_digest, fingerprint
 from geoalloc.system.user_code import UserFunction, pin_function
 from geoalloc.training.job import Job
-
-log = logging.getLogger(__name__)
 
 
 def job_of(config: Config, pin: Callable[..., UserFunction] = pin_function) -> Job:
@@ -56,7 +53,6 @@ class Inputs:
         self._resolved: dict[str, Any] = {}
         # The rules of the sweep in hand, so that a job can allow for the widest of them.
         self.sweep_rules: list[Allocation] = []
-        self._warned: set[tuple[str | None, str]] = set()
 
     def _once(self, resolve: Callable[..., T], *arguments: object) -> T:
         key = f"{resolve.__name__}{arguments!r}"
@@ -69,14 +65,7 @@ class Inputs:
             warn_once(f"Warning: train.{key} has no effect, since {reason}.")
         return job_of(config, partial(self._once, pin_function))
 
-    def _warn(self, warnings: list[str]) -> None:
-        """Once in each job's log, whether the job trains or finds its work done."""
-        for warning in warnings:
-            if (where := (current_log_file(), warning)) not in self._warned:
-                self._warned.add(where)
-                log.warning("Warning: %s", warning)
-
-    def source(self, root: Path, data: Data) -> Source:
+    def source(self, root: Path, data: Data, markers: Sequence[str]) -> Source:
         # How the documents are split has no bearing on what they are.
         usual = Data()
         read = replace(
@@ -86,13 +75,11 @@ class Inputs:
             validation_share=usual.validation_share,
             probe_share=usual.probe_share,
         )
-        source = self._once(resolve_source, read, root)
-        self._warn(separator_warnings(source, data, root))
-        return source
+        return self._once(resolve_source, read, root, markers)
 
     def text(self, config: Config) -> Text:
         root, data, size = config.root_path, config.data, config.size
-        source = self.source(root, data)
+        source = self.source(root, data, self._once(own_marker, Path(size.tokenizer).expanduser()))
         require(
             not source.validation or data.validation_share == Data().validation_share,
             f"data.validation_share has no effect, since {data.path} holds a validation set. "
@@ -114,9 +101,7 @@ class Inputs:
         if text.source.validation and text.source.validation.tokenised:
             _require_their_tokenizer(text.source.validation, size.tokenizer)
         tokenizer = self._once(pin_tokenizer, root, size.tokenizer, size.vocab)
-        tokens = Tokens(text, tokenizer, size.vocab, limit)
-        self._warn(tokens.warnings(self.job(config)))
-        return tokens
+        return Tokens(text, tokenizer, size.vocab, limit)
 
     def reference(self, config: Config) -> ReferenceModel:
         devices, on_cpu = config.trainer["devices"], config.trainer["accelerator"] == "cpu"
@@ -190,6 +175,10 @@ def _require_their_tokenizer(source: Source, name: str) -> None:
             f"{folder / META} says that the ids beside it stand for {len(ids or ())} characters, "
             f"so size.tokenizer={name} did not write them. Set size.tokenizer={folder} to use "
             "those characters, or remove that file if it is left from other data.",
+        )
+        require(
+            name != OWN_BPE or not (folder / "tokenizer.json").exists(),
+            f"Token files need the tokenizer that wrote them. Set size.tokenizer={folder}.",
         )
     require(
         name != OWN_BPE,

@@ -7,8 +7,11 @@ from geoalloc.artefacts.base import Artefact
 from geoalloc.config.data import Data
 from geoalloc.config.fields import hashed_settings
 from geoalloc.data.documents import PROBE, VALIDATION, Source
+from geoalloc.data.readers import TEXT, format_read
+from geoalloc.data.repeats import Repeats
 from geoalloc.data.selection import Selection, feeding, fill
 from geoalloc.system.errors import require
+from geoalloc.system.pinned import remembered
 from geoalloc.system.store import Settings, artefact_folder, fingerprint
 
 RECIPE = 1
@@ -23,6 +26,7 @@ class Text(Artefact[list[str]]):
     def __init__(
         self, root: Path, data: Data, source: Source, more: Settings | None = None
     ) -> None:
+        self.asked, data = data, data.separated_by(source.separator)
         settings = hashed_settings(data) | {"source": source.identity, "text_recipe": RECIPE}
         settings |= more or {}
         self.settings = {f"data.{key}": value for key, value in settings.items()}
@@ -36,6 +40,18 @@ class Text(Artefact[list[str]]):
     def build(self) -> None:
         selections = [self.held_out(PROBE)]
         fill(selections, feeding(self.source, self.data, selections))
+
+    def repeats(self) -> Repeats:
+        return Repeats(self.source, self.data, HELD_OUT_CHARS[VALIDATION])
+
+    def leaks(self) -> bool:
+        """Whether validation would hold passages of local plain text that training holds too."""
+        source = self.source
+        if source.tokenised or source.validation or self.data.allow_overlap:
+            return False
+        is_plain = any(format_read(str(file.location)) == TEXT for file in source.files)
+        key = self.settings
+        return is_plain and remembered(self.root, "repeats", key, lambda: self.repeats().matter())
 
     def held_out(self, side: str) -> Selection:
         file = f"{side}.jsonl"

@@ -6,12 +6,11 @@ The user's own token files stay where they lie, and the manifest says that they 
     train-00000.bin, ...     flat little-endian ids: uint16, or uint32 past 65,536 ids
     validation.bin           the same, for the validation set
     validation_place.json    in its place, if the ids lie in the user's token files
-    warnings-FP.json         what `TokenChecks` found
     tokenizer/               loads with AutoTokenizer
 """
 
 import logging
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,13 +18,12 @@ from tempfile import TemporaryDirectory
 
 from geoalloc.artefacts.base import Artefact
 from geoalloc.artefacts.text import Text
-from geoalloc.artefacts.token_checks import TokenChecks
 from geoalloc.config.size import OWN_BPE
 from geoalloc.data.characters import META, stands_as_tokenizer
 from geoalloc.data.corpus import Corpus
 from geoalloc.data.documents import PROBE, START, TRAIN, VALIDATION, Source, documents
-from geoalloc.data.doubts import RUN_WARNINGS, separator_warnings, write_warnings
 from geoalloc.data.manifest import MANIFEST, TOKENIZER, Manifest, read_manifest
+from geoalloc.data.overlap import ALLOW, MAX_SHARE, leaked
 from geoalloc.data.selection import MIN_DOCUMENTS, Selection, feeding, fill
 from geoalloc.data.token_files import (
     MAX_VALIDATION_TOKENS,
@@ -33,10 +31,10 @@ from geoalloc.data.token_files import (
     open_token_files,
     sides_of,
 )
-from geoalloc.data.token_stream import TokenStream
+from geoalloc.data.token_stream import CHUNK_TOKENS, TokenStream, chunks
 from geoalloc.system import hub
 from geoalloc.system.errors import require
-from geoalloc.system.pinned import NO_FILES, PinnedFiles, pin_matching
+from geoalloc.system.pinned import NO_FILES, PinnedFiles, pin_matching, remembered
 from geoalloc.system.store import (
     artefact_folder,
     atomic_write,
@@ -52,6 +50,7 @@ RECIPE = 1
 
 MIN_BPE_CHARS = 2_000_000
 
+_REPEATS = "data.repeats"
 _TOKENIZER_FILES = "config.json *token* vocab* merges* *.model tekken.json"
 
 
@@ -86,6 +85,8 @@ class Tokens(Artefact[Manifest]):
         own = {"size.tokenizer": tokenizer.identity, "data.tokens_recipe": RECIPE}
         if validation := text.source.validation:
             own["data.validation_source"] = validation.identity
+        if text.leaks():
+            own[_REPEATS] = "removed"
         self.settings = text.settings | own
         self._in_place = [each for each in (text.source, validation) if each and each.tokenised]
         key = fingerprint(self.settings)
@@ -109,7 +110,8 @@ class Tokens(Artefact[Manifest]):
         from geoalloc.data.tokenizer import Encoder
 
         folder, text, limit = self.path, self.text, self.limit
-        manifest = read_manifest(folder) or self._start(folder)
+        clean = text.repeats().removed_from if _REPEATS in self.settings else None
+        manifest = read_manifest(folder) or self._start(folder, clean)
         manifest.verify_tokenizer(folder)
         encoder = Encoder(folder / TOKENIZER, manifest.end_of_text, manifest.dtype)
         if (own := text.source.validation) and self._lacks_validation(manifest):
@@ -119,6 +121,8 @@ class Tokens(Artefact[Manifest]):
                 write_validation(folder, manifest, encoder, texts, MAX_VALIDATION_TOKENS)
         if text.source.tokenised:
             return
+        if clean:
+            log.info("Training leaves out the passages that the validation set holds too.")
         so_far = f", after the {manifest.train_tokens:,} that it holds" if manifest.train else ""
         goal = f" Reading stops at about {limit:,} training tokens." if limit else ""
         log.info("Writing tokens to %s%s.%s", folder, so_far, goal)
@@ -127,7 +131,7 @@ class Tokens(Artefact[Manifest]):
             selections = [text.held_out(side) for side in sides]
             start = None if manifest.covers(limit) else manifest.position
             with closing(feeding(text.source, text.data, selections, start)) as stream:
-                extend_training(folder, manifest, encoder, stream, limit)
+                extend_training(folder, manifest, encoder, stream, limit, clean)
                 fill(selections, stream)
         if VALIDATION in sides:
             write_validation(folder, manifest, encoder, text.texts_of(selections[0]), None)
@@ -163,25 +167,52 @@ class Tokens(Artefact[Manifest]):
             validation=validation,
         )
         _check_amounts(job, self.text.source, corpus)
-        if checks := self._checks(job):
-            checks.ensure(corpus)
+        source, data = self.text.source, self.text.asked
+        key = {"tokens": self.key, "markers": data.separator}
+        if not data.trust_tokenizer:
+            self._check_beside(corpus.tokenizer_folder)
+            remembered(self.root, "checks", key, lambda: self._check_meaning(corpus))
+        # Where we hold out by content ourselves, no document is on two sides.
+        if (source.tokenised or source.validation) and not data.allow_overlap:
+            span = {"tokens": self.key, "pool": self.limit, "scored": len(corpus.scored)}
+            remembered(self.root, "checks", span, lambda: _check_overlap(corpus))
         return corpus
 
-    def warnings(self, job: Job) -> list[str]:
-        """Those of the files' names, and those of the tokens once they have been checked."""
-        checks = self._checks(job)
-        return (checks and checks.find()) or []
+    def _check_beside(self, tokenizer: Path) -> None:
+        from geoalloc.data.checks import require_no_other_beside
 
-    def record_warnings(self, job: Job, run_folder: Path) -> None:
-        """For the report, which may be made when the corpus is no longer at hand."""
-        text = self.text
-        if found := self.warnings(job) + separator_warnings(text.source, text.data, self.root):
-            write_warnings(run_folder / RUN_WARNINGS, found)
+        for source in self._in_place:
+            require_no_other_beside(tokenizer, source)
 
-    def _checks(self, job: Job) -> TokenChecks | None:
-        """Where we hold out by content ourselves, no document is on two sides."""
-        source = self.text.source
-        return TokenChecks(self, job) if source.tokenised or source.validation else None
+    def _check_meaning(self, corpus: Corpus) -> None:
+        """It asks no host for text, so tokens that are stored need no network."""
+        from geoalloc.data.checks import require_as_given, require_fitting, sample_of, start_of
+        from geoalloc.data.tokenizer import decoded_documents
+
+        source, own, folder = self.text.source, self.text.source.validation, corpus.tokenizer_folder
+        for each, ids in ((source, corpus.train), (own or source, corpus.validation)):
+            if each.tokenised:
+                require_fitting(folder, ids, each.label)
+        if source.tokenised and own and not own.tokenised:
+            require(
+                any(corpus.end_of_text in ids for _, ids in chunks(corpus.train)),
+                f"{source.label} holds no end-of-text id, and validation text would get one after "
+                "each document. Set data.validation_path= to token files that were written alike.",
+            )
+        if own and own.files and not own.tokenised:
+            self._check_text(folder, start_of(own))
+        if source.tokenised:
+            texts = decoded_documents(folder, corpus.end_of_text, corpus.train[:100_000])
+            require_as_given(folder, Path(self.tokenizer.name), sample_of(iter(texts)))
+        else:
+            held = (sample_of(self.text.held_out(side).texts()) for side in (VALIDATION, PROBE))
+            self._check_text(folder, sum(held, start_of(source) if source.files else []))
+
+    def _check_text(self, tokenizer: Path, texts: list[str]) -> None:
+        from geoalloc.data.checks import require_as_given, require_read_whole
+
+        require_read_whole(tokenizer, texts, self.text.asked, self.text.source.label)
+        require_as_given(tokenizer, Path(self.tokenizer.name), texts)
 
     def _streams_in_place(self, vocab: int) -> tuple[TokenStream | None, TokenStream | None]:
         """The training and the validation tokens, each if it lies in the user's own files."""
@@ -210,15 +241,20 @@ class Tokens(Artefact[Manifest]):
             for file in files:
                 file.check_ids()
 
-    def _start(self, folder: Path) -> Manifest:
+    def _start(self, folder: Path, clean: Callable[[str], str] | None) -> Manifest:
         """Put the tokenizer in `folder`, and open its manifest."""
+        from geoalloc.data.checks import start_of
         from geoalloc.data.tokenizer import count_ids
 
         sample = folder / "bpe_sample.jsonl"  # on disk until the BPE is, so that a pass can resume
         with TemporaryDirectory() as scratch:
             made = Path(scratch)
-            end_of_text = self._make_tokenizer(sample, made)
+            end_of_text = self._make_tokenizer(sample, made, clean or str)
             self._check_vocab(ids := count_ids(made))
+            if not self.text.data.trust_tokenizer:  # a first look, before hours of work
+                self._check_beside(made)
+                if self.tokenizer.name != OWN_BPE:
+                    self._check_text(made, start_of(self.text.source))
             self._check_ids(made, end_of_text, ids)
             files = sorted(file for file in made.iterdir() if file.is_file())
             digests = {file.name: file_digest(file) for file in files}
@@ -232,7 +268,7 @@ class Tokens(Artefact[Manifest]):
         sample.unlink(missing_ok=True)
         return manifest
 
-    def _make_tokenizer(self, sample_path: Path, folder: Path) -> int:
+    def _make_tokenizer(self, sample_path: Path, folder: Path, clean: Callable[[str], str]) -> int:
         from geoalloc.data.tokenizer import copy_pretrained, train_bpe
 
         if self.tokenizer.identity != f"{OWN_BPE}-{self.vocab}":
@@ -241,7 +277,7 @@ class Tokens(Artefact[Manifest]):
         chars, text = max(MIN_BPE_CHARS, 500 * self.vocab), self.text
         sample = Selection(text.source, text.data, TRAIN, chars, sample_path)
         fill([sample], feeding(text.source, text.data, [sample]))
-        texts = [each[: chars // MIN_DOCUMENTS] for each in sample.texts()]
+        texts = [clean(each)[: chars // MIN_DOCUMENTS] for each in sample.texts()]
         self._require_training_text(texts)
         return train_bpe(texts, self.vocab, folder)
 
@@ -255,6 +291,22 @@ class Tokens(Artefact[Manifest]):
     def _require_training_text(self, found: Sized) -> None:
         message = "is too small: no document falls on the training side. Add text."
         require(len(found), f"{self.text.source.label} {message}")
+
+
+def _check_overlap(corpus: Corpus) -> None:
+    from geoalloc.data.tokenizer import delimiters
+
+    log.info(f"Looking for the validation text in {len(corpus.train):,} training tokens.")
+    span = min(max(len(corpus.scored), CHUNK_TOKENS), MAX_VALIDATION_TOKENS)
+    marks = delimiters(corpus.tokenizer_folder, corpus.end_of_text)
+    found = leaked([corpus.train], corpus.validation.part(0, span), marks)
+    for part, what in ((found, "validation set"), (found[: len(corpus.scored)], "scored part")):
+        require(
+            part.mean() <= MAX_SHARE,
+            f"At least {part.mean():.1%} of the {what} is also trained on, so the validation loss "
+            "would be too low. Remove that text from data.path, set data.validation_path= to other "
+            f"text, or set {ALLOW} to accept it.",
+        )
 
 
 def _check_amounts(job: Job, source: Source, corpus: Corpus) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,10 +11,13 @@ from filelock import Timeout
 
 from geoalloc.artefacts.evaluation import Evaluating, ScoredRun
 from geoalloc.artefacts.inputs import Inputs
-from geoalloc.config.data import Data
+from geoalloc.config.data import HELD_OUT, Data
 from geoalloc.config.evaluate import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
-from geoalloc.data.documents import Source
+from geoalloc.data.documents import VALIDATION, Source
+from geoalloc.data.markers import own_marker
 from geoalloc.data.saved import saved_splits
+from geoalloc.data.split_names import TEST, split_of
+from geoalloc.data.streaming import split_names
 from geoalloc.evaluations import Score, SharedFault
 from geoalloc.reporting.comparisons.filters import select
 from geoalloc.reporting.frame import RUN_COLUMNS
@@ -35,6 +39,7 @@ def evaluate(config: EvaluateConfig, inputs: Inputs) -> None:
     planned = _named(config, _scorers(config, inputs, runs))
     for evaluating in planned:
         evaluating.stored()  # refuses a name that is taken, before any work is done
+        evaluating.scorer.check([run for run in runs if not ScoredRun(evaluating, run).find()])
     failures = sum(_score_all(evaluating, runs) for evaluating in planned)
     require(
         not failures,
@@ -55,10 +60,13 @@ def _finished_runs(config: EvaluateConfig) -> list[Run]:
 
 
 def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["Scorer"]:
-    data, limit = config.data, int(config.data.max_tokens or 0) or None
-    # Before torch is imported, so that a mistyped path is refused at once.
-    source = None if data.kind == OWN_TEXT else inputs.source(config.root_path, data)
-    if source:
+    root, data, limit = config.root_path, config.data, int(config.data.max_tokens or 0) or None
+    source = None
+    if data.kind != OWN_TEXT:  # before torch is imported, so a mistyped path is refused at once
+        if data.split == HELD_OUT:
+            data = replace(data, split=_held_out_split(data, root))
+        folders = {run.identity.protocol: run.folder for run in runs}.values()
+        source = inputs.source(root, data, [mark for each in folders for mark in own_marker(each)])
         _require_whole(source, data)
 
     import torch
@@ -75,15 +83,26 @@ def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["S
     machine = Machine(choose_device(config.device, "device"), config.precision, config.microbatch)
     scorers: list[Scorer] = []
     if source:
-        scorers.append(OtherText(machine, source, data, limit or DEFAULT_TOKENS, runs))
+        scorers.append(OtherText(machine, root, source, data, limit or DEFAULT_TOKENS, runs))
     elif config.wants_text:
-        scorers.append(OwnText(machine, config.root_path, limit))
+        scorers.append(OwnText(machine, root, limit))
     if config.tasks:
         options = (config.include_path, config.fewshot, config.limit)
         scorers += load_tasks(machine, config.tasks, *options)
     if config.speed:
         scorers.append(Speed(machine, config.speed_batch))
     return scorers
+
+
+def _held_out_split(data: Data, root: Path) -> str:
+    """Or the only split, of a dataset that holds none out."""
+    names = split_names(data, root)
+    held = [name for name in names if split_of(name) in (VALIDATION, TEST)] or names
+    require(
+        len(held) == 1,
+        f"{data.path} has several splits to score. Set data.split= to one of: {', '.join(held)}.",
+    )
+    return held[0]
 
 
 def _require_whole(source: Source, data: Data) -> None:

@@ -1,6 +1,7 @@
 """`data.*`: where text comes from, and how it is split."""
 
 import re
+from copy import copy
 from dataclasses import dataclass
 
 from geoalloc.config.fields import (
@@ -22,6 +23,7 @@ _ESCAPES = {"\\r\\n": "\n", "\r\n": "\n", "\\n": "\n", "\\t": "\t", "\\f": "\f"}
 _VALIDATION_SHARE = 0.05
 
 HELD_OUT = "auto"  # as data.split, for scoring: the dataset's one held-out split
+NO_SEPARATOR = "none"
 DTYPES = ("uint16", "uint32", "int32", "int64")
 
 
@@ -60,7 +62,8 @@ class Data:
     separator: str | None = hashed(
         None,
         "The string that ends a document inside a file or a cell. It is dropped from the text. "
-        "\\n stands for a line end, \\t for a tab and \\f for a form feed.",
+        "\\n stands for a line end, \\t for a tab and \\f for a form feed. By default a marker "
+        "such as <|endoftext|>, if local files hold one. With none, markers stay text.",
         added=True,
     )
     dtype: str | None = hashed(
@@ -75,6 +78,18 @@ class Data:
         "Whether local files named as valid.txt and test.txt are held out. By default they are "
         "where the names are plain, and a doubt is an error.",
     )
+    allow_overlap: bool = unhashed(
+        False, "Accept that the text which is validated on, or scored, is also trained on."
+    )
+    trust_tokenizer: bool = unhashed(
+        False, "Use the tokenizer even if it loses text, or seems not to fit the files."
+    )
+
+    def separated_by(self, separator: str | None) -> "Data":
+        """`replace` would check it as if the user had typed it."""
+        other = copy(self)
+        other.separator = separator
+        return other
 
     @property
     def own_validation(self) -> bool:

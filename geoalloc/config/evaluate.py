@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from geoalloc.config.data import Data
+from geoalloc.config.data import HELD_OUT, Data
 from geoalloc.config.fields import at_least, at_most, hashed, one_of, unhashed
 from geoalloc.config.report import Filters
 from geoalloc.system.errors import require
@@ -23,6 +23,9 @@ class ScoredData(Data):
     kind: str = hashed(
         OWN_TEXT, "Where the text comes from: data=NAME sets it. By default each run's own."
     )
+    split: str = hashed(
+        HELD_OUT, "For a hub dataset: the split to score. auto is the one that is held out, if any."
+    )
     seed: int = hashed(0, _UNUSED)
     validation_share: float = hashed(Data().validation_share, _UNUSED)
     probe_share: float = hashed(Data().probe_share, _UNUSED)
@@ -36,6 +39,8 @@ class ScoredData(Data):
         at_least("data.max_tokens", self.max_tokens, 1)
         at_most("data.max_tokens", self.max_tokens, _MOST_TOKENS)
         plain = Data()
+        if self.kind != "hub" and self.split == HELD_OUT:
+            self.split = plain.split
         changed = [
             key.name for key in fields(self) if vars(self)[key.name] != vars(plain)[key.name]
         ]

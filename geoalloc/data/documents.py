@@ -45,6 +45,7 @@ class Source:
     files: Sequence[PinnedFile] = ()  # the user's own that hold it, in order
     tokenised: bool = False  # they hold ids, so it has no parts
     validation: "Source | None" = None  # the user's own validation set
+    separator: str | None = None  # that its parts are read with: the user's, or one found in them
     other_splits: Sequence[str] = ()  # the files beside its own that their names hold out
 
     @cached_property

@@ -2,32 +2,30 @@
 
 Spans of ids are compared by a polynomial hash modulo 2**64. The validation side is indexed by
 each whole document and by the passage at every offset. The training side is looked up by each
-whole document and by passages that lie end to end, so a shared run is sure to be found once it
-is 2 * PASSAGE - 1 tokens long.
+whole document and by the passage at every STRIDE tokens, so a shared run is sure to be found once
+it is PASSAGE + STRIDE - 1 tokens long. A passage that recurs in the validation set is boilerplate.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 import numpy as np
 
 from geoalloc.data.token_stream import CHUNK_TOKENS, Ids
 
-PASSAGE = 50  # tokens
+PASSAGE, STRIDE = 50, 5  # tokens
+MAX_SHARE = 0.05
+ALLOW = "data.allow_overlap=true"
+_BOILERPLATE = 3  # times in the validation set
+_FILTER_BITS = 24
 _BASE = 0x9E3779B97F4A7C15
 
 
-@dataclass(frozen=True)
-class Overlap:
-    tokens: int  # of the validation set
-    shared_tokens: int  # in a document or a passage that was found
-    documents: int
-    shared_documents: int
+def leaked(train: Iterable[Ids], validation: Ids, delimiters: Sequence[int]) -> np.ndarray:
+    """For each validation token, whether it lies in a document or a passage that is trained on.
 
-
-def find_overlap(train: Ids, validation: Ids, delimiters: Sequence[int]) -> Overlap:
-    """A document is what lies between two of the ids in `delimiters`."""
+    A document is what lies between two of the ids in `delimiters`.
+    """
     passages, documents, starts, stops = [], [], [], []
     for at, ids in _whole_documents(validation, delimiters):
         sums, (first, last) = _sums(ids), _documents(ids, delimiters)
@@ -37,21 +35,22 @@ def find_overlap(train: Ids, validation: Ids, delimiters: Sequence[int]) -> Over
         starts.append(at + first)
         stops.append(at + last)
     by_passage, by_document = _Index(np.concatenate(passages)), _Index(np.concatenate(documents))
-    for _, ids in _whole_documents(train, delimiters):
-        sums, first = _sums(ids), np.arange(0, len(ids) - PASSAGE + 1, PASSAGE)
+    for _, ids in (chunk for each in train for chunk in _whole_documents(each, delimiters)):
+        sums, first = _sums(ids), np.arange(0, len(ids) - PASSAGE + 1, STRIDE)
         by_passage.mark(_hashes(sums, first, first + PASSAGE))
         by_document.mark(_hashes(sums, *_documents(ids, delimiters)))
 
-    found, whole = np.flatnonzero(by_passage.found()), by_document.found()
-    depth = np.zeros(len(validation) + 1, np.int32)
-    for first, last in (
-        (found, found + PASSAGE),
-        (np.concatenate(starts)[whole], np.concatenate(stops)[whole]),
-    ):
+    def covered(first: np.ndarray, last: np.ndarray) -> np.ndarray:
+        depth = np.zeros(len(validation) + PASSAGE + 1, np.int32)
         depth[first] += 1
         depth[last] -= 1
-    shared = np.count_nonzero(np.cumsum(depth, dtype=np.int32))
-    return Overlap(len(validation), int(shared), len(whole), int(whole.sum()))
+        return np.cumsum(depth, dtype=np.int32)[: len(validation)] > 0
+
+    found, common = np.flatnonzero(by_passage.found()), np.flatnonzero(by_passage.recurring())
+    first, last = np.concatenate(starts), np.concatenate(stops)
+    whole = by_document.found() & ~(by_document.recurring() & (last - first < PASSAGE))
+    in_passages = covered(found, found + PASSAGE) & ~covered(common, common + PASSAGE)
+    return in_passages | covered(first[whole], last[whole])
 
 
 class _Index:
@@ -59,9 +58,12 @@ class _Index:
         self._order = np.argsort(hashes)
         self._sorted = hashes[self._order]
         self._marked = np.zeros(len(hashes), bool)
+        self._may_hold = np.zeros(1 << _FILTER_BITS, bool)  # spares most searches
+        self._may_hold[hashes >> 64 - _FILTER_BITS] = True
 
     def mark(self, hashes: np.ndarray) -> None:
         if len(self._sorted):
+            hashes = hashes[self._may_hold[hashes >> 64 - _FILTER_BITS]]
             hashes = np.sort(hashes)  # a search in order stays in the cache
             places = np.searchsorted(self._sorted, hashes).clip(max=len(self._sorted) - 1)
             self._marked[places[self._sorted[places] == hashes]] = True
@@ -72,6 +74,12 @@ class _Index:
         # Of equal hashes, only the first was marked.
         found[self._order] = self._marked[np.searchsorted(self._sorted, self._sorted)]
         return found
+
+    def recurring(self) -> np.ndarray:
+        _, counts = np.unique(self._sorted, return_counts=True)
+        recurring = np.empty_like(self._marked)
+        recurring[self._order] = np.repeat(counts >= _BOILERPLATE, counts)
+        return recurring
 
 
 def _whole_documents(ids: Ids, delimiters: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:

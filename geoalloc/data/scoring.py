@@ -1,23 +1,37 @@
-"""Ids to score a trained model on: those of a whole source, or its own validation tokens."""
+"""Ids for scoring a finished run: those of a source, and those that it was trained with."""
 
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
 
-from geoalloc.config.data import Data
-from geoalloc.data.documents import START, Source, documents
-from geoalloc.data.manifest import Manifest, verify
+from geoalloc.config.data import NO_SEPARATOR, Data
+from geoalloc.data.documents import START, TRAIN, Source, documents
+from geoalloc.data.manifest import MANIFEST, Manifest, read_manifest, verify
 from geoalloc.data.shards import encoded
-from geoalloc.data.token_files import noted_validation, open_token_files
-from geoalloc.data.token_stream import TokenStream
+from geoalloc.data.sources import resolve_source
+from geoalloc.data.token_files import noted_validation, open_token_files, sides_of
+from geoalloc.data.token_stream import Ids, TokenStream
 from geoalloc.data.tokenizer import Encoder, count_ids
+from geoalloc.runs import Run
+from geoalloc.system.errors import UserError
+from geoalloc.system.store import artefact_folder, fingerprint
 
 
 def first_ids(
-    source: Source, data: Data, tokenizer: Path, end_of_text: int, limit: int | None
+    source: Source,
+    data: Data,
+    tokenizer: Path,
+    end_of_text: int,
+    limit: int | None,
+    marks: Sequence[int] | None = None,
 ) -> np.ndarray:
-    """At most `limit` int64 ids. `tokenizer` is a folder with a tokenizer.json."""
+    """At most `limit` int64 ids. `tokenizer` is a folder with a tokenizer.json.
+
+    `marks` are the ids around each document: `end_of_text`, which is the default, and one that
+    opens it. Without either, a blank line lies between two.
+    """
     if source.tokenised:
         beside = source.validation.files if source.validation else ()
         files = open_token_files([*source.files, *beside], count_ids(tokenizer), data.dtype)
@@ -26,17 +40,66 @@ def first_ids(
             file.check_ids(left)
             left = None if left is None else max(0, left - len(file))
         return TokenStream(files)[:limit]
-    encoder, found, count = Encoder(tokenizer, end_of_text, "<u4"), [np.empty(0, "<u4")], 0
-    with (
-        closing(documents(source, data, START)) as stream,
-        closing(encoded(encoder, ((each.text, each.end) for each in stream))) as results,
-    ):
+    marks = [end_of_text] if marks is None else marks
+    opening = np.array([each for each in marks if each != end_of_text], "<u4")
+    with closing(documents(source, data, START)) as stream:
+        texts = ("\n\n" * bool(at and not marks) + each.text for at, each in enumerate(stream))
+        found = [
+            np.append(opening, ids if end_of_text in marks else ids[:-1])
+            for ids in _encoded(texts, tokenizer, end_of_text, limit)
+        ]
+    return np.concatenate([opening[:0], *found])[:limit].astype(np.int64)
+
+
+def _encoded(
+    texts: Iterable[str], tokenizer: Path, end_of_text: int, limit: int | None
+) -> Iterator[np.ndarray]:
+    """Whole documents, until they hold `limit` ids besides their ends."""
+    encoder, count = Encoder(tokenizer, end_of_text, "<u4"), 0
+    with closing(encoded(encoder, ((text, START) for text in texts))) as results:
         for ids, _ in results:
-            found.append(ids)
-            count += len(ids)
-            if limit is not None and count >= limit:
-                break
-    return np.concatenate(found)[:limit].astype(np.int64)
+            yield ids
+            if limit is not None and (count := count + len(ids) - 1) >= limit:
+                return
+
+
+def token_folder(root: Path, run: Run) -> Path:
+    own = {
+        key: value
+        for key, value in run.identity.protocol_settings.items()
+        if key == "size.tokenizer" or (key.startswith("data.") and key != "data.max_tokens")
+    }
+    return artefact_folder(root / "tokens", "NAME", fingerprint(own), MANIFEST)
+
+
+def training_ids(root: Path, run: Run, end_of_text: int) -> Iterable[Ids] | None:
+    """A run's pool: its stored tokens, or else from its corpus. None if neither is on this disk."""
+    limit = run.identity.protocol_settings.get("data.max_tokens")
+    manifest = read_manifest(folder := token_folder(root, run))
+    if manifest and manifest.train and manifest.covers(limit):
+        shards = [np.memmap(folder / each.file, manifest.dtype, "r") for each in manifest.train]
+        return [TokenStream(shards).part(0, limit)]
+    if not (found := _corpus_of(root, run)):
+        return None
+    source, data = found
+    if source.tokenised:
+        files = open_token_files(source.files, count_ids(run.folder), data.dtype)
+        return [sides_of(files, data, bool(source.validation)).train.part(0, limit)]
+    texts = (each.text for each in documents(source, data, START) if each.side == TRAIN)
+    return _encoded(texts, run.folder, end_of_text, limit)
+
+
+def _corpus_of(root: Path, run: Run) -> tuple[Source, Data] | None:
+    trained, given = run.identity.protocol_settings, run.command.get("data") or {}
+    if given.get("kind") == "hub" and not Path(given["path"]).expanduser().is_dir():
+        return None
+    for by_name in (None, True, False):  # whichever gives the files that it read
+        with suppress(UserError, OSError, TypeError):
+            data = Data(**given | {"split_by_name": by_name})
+            data.separator = trained.get("data.separator", NO_SEPARATOR)
+            if (source := resolve_source(data, root)).identity == trained["data.source"]:
+                return source, data
+    return None
 
 
 def validation_ids(folder: Path, manifest: Manifest, count: int) -> np.ndarray | None:

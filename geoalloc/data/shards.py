@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import chain
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from geoalloc.data.documents import START, TRAIN, VALIDATION, Document, Position
+from geoalloc.data.documents import START, TRAIN, VALIDATION, Document, Position, normalised
 from geoalloc.data.manifest import Manifest, Shard
 from geoalloc.data.tokenizer import Encoder
 from geoalloc.system.errors import require
@@ -30,10 +30,13 @@ def extend_training(
     encoder: Encoder,
     stream: Iterable[Document],
     limit: int | None,
+    clean: Callable[[str], str] | None,
 ) -> None:
     """Append shards from `stream` until the manifest covers `limit`."""
     start = manifest.position
     wanted = ((d.text, d.end) for d in stream if d.side == TRAIN and d.end > start)
+    if clean:
+        wanted = ((left, end) for text, end in wanted if (left := normalised(clean(text))))
     with closing(encoded(encoder, wanted)) as results:
         while not manifest.covers(limit):
             if first := next(results, None):

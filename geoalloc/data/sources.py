@@ -2,26 +2,49 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
-from geoalloc.config.data import Data
+from geoalloc.config.data import NO_SEPARATOR, Data
 from geoalloc.data.documents import TRAIN, VALIDATION, Source
 from geoalloc.data.files import text_files, text_source
 from geoalloc.data.listing import Listing, list_files
+from geoalloc.data.markers import find_marker, holds
 from geoalloc.data.readers import TEXT, TOKEN_SUFFIXES, format_of, format_read, holds_tokens
 from geoalloc.data.sample import sample_source
 from geoalloc.data.split_names import TEST, some_of, sort_by_name
 from geoalloc.data.streaming import hub_source
 from geoalloc.data.unpacking import COMPRESSIONS
 from geoalloc.system.errors import require
-from geoalloc.system.pinned import pin
+from geoalloc.system.pinned import pin, remembered
 
 log = logging.getLogger(__name__)
 
 
-def resolve_source(data: Data, root: Path) -> Source:
+def resolve_source(data: Data, root: Path, markers: Sequence[str] = ()) -> Source:
+    """`markers` are the end-of-text tokens of the tokenizers that will read it, where known."""
+    if data.separator == NO_SEPARATOR:
+        return _source(data.separated_by(None), root)
+    source = _source(data, root)
+    texts = [each for each in (source, source.validation) if each and not each.tokenised]
+    if not (files := [file for each in texts for file in each.files]):
+        return replace(source, separator=data.separator)
+    key = {"texts": [each.identity for each in texts], "read": [data.column, data.split]}
+    if given := data.separator:
+        require(
+            not all(each.files for each in texts)  # a stream on the hub may hold it
+            or remembered(root, "markers", key | {"is": given}, lambda: holds(files, data, given)),
+            f"data.separator={given!r} is nowhere in {source.label}. Correct it, or remove it.",
+        )
+        return replace(source, separator=given)
+    key["own"] = sorted(set(markers))
+    found = remembered(root, "markers", key, lambda: find_marker(files, data, key["own"]))
+    return replace(_source(data.separated_by(found), root), separator=found) if found else source
+
+
+def _source(data: Data, root: Path) -> Source:
     validation = _validation(data, root)
     if data.kind in ("files", "tokens"):
         return _local_source(data, root, validation)

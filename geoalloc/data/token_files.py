@@ -6,6 +6,7 @@ a header that was cut between two ids cannot be told from a whole one.
 """
 
 import mmap
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -26,7 +27,15 @@ PROBE_TOKENS = 750_000  # about the 3M characters that are kept of text
 _PLACE = "validation_place.json"
 _HEADER_BYTES = 1024
 _LLM_C = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
-_UNFILLED = 1024  # as many zeros end a file that was allocated and never filled
+_UNFILLED = 1024  # as many equal ids end a file that is padded, or was never filled
+_CONTAINERS = {  # by how they start
+    rb"LITPKDS": "a packed dataset of lit-gpt, with a header and padding",
+    rb"MMIDIDX|TNTIDX": "an index of Megatron's",
+    rb"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write",
+    rb"\x80\x02\x8a\x0a|\x80[\x04\x05]\x95.{4}\0{4}|\x80[\x02\x03]c\w{4}": "a pickle",
+    rb'..\0{6}\{"': "a safetensors file",
+    rb"\x89HDF|PAR1\x15|ARROW1": "an HDF5, Parquet or Arrow file",
+}
 
 
 class TokenFile:
@@ -95,6 +104,12 @@ class TokenFile:
                 f"{self.name} holds text, and not token ids. Use data=files, or if it is a Git LFS "
                 "pointer, fetch the file that it stands for.",
             )
+            kind = _container(start, self.dtype.itemsize)
+            require(
+                not kind,
+                f"{self.name} is {kind}, and no plain array of ids. Write the ids alone, with "
+                "numpy's tofile or save.",
+            )
             return None
         require(
             (magic, version) in _LLM_C,
@@ -121,10 +136,11 @@ class TokenFile:
     def _check_ends(self) -> None:
         """The faults that show without reading it all."""
         start, end = self[: 1 << 16], self[-_UNFILLED:]
+        filler = f"of the id {end[-1]}" if end[-1] else "zeros"
         require(
-            len(end) < _UNFILLED or end.any(),
-            f"{self.name} ends in at least {_UNFILLED:,} zeros, so its writing was cut short, or "
-            "it is padded. Write it again.",
+            len(end) < _UNFILLED or end.min() < end.max(),
+            f"{self.name} ends in at least {_UNFILLED:,} {filler}, so it is padded, or its writing "
+            "was cut short. Write it again, without padding.",
         )
         # Read too narrowly, every second number is the high half of an id: zero, or nearly so.
         low, high = start[0::2], start[1::2]
@@ -147,6 +163,16 @@ class TokenFile:
             f"vocabulary of {self._vocab:,} ids. Set size.tokenizer= to the tokenizer that wrote "
             f"it{'' if self._has_header else width}."
         )
+
+
+def _container(start: bytes, width: int) -> str | None:
+    """What the file is, if its start shows that it holds more than ids."""
+    known = (kind for magic, kind in _CONTAINERS.items() if re.match(magic, start, re.DOTALL))
+    count, *offsets = np.frombuffer(start.ljust(_HEADER_BYTES, b"\0"), "<u4").tolist()
+    offsets = offsets[: count + 1]
+    if offsets[0] == 4 * (count + 2) and offsets == sorted(offsets) and offsets[0] < offsets[-1]:
+        return "a chunk of litdata or a shard of MDS, with a table of offsets"
+    return next(known, "led by a header or by padding" if bytes(32 * width) in start else None)
 
 
 def _is_text(start: bytes) -> bool:

@@ -13,6 +13,27 @@ from geoalloc.system import hub
 from geoalloc.system.errors import UserError, require
 
 END_OF_TEXT = "<|endoftext|>"
+FILE = "tokenizer.json"
+
+
+def settled(path: Path) -> bytes:
+    """A tokenizer.json without dropout, truncation and padding: each text has one encoding."""
+    content = path.read_bytes()
+    try:
+        given = json.loads(content)
+        plain = given | {"truncation": None, "padding": None}
+        if given["model"].get("dropout"):
+            plain["model"] = given["model"] | {"dropout": None}
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is no tokenizer ({error}). Restore it, or remove it.") from error
+    return content if plain == given else json.dumps(plain, ensure_ascii=False).encode()
+
+
+def loaded(folder: Path) -> Tokenizer:
+    """As training encodes: a literal <|endoftext|> stays text."""
+    tokenizer = Tokenizer.from_buffer(settled(folder / FILE))
+    tokenizer.encode_special_tokens = True
+    return tokenizer
 
 
 def train_bpe(texts: Sequence[str], vocab: int, folder: Path) -> int:
@@ -40,21 +61,26 @@ def _of_characters(ids: dict[str, int]) -> Tokenizer:
     return tokenizer
 
 
-def _save(tokenizer: Tokenizer, folder: Path) -> int:
+def _save(tokenizer: Tokenizer, folder: Path, end: str = END_OF_TEXT) -> int:
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": END_OF_TEXT,
+        "eos_token": end,
         "split_special_tokens": True,
     }
-    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+    (folder / FILE).write_text(tokenizer.to_str(), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1), encoding="utf-8")
-    return tokenizer.get_vocab()[END_OF_TEXT]
+    return tokenizer.get_vocab()[end]
 
 
 def copy_pretrained(name: str, commit: str | None, folder: Path) -> int:
     """Save the tokenizer of a hub model or a folder; return its end-of-text id."""
     if ids := stands_as_tokenizer(Path(name)):
         return _save(_of_characters(ids), folder)
+    if (Path(name) / FILE).is_file() and not any(Path(name).glob("*config.json")):
+        alone = loaded(Path(name))  # as `tokenizers` saves one, with no word of its end of text
+        ends = alone.get_vocab().keys() & {END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>"}
+        if len(ends) == 1 and not (Path(name) / "special_tokens_map.json").exists():
+            return _save(alone, folder, ends.pop())
     from transformers import AutoTokenizer
 
     advice = "Set size.tokenizer= to a hub id, a folder with a tokenizer.json, or bpe."
@@ -75,39 +101,36 @@ def copy_pretrained(name: str, commit: str | None, folder: Path) -> int:
     require(usable, f"{name} holds no vocabulary that `tokenizers` can run. {advice}")
     require(tokenizer.eos_token_id is not None, f"{name} has no end-of-text token. {advice}")
     tokenizer.save_pretrained(folder)
+    (folder / FILE).write_bytes(settled(folder / FILE))
     return int(tokenizer.eos_token_id)
 
 
 def count_ids(folder: Path) -> int:
     """One more than the largest id, which exceeds the number of entries if ids have gaps."""
-    return max(Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab().values()) + 1
+    return max(loaded(folder).get_vocab().values()) + 1
+
+
+def specials(folder: Path) -> list[int]:
+    return [at for at, each in loaded(folder).get_added_tokens_decoder().items() if each.special]
 
 
 def delimiters(folder: Path, end_of_text: int) -> list[int]:
     """The ids that lie between documents. Some programs open each one, and close none."""
     start = json.loads((folder / "tokenizer_config.json").read_bytes()).get("bos_token")
-    vocab = Tokenizer.from_file(str(folder / "tokenizer.json")).get_vocab()
-    return sorted({end_of_text, vocab.get(str(start), end_of_text)})
+    return sorted({end_of_text, loaded(folder).get_vocab().get(str(start), end_of_text)})
 
 
 def decoded_documents(folder: Path, end_of_text: int, ids: np.ndarray) -> list[str]:
     pieces = np.split(ids, np.flatnonzero(np.isin(ids, delimiters(folder, end_of_text))))
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     texts = [pieces[0].tolist(), *(piece[1:].tolist() for piece in pieces[1:])]
-    return list(tokenizer.decode_batch(texts, skip_special_tokens=True))
+    return list(loaded(folder).decode_batch(texts, skip_special_tokens=True))
 
 
 class Encoder:
     """Documents to ids: nothing cut, nothing padded, and one end-of-text id after each."""
 
     def __init__(self, folder: Path, end_of_text: int, dtype: str) -> None:
-        self._end_of_text, self._dtype = end_of_text, dtype
-        self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        if isinstance(self._tokenizer.model, models.BPE):
-            self._tokenizer.model.dropout = None
-        self._tokenizer.encode_special_tokens = True  # a literal <|endoftext|> stays text
+        self._tokenizer, self._end_of_text, self._dtype = loaded(folder), end_of_text, dtype
 
     def __call__(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of all `texts` end to end, and the offset at which each text's ids stop."""

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from geoalloc import runs
 from geoalloc.config.families import family_of
+from geoalloc.data.tokenizer import settled
 from geoalloc.model.decoder import variable_width_class
 from geoalloc.model.stored_tensors import some_of
 from geoalloc.system.errors import UserError, require
@@ -26,7 +26,9 @@ def save_model(model: Any, tokenizer_folder: Path, folder: Path) -> str:
     """Write the model into `folder`, and return the SHA-256 of its weights."""
     for source in tokenizer_folder.iterdir():
         with atomic_write(folder / source.name) as partial:
-            shutil.copyfile(source, partial)
+            partial.write_bytes(
+                settled(source) if source.name == TOKENIZER else source.read_bytes()
+            )
     model.config.geoalloc_format = FORMAT
     write_text(folder / "config.json", model.config.to_json_string())
     weights = {name: weight.detach().cpu() for name, weight in model.named_parameters()}
@@ -72,7 +74,10 @@ def load_tokenizer(folder: Path) -> Any:
 
     The run's own files keep that string as text, which is how training reads a document.
     """
-    return AutoTokenizer.from_pretrained(folder, split_special_tokens=False)
+    tokenizer = AutoTokenizer.from_pretrained(folder, split_special_tokens=False)
+    if getattr(tokenizer.backend_tokenizer.model, "dropout", None):
+        tokenizer.backend_tokenizer.model.dropout = None
+    return tokenizer
 
 
 def export_tokenizer(run_folder: Path, folder: Path) -> None:
@@ -81,7 +86,7 @@ def export_tokenizer(run_folder: Path, folder: Path) -> None:
     require(path.exists(), f"{path} is missing. Restore it.")
     settings = read_object(path) | {"split_special_tokens": False}
     write_text(folder / TOKENIZER_SETTINGS, json.dumps(settings, indent=1))
-    shutil.copyfile(run_folder / TOKENIZER, folder / TOKENIZER)
+    (folder / TOKENIZER).write_bytes(settled(run_folder / TOKENIZER))
 
 
 def load_whole(model_class: Any, source: str | Path, **options: Any) -> Any:

@@ -1,6 +1,7 @@
 """One view of the tokenizers that people hand us."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -42,6 +43,11 @@ def vocabulary(tokenizer: Any) -> Vocabulary:
 
 
 def _of_transformers(tokenizer: Any) -> Vocabulary:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend and getattr(backend.model, "dropout", None):
+        tokenizer = deepcopy(tokenizer)  # the caller may still train with it
+        tokenizer.backend_tokenizer.model.dropout = None
+
     def encode(text: str, *, framed: bool) -> list[int]:
         # split_special_tokens keeps a literal "<|endoftext|>" in the text as text.
         options = {"add_special_tokens": framed, "split_special_tokens": True, "verbose": False}

@@ -1,12 +1,13 @@
 """What every kind of evaluation offers, and the machine that it runs on."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from geoalloc.evaluations import Kind, Measure
+from geoalloc.evaluations import Kind, Measure, Score
 from geoalloc.model.device import device_name, has_bfloat16
 from geoalloc.runs import Result, Run
 from geoalloc.system.store import Settings
@@ -50,6 +51,13 @@ class Scorer(ABC):
     label: str  # its name, unless the user gives one
     about: str
     settings: Settings
+
+    def check(self, runs: Sequence[Run]) -> None:  # noqa: B027
+        """Stop, before any is scored, if the score of one of `runs` would mislead."""
+
+    def stands(self, run: Run, score: Score) -> bool:
+        """Whether a stored score was taken as it would be now."""
+        return True
 
     @abstractmethod
     def score(self, run: Run, model: Any) -> Measured:

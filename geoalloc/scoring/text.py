@@ -13,25 +13,27 @@ import torch
 from geoalloc.config.data import Data
 from geoalloc.config.evaluate import NOT_SCORING
 from geoalloc.config.fields import hashed_settings
+from geoalloc.data import checks
 from geoalloc.data.documents import VALIDATION, Source
-from geoalloc.data.manifest import MANIFEST, read_manifest
-from geoalloc.data.scoring import first_ids, validation_ids
-from geoalloc.data.tokenizer import decoded_documents
-from geoalloc.evaluations import NATS, Measure, SharedFault
+from geoalloc.data.manifest import read_manifest
+from geoalloc.data.overlap import ALLOW, MAX_SHARE, leaked
+from geoalloc.data.scoring import first_ids, token_folder, training_ids, validation_ids
+from geoalloc.data.token_files import MAX_VALIDATION_TOKENS
+from geoalloc.data.tokenizer import decoded_documents, delimiters
+from geoalloc.evaluations import NATS, Measure, Score, SharedFault
 from geoalloc.model.loss import SummedLoss
 from geoalloc.model.saving import TOKENIZER
 from geoalloc.runs import Run
 from geoalloc.scoring.scorer import MIXED, Machine, Measured, Scorer
 from geoalloc.system.errors import UserError, require
-from geoalloc.system.logs import warn_once
-from geoalloc.system.store import artefact_folder, file_digest, fingerprint, read_object
+from geoalloc.system.store import file_digest, fingerprint, read_object
 
 log = logging.getLogger(__name__)
 
 LOSS = Measure("loss", "loss", NATS, higher_is_better=False)
 BITS_PER_BYTE = Measure("bits_per_byte", "loss", "bits per byte", higher_is_better=False)
 
-_CORPUS = ("data.source", "data.subset", "data.split", "data.column")
+_MARKS = "separators"  # among a score's counts: how many kinds of id part its documents
 
 
 class _TextScorer(Scorer):
@@ -81,13 +83,7 @@ class OwnText(_TextScorer):
 
     def tokens(self, run: Run, end_of_text: int) -> np.ndarray:
         assert run.result
-        own = {
-            key: value
-            for key, value in run.identity.protocol_settings.items()
-            if key == "size.tokenizer" or (key.startswith("data.") and key != "data.max_tokens")
-        }
-        folder = artefact_folder(self._root / "tokens", "NAME", fingerprint(own), MANIFEST)
-        manifest = read_manifest(folder)
+        manifest = read_manifest(folder := token_folder(self._root, run))
         count = min(run.result.val_tokens, self._limit or run.result.val_tokens)
         ids = validation_ids(folder, manifest, count + 1) if manifest else None
         if ids is None:
@@ -102,9 +98,16 @@ class OtherText(_TextScorer):
     """A corpus from its start, in each run's own tokens."""
 
     def __init__(
-        self, machine: Machine, source: Source, data: Data, limit: int, runs: Sequence[Run]
+        self,
+        machine: Machine,
+        root: Path,
+        source: Source,
+        data: Data,
+        limit: int,
+        runs: Sequence[Run],
     ) -> None:
-        own = hashed_settings(data) | {"source": source.identity, "max_tokens": limit}
+        read = hashed_settings(data.separated_by(source.separator))
+        own = read | {"source": source.identity, "max_tokens": limit}
         settings = {f"data.{key}": value for key, value in own.items() if key not in NOT_SCORING}
         about = f"the text of {data.path or source.label}"
         if data.kind == "hub":
@@ -112,33 +115,91 @@ class OtherText(_TextScorer):
         if source.tokenised:
             settings["tokenizer"] = _one_tokenizer(runs)
         super().__init__(machine, "text", source.label, about, settings)
-        self._source, self._data, self._limit = source, data, limit
-        self._last: tuple[tuple[str, int], np.ndarray] | None = None  # with its tokenizer
+        self._root, self._source, self._data, self._limit = root, source, data, limit
+        self._marks: dict[str, list[int]] = {}  # by protocol
+        self._last: tuple[object, np.ndarray] | None = None  # with how it was encoded
+
+    def check(self, runs: Sequence[Run]) -> None:
+        source, data = self._source, self._data
+        pools = {(token_folder(self._root, run), _pool(run)): run for run in runs if _is_whole(run)}
+        for run in pools.values():
+            end_of_text = read_object(run.folder / "config.json")["eos_token_id"]
+            ids = self.tokens(run, end_of_text)[:MAX_VALIDATION_TOKENS]
+            if source.tokenised and not data.trust_tokenizer:
+                checks.require_no_other_beside(run.folder, source)
+                checks.require_fitting(run.folder, ids, source.label)
+            elif not data.trust_tokenizer:
+                checks.require_read_whole(run.folder, checks.start_of(source), data, source.label)
+            if not data.allow_overlap:
+                self._require_unseen(run, ids, end_of_text)
+
+    def _require_unseen(self, run: Run, ids: np.ndarray, end_of_text: int) -> None:
+        place = run.identity.place
+        if (pool := training_ids(self._root, run, end_of_text)) is None:
+            raise UserError(
+                f"The training tokens of {place} are gone, so it may have been trained on "
+                f"{self.about}. Restore its corpus, run `geoalloc prepare` with its settings, or "
+                f"set {ALLOW} to score without this check."
+            )
+        log.info("Looking for %s in the training tokens of %s.", self.about, place)
+        share = leaked(pool, ids, delimiters(run.folder, end_of_text)).mean()
+        require(
+            share <= MAX_SHARE,
+            f"{place} was trained on at least {share:.0%} of {self.about}, so its loss would be "
+            f"too low. For its held-out text, leave out data=. If this is meant, set {ALLOW}.",
+        )
+
+    def score(self, run: Run, model: Any) -> Measured:
+        measured = super().score(run, model)
+        if self._follows_token_files(run):
+            measured.counts[_MARKS] = len(self._marks[run.identity.protocol])
+        return measured
+
+    def stands(self, run: Run, score: Score) -> bool:
+        return _MARKS in score.counts or not self._follows_token_files(run)
+
+    def _follows_token_files(self, run: Run) -> bool:
+        """Another program chose what lies between the documents that the run saw."""
+        is_tokens = run.identity.protocol_settings.get("data.kind") == "tokens"
+        return is_tokens and not self._source.tokenised
 
     def tokens(self, run: Run, end_of_text: int) -> np.ndarray:
-        trained = run.identity.protocol_settings
-        if all(trained.get(key) == self.settings[key] for key in _CORPUS):
-            warn_once(
-                f"Warning: runs were trained on {self._source.label}, and all of it is scored, so "
-                "their loss is too low. For its held-out part alone, leave out data=."
-            )
-        tokenizer = file_digest(run.folder / TOKENIZER), end_of_text
-        if not self._last or self._last[0] != tokenizer:
-            self._last = tokenizer, self._read(run, end_of_text)
+        if (protocol := run.identity.protocol) not in self._marks:
+            self._marks[protocol] = self._marks_seen(run, end_of_text)
+        how = file_digest(run.folder / TOKENIZER), end_of_text, self._marks[protocol]
+        if not self._last or self._last[0] != how:
+            self._last = how, self._read(run, end_of_text, self._marks[protocol])
         return self._last[1]
 
-    def _read(self, run: Run, end_of_text: int) -> np.ndarray:
+    def _marks_seen(self, run: Run, end_of_text: int) -> list[int]:
+        if not self._follows_token_files(run):
+            return [end_of_text]
+        own = OwnText(self.machine, self._root, None)
+        (ids,) = training_ids(self._root, run, end_of_text) or [own.tokens(run, end_of_text)]
+        start = ids[:MAX_VALIDATION_TOKENS]
+        return [each for each in delimiters(run.folder, end_of_text) if each in start]
+
+    def _read(self, run: Run, end_of_text: int, marks: list[int]) -> np.ndarray:
+        source, limit = self._source, self._limit
         try:
-            ids = first_ids(self._source, self._data, run.folder, end_of_text, self._limit + 2)
-            require(len(ids) > 1, f"{self._source.label} holds no text to score.")
+            ids = first_ids(source, self._data, run.folder, end_of_text, limit + 2, marks)
+            require(len(ids) > 1, f"{source.label} holds no text to score.")
         except UserError as error:
             raise SharedFault(str(error)) from error
-        if len(ids) > self._limit + 1:
-            log.warning(
-                f"Warning: only the first {self._limit:,} tokens of {self._source.label} are "
-                "scored. For more, raise data.max_tokens."
+        if len(ids) > limit + 1:
+            log.info(
+                f"Scoring only the first {limit:,} tokens (data.max_tokens) of {source.label}."
             )
-        return ids[: self._limit + 1]
+        return ids[: limit + 1]
+
+
+def _pool(run: Run) -> int | None:
+    return run.identity.protocol_settings.get("data.max_tokens")
+
+
+def _is_whole(run: Run) -> bool:
+    """One that is not is named when its turn comes, and stops no other."""
+    return all((run.folder / name).is_file() for name in ("config.json", TOKENIZER))
 
 
 def _one_tokenizer(runs: Sequence[Run]) -> str:

@@ -24,6 +24,7 @@ from tests.resolved import ensure_tokens, probe_documents, token_settings
 from tests.running import make_config
 
 TEXTS = [*prose(1500), "a literal <|endoftext|> stays text"]
+TRUST = "data.trust_tokenizer=true"
 
 
 @pytest.fixture(autouse=True)
@@ -196,13 +197,13 @@ def test_an_unfit_tokenizer_is_refused(built, tmp_path):
     }
     for folder, message in faults.items():
         with pytest.raises(UserError, match=message):
-            ensure_tokens(config_for(tmp_path / "out", built[1], f"size.tokenizer={folder}"))
+            ensure_tokens(config_for(tmp_path / "out", built[1], f"size.tokenizer={folder}", TRUST))
 
 
 @pytest.mark.slow
 def test_a_hub_tokenizer_is_pinned_and_then_needs_no_network(built, tmp_path):
     repo = word_tokenizer(tmp_path / "repo", corpora.WORDS)
-    arguments = corpora.overrides(tmp_path / "out", built[1], "size.tokenizer=owner/words")
+    arguments = corpora.overrides(tmp_path / "out", built[1], "size.tokenizer=owner/words", TRUST)
     with hub.recorded_only(), pytest.raises(hub.NotRecorded):
         token_settings(make_config(*arguments))
     with loopback_hub(repo, tmp_path / "home") as server:

@@ -1,12 +1,12 @@
-"""The user's own validation set, `data.separator`, and the warnings that name the two."""
+"""The user's own validation set, `data.separator` and markers."""
 
 import json
+import random
 import re
 import shutil
 
 import pytest
 
-from geoalloc.artefacts.inputs import Inputs
 from geoalloc.system.errors import UserError
 from tests.data import corpora
 from tests.data.corpora import config_for, decoded, prose, read_all, token_files, write_jsonl
@@ -38,7 +38,7 @@ def test_validation_is_the_users_file_in_its_order_and_the_rest_is_trained_on(
     corpus = ensure_tokens(config)
     assert decoded(corpus, "validation.bin") == [*VALID, VALID[0]]
     assert sorted(decoded(corpus, "train-*") + probe_documents(config)) == sorted(TRAIN)
-    assert "Warning" not in caplog.text and "no passage of 50 tokens" in caplog.text
+    assert "Warning" not in caplog.text
 
 
 def test_a_link_to_a_validation_file_is_not_trained_on(tmp_path, splits):
@@ -68,22 +68,63 @@ def test_the_validation_set_counts_by_content_and_leaves_profiles_alone(tmp_path
     assert text_of(config(given)).fingerprint == text_of(config()).fingerprint
 
 
-@pytest.mark.slow
-def test_overlap_is_reported_again_by_every_command(tmp_path, splits, caplog):
-    probes = probe_documents(config_for(tmp_path / "out", splits / "train.jsonl"))
-    trained = [text for text in TRAIN if text not in probes]
-    leaky = write_jsonl(tmp_path / "leaky.jsonl", VALID[:15] + trained[100:105])
-    config = config_for(
-        tmp_path / "out",
-        splits / "train.jsonl",
-        f"data.validation_path={leaky}",
-        "train.val_tokens=64",
+def validated_on(tmp_path, train, validation, *more):
+    held = write_jsonl(tmp_path / "held.jsonl", validation)
+    path = write_jsonl(tmp_path / "a.jsonl", train)
+    return config_for(tmp_path / "out", path, f"data.validation_path={held}", *more)
+
+
+def test_a_validation_set_that_is_trained_on_stops_every_command_until_allowed(tmp_path):
+    leaky = VALID[:15] + [f"Quoted: {text}" for text in TRAIN[100:106]]
+    refused = validated_on(tmp_path, TRAIN, leaky)
+    allowed = validated_on(tmp_path, TRAIN, leaky, "data.allow_overlap=true")
+    for _ in range(2):  # the second time, the tokens are stored
+        with pytest.raises(UserError, match=r"At least [12]\d\.\d% of.*data\.allow_overlap=true"):
+            ensure_tokens(refused)
+        assert decoded(ensure_tokens(allowed), "validation.bin") == leaky
+    assert token_settings(allowed) == token_settings(refused)
+
+
+def test_a_small_overlap_passes_unless_it_is_what_is_scored(tmp_path):
+    validation = [TRAIN[7], *VALID]
+    assert ensure_tokens(validated_on(tmp_path, TRAIN, validation)).validation_windows > 100
+    with pytest.raises(UserError, match="of the scored part is also trained on"):
+        ensure_tokens(validated_on(tmp_path, TRAIN, validation, "train.val_tokens=64"))
+
+
+def test_shared_boilerplate_is_no_leak(tmp_path, caplog):
+    (licence,) = prose(1, seed=9, words=150)
+    train, validation = ([f"{licence}\n{text}" for text in its] for its in (TRAIN, VALID))
+    corpus = ensure_tokens(validated_on(tmp_path, train, validation))
+    assert decoded(corpus, "validation.bin") == validation and "overlaps" not in caplog.text
+
+
+def articles_in(corpus, pattern):
+    return set(re.split(r"\n+", "\n".join(decoded(corpus, pattern))))
+
+
+@pytest.mark.parametrize("gap", ["\n\n", "\n"])
+def test_an_article_that_occurs_twice_is_not_both_validated_and_trained_on(tmp_path, gap):
+    articles = prose(1500)
+    order = random.Random(0).sample(twice := articles + articles[::10], len(twice))
+    (path := tmp_path / "a.txt").write_text(gap.join(order))
+    # The tokens with the repeats are stored first, and must not be taken for the others.
+    allowed = config_for(
+        tmp_path / "out", path, "data.document_chars=1000", "data.allow_overlap=true"
     )
-    for command in (ensure_tokens, ensure_tokens, Inputs().tokens):
-        caplog.clear()
-        command(config)
-        (share,) = re.findall(r"overlaps the training text: at least ([\d.]+)%", caplog.text)
-        assert 22 < float(share) < 27 and re.search("Of those 20 documents, [45] are", caplog.text)
+    config = config_for(tmp_path / "out", path, "data.document_chars=1000")
+    before, corpus = ensure_tokens(allowed), ensure_tokens(config)
+    held = articles_in(corpus, "validation.bin")
+    assert held == articles_in(before, "validation.bin")
+    assert len(held & articles_in(before, "train-*")) > 5
+    assert articles_in(corpus, "train-*") == articles_in(before, "train-*") - held
+    assert token_settings(config) == token_settings(allowed) | {"data.repeats": "removed"}
+
+
+def test_plain_text_that_repeats_only_boilerplate_keeps_its_protocol(tmp_path):
+    (licence,) = prose(1, seed=9)
+    (path := tmp_path / "a.txt").write_text(f"\n\n{licence}\n\n".join(prose(1500)))
+    assert ensure_tokens(config_for(tmp_path / "out", path)).folder.name == "a-bpe-b11553851b"
 
 
 @pytest.mark.slow
@@ -147,22 +188,51 @@ def test_a_separator_also_splits_cells(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "more", "warning"),
+    ("name", "content", "documents"),
     [
-        ("a.txt", f"One.\n{MARKER}\nTwo.", [], f"set data.separator='{MARKER}'"),
-        ("a.txt", f'"One."{MARKER}Two.', [], f"set data.separator='{MARKER}'"),
-        ("a.txt", "One.\n</s>\nTwo.", [], "set data.separator='</s>'"),
-        ("a.jsonl", json.dumps({"text": f"One.{MARKER}"}), [], "set data.separator="),
-        ("a.txt", "One.\n\nTwo.", ["data.separator=END"], "'END' is not in the part of a"),
-        ("a.md", f"The token `{MARKER}` ends a text, <s>not this</s>\n", [], None),
+        ("a.txt", f"One.\n{MARKER}\nTwo.", ["One.", "Two."]),
+        ("a.txt", f'"One."{MARKER}Two.', ['"One."', "Two."]),
+        ("a.txt", f"one {MARKER} " * 10, ["one", *[" one"] * 9]),
+        ("a.txt", f"one {MARKER} " * 2 + "x", None),
+        ("a.txt", "One.\n</s>\nTwo.", ["One.", "Two."]),
+        ("a.txt", "One<|eot|>Two.", ["One", "Two."]),
+        ("a.jsonl", json.dumps({"text": f"One.{MARKER}"}), ["One."]),
+        ("a.md", f"The token `{MARKER}` ends a text, <s>not this</s>", None),
     ],
 )
-def test_a_marker_that_is_read_as_text_is_named(tmp_path, name, content, more, warning, caplog):
+def test_a_marker_ends_a_document_unless_it_is_talked_about(tmp_path, name, content, documents):
     (tmp_path / name).write_text(content)
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<|eot|>"}')
+    config = config_for(tmp_path / "out", tmp_path / name, f"size.tokenizer={tmp_path}")
     for _ in range(2):  # the second command finds it remembered
-        caplog.clear()
-        text_of(config_for(tmp_path / "out", tmp_path / name, *more))
-        assert warning in caplog.text if warning else not caplog.text
+        assert read_all(config) == (documents or [content])
+
+
+def test_stories_between_markers_start_a_protocol_of_their_own(tmp_path):
+    (path := tmp_path / "a.txt").write_text(f"\n{MARKER}\n".join(TRAIN))
+    found, named, kept = (
+        config_for(tmp_path / "out", path, *more)
+        for more in ([], [f"data.separator='{MARKER}'"], ["data.separator=none"])
+    )
+    assert MARKER in decoded(ensure_tokens(kept), "train-*")[0]
+    corpus = ensure_tokens(found)
+    stored = decoded(corpus, "*.bin") + probe_documents(found)
+    assert sorted(stored) == sorted(TRAIN)
+    assert token_settings(found) == token_settings(named) != token_settings(kept)
+    assert "data.separator" not in token_settings(kept)
+
+
+def test_a_marker_late_in_a_long_file_is_found(tmp_path):
+    (path := tmp_path / "a.txt").write_text("Words.\n" * 300_000 + f"{MARKER}\nThe end.")
+    assert read_all(config_for(tmp_path / "out", path))[-1] == "The end."
+
+
+def test_a_separator_that_is_absent_or_leaves_a_marker_is_refused(tmp_path):
+    (path := tmp_path / "a.txt").write_text("\n---\n".join(text + MARKER for text in TRAIN))
+    with pytest.raises(UserError, match="'END' is nowhere in a"):
+        text_of(config_for(tmp_path / "out", path, "data.separator=END"))
+    with pytest.raises(UserError, match=r"Many documents of a hold <\|endoftext"):
+        ensure_tokens(config_for(tmp_path / "out", path, "data.separator='---'"))
 
 
 def test_a_folder_that_would_mostly_be_left_out_is_refused(tmp_path):

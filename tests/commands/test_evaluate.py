@@ -17,6 +17,7 @@ from geoalloc.runs import find_runs
 from geoalloc.scoring.text import count_bytes
 from geoalloc.system.errors import UserError
 from geoalloc.system.store import file_digest
+from tests.data.corpora import prose, write_jsonl
 from tests.reporting.sweeps import read_sheet, write_run
 from tests.running import geoalloc
 from tests.toy_runs import Toy
@@ -73,8 +74,9 @@ def quiz(tmp_path):
     return folder / "quiz.yaml"
 
 
-def score(root, path=None, tokens=None, **settings):
-    data = ScoredData(**({"kind": "files", "path": str(path)} if path else {}), max_tokens=tokens)
+def score(root, path=None, tokens=None, data=None, **settings):
+    source = {"kind": "files", "path": str(path)} if path else {}
+    data = ScoredData(**source | (data or {}), max_tokens=tokens)
     evaluate(EvaluateConfig(str(root), data=data, **{"device": "cpu"} | settings), Inputs())
     return load_results(root)
 
@@ -244,9 +246,66 @@ def test_a_damaged_run_stops_no_other_and_is_named(root, text, caplog):
     assert load_results(root).fox.count() == 3
 
 
-def test_the_training_corpus_gets_a_warning_and_lost_tokens_an_error(root, trained, caplog):
-    score(root, trained.text, tokens=100)
-    assert "runs were trained on text" in caplog.text
+@pytest.mark.parametrize("stored", [True, False])
+def test_text_that_a_run_was_trained_on_is_scored_only_if_that_is_meant(
+    root, trained, text, tmp_path, stored
+):
+    if not stored:
+        shutil.rmtree(root / "tokens")
+    part = "\n\n".join(file.read_text() for file in sorted(trained.text.iterdir())[20:40])
+    (copy := tmp_path / "part.txt").write_text(part)
+    for path in (trained.text, copy):
+        with pytest.raises(UserError, match=r"trained on at least \d\d%.*data.allow_overlap=true"):
+            score(root, path)
+    assert not (root / "evaluations").exists()
+    assert score(root, copy, tokens=99, data={"allow_overlap": True}).part.notna().all()
+    assert score(root, text).fox.notna().all()
+
+
+def test_a_dataset_is_scored_on_its_held_out_split(root, text, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "train.txt").write_text("Other words than those that are held out.")
+    assert score(root, folder, data={"kind": "hub"}, name="only").only.notna().all()
+    shutil.copy(text, folder / "test.txt")
+    score(root, folder, data={"kind": "hub"}, name="held")
+    score(root, folder, data={"kind": "hub", "split": "train"}, name="asked")
+    results = score(root, text)
+    assert list(results.held) == list(results.fox) and list(results.asked) == list(results.only)
+    shutil.copy(text, folder / "validation.txt")
+    with pytest.raises(UserError, match=r"Set data\.split= to one of: validation, test"):
+        score(root, folder, data={"kind": "hub"})
+
+
+@pytest.mark.parametrize("opens", [False, True])
+def test_documents_are_parted_as_in_the_runs_own_token_files(root, trained, tmp_path, opens):
+    folder = shutil.copytree(next(root.glob("tokens/*/tokenizer")), tmp_path / "ids")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text()) | {"bos_token": "<s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+    def ids_of(texts):
+        joined = "".join(f"<s>{each}" for each in texts) if opens else "\n\n".join(texts)
+        return tokenizer.encode(joined).ids
+
+    np.array(ids_of(prose(100, words=20)), "<u2").tofile(folder / "train.bin")
+    own = ("data=tokens", f"data.path={folder}", f"size.tokenizer={folder}", "size.vocab=448")
+    run = trained.train(*own, f"root={tmp_path / 'own'}", "data.trust_tokenizer=true")
+    texts = ["One fox.", "Two dogs."]
+    row = torch.tensor([ids_of(texts)])
+    expected = pytest.approx(load_run(run.folder)(row, labels=row).loss.item(), abs=1e-5)
+    held = write_jsonl(tmp_path / "held.jsonl", texts)
+    assert score(tmp_path / "own", held).held[0] == expected
+    # A score that was taken with end-of-text ids is taken again.
+    (file,) = tmp_path.glob("own/evaluations/held/*/*/*.json")
+    old = json.loads(file.read_text()) | {"values": {"loss": 9.0}, "counts": {"tokens": 9}}
+    file.write_text(json.dumps(old))
+    assert score(tmp_path / "own", held).held[0] == expected
+
+
+def test_a_part_is_announced_and_lost_tokens_are_an_error(root, text, caplog):
+    score(root, text, tokens=100)
     assert "only the first 100 tokens" in caplog.text
     shutil.rmtree(root / "tokens")
     with pytest.raises(UserError, match="4 of 4"):

@@ -13,7 +13,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from geoalloc.artefacts import text, tokens
-from geoalloc.data import doubts, shards
+from geoalloc.data import checks, shards
 from geoalloc.data.documents import PROBE, START, VALIDATION, documents
 from geoalloc.system.logs import log_to_terminal
 from tests.resolved import ensure_tokens, probe_documents, text_of
@@ -94,7 +94,7 @@ def shrink(set_attribute=setattr):
     set_attribute(shards, "MIN_SHARD_TOKENS", 2000)
     set_attribute(shards, "BATCH_CHARS_PER_CORE", 2000)
     set_attribute(text, "HELD_OUT_CHARS", {PROBE: 10_000, VALIDATION: 25_000})
-    set_attribute(doubts, "_CHARS_OF_EACH", 20_000)
+    set_attribute(checks, "SAMPLE_CHARS", 20_000)
     set_attribute(tokens, "MIN_BPE_CHARS", 1)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from geoalloc.data import overlap
-from geoalloc.data.overlap import PASSAGE, Overlap, find_overlap
+from geoalloc.data.overlap import PASSAGE, STRIDE, leaked
 
 END = 0
 
@@ -27,16 +27,28 @@ def chunk(request, monkeypatch):
 @pytest.mark.parametrize("opening", [False, True])
 def test_shared_documents_are_counted_exactly(length, opening):
     train, own = random_documents(0, 500, length), random_documents(1, 30, length)
-    assert find_overlap(joined(train), joined(own), [END]).shared_tokens == 0
+    assert not leaked([joined(train)], joined(own), [END]).any()
     validation = joined([train[0], *own[:9], train[499], train[77], *own[9:], train[77]])
-    found = find_overlap(joined(train, opening), validation, [END])
-    assert (found.documents, found.shared_documents) == (34, 4)
-    assert 4 * length <= found.shared_tokens <= 4 * (length + 2)  # a passage may hold an END
+    found = leaked([joined(train, opening)], validation, [END]).reshape(34, -1)
+    assert np.flatnonzero(found[:, :-1].all(1)).tolist() == [0, 10, 11, 33]
+    assert 4 * length <= found.sum() <= 4 * (length + 2)  # a passage may hold an END
 
 
-def test_a_run_of_twice_a_passage_is_found_wherever_it_starts():
+def test_a_run_a_little_longer_than_a_passage_is_found_wherever_it_starts():
     (train,), (own,) = random_documents(0, 1, 900), random_documents(1, 1, 300)
-    for start in range(100, 100 + PASSAGE):
-        validation = np.concatenate([own[:7], train[start : start + 2 * PASSAGE - 1], own[7:]])
-        assert find_overlap(train, validation, [END]) == Overlap(399, PASSAGE, 1, 0)
-    assert not find_overlap(train, train[: PASSAGE - 1], [END]).shared_tokens
+    for start in range(100, 100 + STRIDE):
+        validation = np.concatenate([own[:7], train[start : start + PASSAGE + STRIDE - 1], own[7:]])
+        assert leaked([train], validation, [END]).sum() == PASSAGE
+    assert not leaked([train], train[: PASSAGE - 1], [END]).any()
+
+
+def test_what_recurs_in_the_validation_set_is_boilerplate():
+    (header,), train = random_documents(2, 1, 120), random_documents(0, 200, 77)
+    own = [
+        np.append(each[0], rest)
+        for each, rest in zip(train, random_documents(1, 5, 77), strict=False)
+    ]
+    train, own = (
+        [*(np.append(header, each) for each in its), *[[5, 6]] * 3] for its in (train, own)
+    )
+    assert leaked([joined(train)], joined(own), [END]).sum() <= 2 * len(own)

@@ -13,9 +13,9 @@ from pyarrow import parquet
 
 from geoalloc.config.data import Data
 from geoalloc.data.documents import START, documents
-from geoalloc.data.files import files_source
 from geoalloc.data.json_array import JsonArray
 from geoalloc.data.readers import MAX_DOCUMENT_CHARS, format_of, read_records
+from geoalloc.data.sources import resolve_source
 from geoalloc.system.errors import UserError
 from tests.data.corpora import prose
 
@@ -60,7 +60,7 @@ def read(tmp_path):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         data = Data(kind="files", path=str(path), **settings)
-        return [d.text for d in documents(files_source(data, tmp_path / "out"), data, START)]
+        return [d.text for d in documents(resolve_source(data, tmp_path / "out"), data, START)]
 
     return read
 

@@ -3,9 +3,11 @@ import json
 import pickle
 import re
 import shutil
+import struct
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from tokenizers import Tokenizer
 
 from geoalloc.data.manifest import read_manifest
@@ -198,6 +200,15 @@ FAULTS = {
     "a cut array": (lambda i: npy(i)[:-2], "is cut short"),
     "a cut array header": (lambda i: npy(i)[:30], "is damaged"),
     "never filled": (lambda i: bare(i) + bytes(5000), "ends in at least 1,024 zeros"),
+    "filled up": (lambda i: bare(i) + bare([7] * 2000), "ends in at least 1,024 of the id 7"),
+    "lit-gpt's": (
+        lambda i: b"LITPKDS" + struct.pack("<QBQ", 1, 8, len(i) + 900) + bare([*i, *[1] * 900]),
+        "is a packed dataset of lit-gpt",
+    ),
+    "litdata's": (lambda i: bare([2, 16, 116, 216], "<u4") + bare(i[:100]), "a table of offsets"),
+    "a header unknown": (lambda i: llm_c(i[:200], 7), "led by a header"),
+    "pickled": (lambda i: pickle.dumps(i), "is a pickle"),
+    "safetensors": (lambda i: safetensors.numpy.save({"ids": i}), "is a safetensors file"),
     "empty": (lambda i: b"", "holds no tokens"),
     "32 bits": (lambda i: bare(i, "<u4"), "wrong integer width.*data.dtype=uint32"),
     "64 bits": (lambda i: bare(i, "<i8"), "wrong integer width"),
@@ -237,12 +248,45 @@ def test_the_width_follows_the_tokenizer_unless_it_is_given(tmp_path, config, id
 
 
 @pytest.mark.slow
-def test_the_tokenizer_must_be_named_and_one_too_large_is_doubted(tmp_path, config, ids, caplog):
-    write(tmp_path, {"train.bin": bare(np.arange(20_000) % 65)})
+def test_the_tokenizer_must_be_named_and_one_too_large_is_refused(tmp_path, config, ids):
+    write(tmp_path, {"train.bin": bare(np.random.default_rng(0).integers(1, 65, 20_000))})
     with pytest.raises(UserError, match="need the tokenizer that wrote them"):
         text_of(config_for(tmp_path / "out", tmp_path / "in", kind="tokens"))
-    ensure_tokens(config())
-    assert re.search("no id above 64.*has 300.*size.tokenizer=", caplog.text)
+    with pytest.raises(UserError, match=r"no id above 64.*has 300.*data\.trust_tokenizer=true"):
+        ensure_tokens(config())
+    assert ensure_tokens(config("", "data.trust_tokenizer=true")).train_tokens == 18_400
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("inner", ["", "tokenizer"])
+def test_the_tokenizer_beside_the_files_is_the_one_that_wrote_them(tmp_path, config, inner):
+    (beside := tmp_path / "in" / inner).mkdir(exist_ok=True)
+    train_bpe(texts := [text[::-1] for text in TRAIN], 300, beside)
+    write(tmp_path, {"train.bin": bare(Encoder(beside, 0, "<u2")(texts)[0])})
+    (beside / "tokenizer_config.json").unlink()
+    for stored in (False, True):
+        with pytest.raises(UserError, match=f"other meanings.*size.tokenizer={beside},"):
+            ensure_tokens(config()) if stored else probe_documents(config())
+        ensure_tokens(config("", "data.trust_tokenizer=true"))
+    corpus = ensure_tokens(config("", f"size.tokenizer={beside}"))
+    stored = Tokenizer.from_file(str(corpus.tokenizer_folder / "tokenizer.json"))
+    assert stored.decode(corpus.train[:200].tolist()).startswith(texts[0])
+
+
+@pytest.mark.slow
+def test_rows_that_are_padded_are_refused(tmp_path, config, ids):
+    rows = np.pad(ids[0][:30_000].reshape(-1, 50), [(0, 0), (0, 14)])
+    write(tmp_path, {"train.npy": npy(rows)})
+    with pytest.raises(UserError, match="19% of the first tokens of in are padding"):
+        ensure_tokens(config())
+
+
+@pytest.mark.slow
+def test_ids_without_an_end_of_text_are_not_validated_on_text_with_one(tmp_path, config, ids):
+    write(tmp_path, {"train.bin": bare(ids[0][ids[0] > 0])})
+    held = write_jsonl(tmp_path / "held.jsonl", VALIDATION)
+    with pytest.raises(UserError, match="holds no end-of-text id"):
+        ensure_tokens(config("", f"data.validation_path={held}"))
 
 
 @pytest.mark.slow

@@ -1,0 +1,77 @@
+"""Passages of plain text that would be both held out and trained on.
+
+Copies of a whole document fall on one side. But plain text is cut by length, so the two copies of
+an article lie in different pieces, which may fall on different sides.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+
+from geoalloc.config.data import Data
+from geoalloc.data.documents import START, TRAIN, VALIDATION, Source, documents
+from geoalloc.data.readers import TEXT, rule_of
+from geoalloc.data.selection import Selection, feeding, fill
+
+MIN_CHARS = 80  # of a passage, not counting boilerplate
+# By the length of the passages, the share of validation that may lie in them. Prose repeats a
+# little of itself: Debian's manuals come to 2.8%, 1.6% and 0.
+TOLERATED = {MIN_CHARS: 0.05, 200: 0.03, 1000: 0}
+MAX_COPIES = 20  # a line that training holds more often is boilerplate
+
+
+class Repeats:
+    """Found in two passes. `chars` is the size limit of the validation set."""
+
+    def __init__(self, source: Source, data: Data, chars: int) -> None:
+        parts = [part for part in source.parts if part.rule == rule_of(TEXT, data)]
+        plain = replace(source, list_parts=lambda: parts)
+        validation = Selection(plain, data, VALIDATION, chars)
+        fill([validation], feeding(plain, data, [validation]))
+        self._held = Counter(each for text in validation.texts() for each in _lines(text))
+        copies: Counter[str] = Counter()
+        runs = set()
+        for document in documents(plain, data, START):
+            if document.side == TRAIN:
+                for _, run in self._runs(document.text):
+                    copies.update(run)
+                    if _length(run) >= MIN_CHARS:
+                        runs.add(run)
+        rare = {run: [each for each in run if copies[each] <= MAX_COPIES] for run in runs}
+        self._passages = {run: its for run, its in rare.items() if _length(its) >= MIN_CHARS}
+
+    def matter(self) -> bool:
+        total = _length(self._held.elements())
+        return any(self._chars_in(least) > share * total for least, share in TOLERATED.items())
+
+    def _chars_in(self, least: int) -> int:
+        found = set().union(*(its for its in self._passages.values() if _length(its) >= least))
+        return sum(len(each) * self._held[each] for each in found)
+
+    def removed_from(self, text: str) -> str:
+        kept, at = [], 0
+        for start, run in self._runs(text):
+            if run in self._passages:
+                kept.append(text[at:start])
+                at = start + len("\n".join(run))
+        return "".join([*kept, text[at:]])
+
+    def _runs(self, text: str) -> Iterator[tuple[int, tuple[str, ...]]]:
+        """Each stretch of lines that the validation set holds too, with its offset."""
+        at = 0
+        for is_held, group in groupby(_lines(text), self._held.__contains__):
+            run = tuple(group)
+            if is_held:
+                yield at, run
+            at += len(run) + _length(run)
+
+
+def _length(lines: Iterable[str]) -> int:
+    return sum(map(len, lines))
+
+
+def _lines(text: str) -> list[str]:
+    """Or the sentences of a line so long that it may have been cut. One character parts two."""
+    lines = (line.replace(". ", ".\n") if len(line) > 2000 else line for line in text.split("\n"))
+    return "\n".join(lines).split("\n")
