@@ -15,7 +15,7 @@ from geoalloc.probes import survey
 from geoalloc.probes.sensitivity import RankRemoval
 from geoalloc.system import machine
 from geoalloc.system.errors import UserError
-from tests.artefacts.test_tokens import word_tokenizer
+from tests.artefacts.test_tokens import TRUST, word_tokenizer
 from tests.data import corpora
 from tests.data.corpora import config_for, prose, write_jsonl
 from tests.references import measuring, save_reference
@@ -102,7 +102,7 @@ def test_a_tokenizer_that_changes_while_it_is_copied_gives_no_tokens(tmp_path, m
     before(monkeypatch, tokenizer, "copy_pretrained", lambda: shutil.copy(other, folder))
     path = write_jsonl(tmp_path / "a.jsonl", prose(300))
     with pytest.raises(UserError, match=r"tokenizer\.json changed"):
-        ensure_tokens(config_for(tmp_path / "out", path, f"size.tokenizer={folder}"))
+        ensure_tokens(config_for(tmp_path / "out", path, f"size.tokenizer={folder}", TRUST))
     assert not list(tmp_path.glob("out/tokens/*/manifest.json"))
 
 
