@@ -39,7 +39,9 @@ class ScoredData(Data):
         at_least("data.max_tokens", self.max_tokens, 1)
         at_most("data.max_tokens", self.max_tokens, _MOST_TOKENS)
         plain = Data()
-        if self.kind != "hub" and self.split == HELD_OUT:
+        if self.kind == OWN_TEXT:  # Hydra takes its defaults from such an instance
+            plain.split = HELD_OUT
+        elif self.kind != "hub" and self.split == HELD_OUT:
             self.split = plain.split
         changed = [
             key.name for key in fields(self) if vars(self)[key.name] != vars(plain)[key.name]

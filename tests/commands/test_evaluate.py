@@ -18,6 +18,7 @@ from geoalloc.scoring.text import count_bytes
 from geoalloc.system.errors import UserError
 from geoalloc.system.store import file_digest
 from tests.data.corpora import prose, write_jsonl
+from tests.data.loopback_hub import loopback_hub
 from tests.reporting.sweeps import read_sheet, write_run
 from tests.running import geoalloc
 from tests.toy_runs import Toy
@@ -276,6 +277,15 @@ def test_a_dataset_is_scored_on_its_held_out_split(root, text, tmp_path):
         score(root, folder, data={"kind": "hub"})
 
 
+def test_so_is_one_on_the_hub(root, text, tmp_path):
+    write_jsonl(tmp_path / "repo/train.jsonl", ["Other words than those that are held out."])
+    write_jsonl(tmp_path / "repo/test.jsonl", [TEXT])
+    with loopback_hub(tmp_path / "repo", tmp_path / "home") as hub:
+        geoalloc("evaluate", f"root={root}", "data=hub", "data.path=owner/set", env=hub.env)
+    results = score(root, text)
+    assert list(results["set"]) == pytest.approx(list(results.fox), abs=1e-6)
+
+
 @pytest.mark.parametrize("opens", [False, True])
 def test_documents_are_parted_as_in_the_runs_own_token_files(root, trained, tmp_path, opens):
     folder = shutil.copytree(next(root.glob("tokens/*/tokenizer")), tmp_path / "ids")
@@ -291,7 +301,7 @@ def test_documents_are_parted_as_in_the_runs_own_token_files(root, trained, tmp_
 
     np.array(ids_of(prose(100, words=20)), "<u2").tofile(folder / "train.bin")
     own = ("data=tokens", f"data.path={folder}", f"size.tokenizer={folder}", "size.vocab=448")
-    run = trained.train(*own, f"root={tmp_path / 'own'}", "data.trust_tokenizer=true")
+    run = trained.train(*own, f"root={tmp_path / 'own'}")
     texts = ["One fox.", "Two dogs."]
     row = torch.tensor([ids_of(texts)])
     expected = pytest.approx(load_run(run.folder)(row, labels=row).loss.item(), abs=1e-5)

@@ -201,10 +201,6 @@ FAULTS = {
     "a cut array header": (lambda i: npy(i)[:30], "is damaged"),
     "never filled": (lambda i: bare(i) + bytes(5000), "ends in at least 1,024 zeros"),
     "filled up": (lambda i: bare(i) + bare([7] * 2000), "ends in at least 1,024 of the id 7"),
-    "lit-gpt's": (
-        lambda i: b"LITPKDS" + struct.pack("<QBQ", 1, 8, len(i) + 900) + bare([*i, *[1] * 900]),
-        "is a packed dataset of lit-gpt",
-    ),
     "litdata's": (lambda i: bare([2, 16, 116, 216], "<u4") + bare(i[:100]), "a table of offsets"),
     "a header unknown": (lambda i: llm_c(i[:200], 7), "led by a header"),
     "pickled": (lambda i: pickle.dumps(i), "is a pickle"),
@@ -229,6 +225,13 @@ def test_a_faulty_file_is_refused_and_leaves_nothing(tmp_path, config, ids, faul
     with pytest.raises(UserError, match=rf"train\.bin .*{message}"):
         ensure_tokens(config())
     assert not (tmp_path / "out" / "tokens").exists()
+
+
+def test_a_packed_file_is_refused_though_its_header_would_pass_for_ids(tmp_path, ids):
+    header = b"LITPKDS" + struct.pack("<QBQ", 1, 8, 4096)
+    (path := tmp_path / "a.bin").write_bytes(header + bare([*ids[0][:500], *[1] * 3596]))
+    with pytest.raises(UserError, match=r"a\.bin is a packed dataset of lit-gpt"):
+        TokenFile(pin(tmp_path / "out", [path]).files[0], 32_000, None)
 
 
 @pytest.mark.slow
