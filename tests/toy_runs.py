@@ -25,7 +25,9 @@ REPEATABLE = ("step", "tokens", "train_loss", "val_loss", "final_val_loss", "lr"
 class Toy:
     """A corpus and a root in one folder. Later overrides win over those of `SHAPE`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, *settings):
+        # The text repeats itself, which matters only where a test scores held-out text.
+        self.settings = settings or ["data.allow_overlap=true"]
         self.root = folder / "outputs"
         self.text = folder / "text"
         self.text.mkdir()
@@ -36,6 +38,7 @@ class Toy:
 
     def arguments(self, *overrides):
         given = [*SHAPE.split(), "data=files", f"data.path={self.text}", f"root={self.root}"]
+        given += self.settings
         by_key = {str(item).partition("=")[0]: str(item) for item in [*given, *overrides]}
         return list(by_key.values())
 

@@ -48,7 +48,7 @@ metric_list:
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    toy = Toy(tmp_path_factory.mktemp("trained"))
+    toy = Toy(tmp_path_factory.mktemp("trained"), "data.allow_overlap=false")
     for rule in ("uniform", "cosine"):
         for seed in (0, 1):
             toy.train(f"allocation={rule}", f"seed={seed}", "size.multiple=8")
