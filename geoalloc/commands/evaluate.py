@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,13 +11,13 @@ from filelock import Timeout
 
 from geoalloc.artefacts.evaluation import Evaluating, ScoredRun
 from geoalloc.artefacts.inputs import Inputs
-from geoalloc.config.data import Data
+from geoalloc.config.data import HELD_OUT, Data
 from geoalloc.config.evaluate import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
-from geoalloc.data.documents import TRAIN, Source
-from geoalloc.data.listing import list_files
-from geoalloc.data.readers import holds_tokens
+from geoalloc.data.documents import VALIDATION, Source
+from geoalloc.data.markers import own_marker
 from geoalloc.data.saved import saved_splits
-from geoalloc.data.split_names import held_out_by_name, named
+from geoalloc.data.split_names import TEST, split_of
+from geoalloc.data.streaming import split_names
 from geoalloc.evaluations import Score, SharedFault
 from geoalloc.reporting.comparisons.filters import select
 from geoalloc.reporting.frame import RUN_COLUMNS
@@ -38,6 +39,7 @@ def evaluate(config: EvaluateConfig, inputs: Inputs) -> None:
     planned = _named(config, _scorers(config, inputs, runs))
     for evaluating in planned:
         evaluating.stored()  # refuses a name that is taken, before any work is done
+        evaluating.scorer.check([run for run in runs if not ScoredRun(evaluating, run).find()])
     failures = sum(_score_all(evaluating, runs) for evaluating in planned)
     require(
         not failures,
@@ -58,11 +60,14 @@ def _finished_runs(config: EvaluateConfig) -> list[Run]:
 
 
 def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["Scorer"]:
-    data, limit = config.data, int(config.data.max_tokens or 0) or None
-    # Before torch is imported, so that a mistyped path is refused at once.
-    source = None if data.kind == OWN_TEXT else inputs.source(config.root_path, data)
-    if source:
-        _require_whole(source, data, config.root_path)
+    root, data, limit = config.root_path, config.data, int(config.data.max_tokens or 0) or None
+    source = None
+    if data.kind != OWN_TEXT:  # before torch is imported, so a mistyped path is refused at once
+        if data.split == HELD_OUT:
+            data = replace(data, split=_held_out_split(data, root))
+        folders = {run.identity.protocol: run.folder for run in runs}.values()
+        source = inputs.source(root, data, [mark for each in folders for mark in own_marker(each)])
+        _require_whole(source, data)
 
     import torch
     from transformers.utils.logging import disable_progress_bar
@@ -78,9 +83,9 @@ def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["S
     machine = Machine(choose_device(config.device, "device"), config.precision, config.microbatch)
     scorers: list[Scorer] = []
     if source:
-        scorers.append(OtherText(machine, source, data, limit or DEFAULT_TOKENS, runs))
+        scorers.append(OtherText(machine, root, source, data, limit or DEFAULT_TOKENS, runs))
     elif config.wants_text:
-        scorers.append(OwnText(machine, config.root_path, limit))
+        scorers.append(OwnText(machine, root, limit))
     if config.tasks:
         options = (config.include_path, config.fewshot, config.limit)
         scorers += load_tasks(machine, config.tasks, *options)
@@ -89,26 +94,26 @@ def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["S
     return scorers
 
 
-def _require_whole(source: Source, data: Data, root: Path) -> None:
-    """Of a corpus with splits, a source takes in the training side, which nobody means here."""
-    if data.kind not in ("files", "tokens"):
-        return
-    listing = list_files("data.path", str(data.path), root)
-    if data.kind == "tokens":
-        parts = list(filter(holds_tokens, listing.files))
-        is_whole = len(parts) <= len(source.files)
-    elif listing.searched and (saved := saved_splits(listing.folder)):
-        parts = list(map(str, saved.values()))
-        is_whole = len(parts) < 2
-    else:
-        files = [str(file.location) for file in source.files]
-        names = listing.relative(files)
-        parts = [files[at] for at in held_out_by_name(names)]
-        is_whole = not (parts and any(each and each.split == TRAIN for each in map(named, names)))
+def _held_out_split(data: Data, root: Path) -> str:
+    """Or the only split, of a dataset that holds none out."""
+    names = split_names(data, root)
+    held = [name for name in names if split_of(name) in (VALIDATION, TEST)] or names
     require(
-        is_whole,
+        len(held) == 1,
+        f"{data.path} has several splits to score. Set data.split= to one of: {', '.join(held)}.",
+    )
+    return held[0]
+
+
+def _require_whole(source: Source, data: Data) -> None:
+    """Of a corpus with splits, a source takes in the training side, which nobody means here."""
+    others = list(source.other_splits)
+    if data.kind == "files":
+        others += list(map(str, saved_splits(Path(str(data.path)).expanduser()).values()))[1:]
+    require(
+        not others,
         f"{data.path} holds several splits. Set data.path= to the one to score, such as "
-        f"{parts and parts[-1]}.",
+        f"{others and others[-1]}.",
     )
 
 

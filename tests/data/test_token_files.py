@@ -3,12 +3,13 @@ import json
 import pickle
 import re
 import shutil
+import struct
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from tokenizers import Tokenizer
 
-from geoalloc.artefacts.inputs import Inputs
 from geoalloc.data.manifest import read_manifest
 from geoalloc.data.order import window_order
 from geoalloc.data.scoring import first_ids, validation_ids
@@ -18,7 +19,7 @@ from geoalloc.system.errors import UserError
 from geoalloc.system.pinned import pin
 from tests.data import corpora
 from tests.data.corpora import config_for, decoded, prose, write_jsonl
-from tests.resolved import ensure_tokens, probe_documents, text_of, token_settings
+from tests.resolved import ensure_tokens, probe_documents, text_of
 from tests.running import geoalloc, make_config
 
 TRAIN, VALIDATION = prose(600), prose(40, seed=1)
@@ -119,45 +120,8 @@ def test_without_a_validation_file_the_end_is_held_out_after_the_probes(tmp_path
     assert len(whole) >= 16 and not any(text in others for text in whole)
 
 
-def test_a_validation_file_that_is_left_aside_or_trained_on_is_named(tmp_path, config, ids, caplog):
-    write(tmp_path, {"train.bin": bare(ids[0]), "val.bin": bare(ids[1])})
-    Inputs().tokens(config("train.bin"))
-    assert f"set data.validation_path={tmp_path}/in/val.bin" in caplog.text
-    named = config("train.bin", f"data.validation_path={tmp_path}/in/val.bin")
-    assert token_settings(named) == token_settings(config())
-    Inputs().tokens(config("val.bin"))
-    assert "val.bin, which by name should be held out" in caplog.text
-
-
 def names_of(source, folder):
     return " ".join(str(file.path.relative_to(folder)) for file in source.files) if source else ""
-
-
-@pytest.mark.parametrize(
-    ("train", "validation", "unread", "doubt"),
-    [
-        ("train.bin", "holdout.bin", "test.bin", None),
-        ("wiki.train.bin", "wiki.dev.bin", "wiki.test.bin", None),
-        ("web_000.bin web_001.bin", "web_val.bin", "", None),
-        ("my_test_000.bin my_test_001.bin", "my_test_val.bin", "", None),
-        ("dev/data/000.bin", "dev/data/val.bin", "", None),
-        ("train/dev_blogs.bin train/unit_test.bin", "val/train_times.bin", "", None),
-        ("test/train.bin web/train.bin", "test/val.bin web/val.bin", "", None),
-        ("code/dev_blogs.bin web/dev_blogs.bin", "", "", None),
-        ("unit_test_code.bin", "", "", None),
-        ("rest.bin train.bin", "val.bin", "", "trained on: rest.bin"),
-        ("web.bin", "dev_blogs.bin", "", "used for validation: dev_blogs.bin"),
-        ("web.bin", "", "unit_test_code.bin", "not read: unit_test_code.bin"),
-    ],
-)
-def test_files_are_sorted_by_name_and_a_doubt_is_told(
-    tmp_path, config, train, validation, unread, doubt
-):
-    write(tmp_path, dict.fromkeys(f"{train} {validation} {unread}".split(), b"00"))
-    source = text_of(config()).source
-    assert names_of(source, tmp_path / "in") == train
-    assert names_of(source.validation, tmp_path / "in") == validation
-    assert [f"These are {doubt}." in each for each in source.warnings] == [True] * bool(doubt)
 
 
 def test_held_out_files_alone_are_not_trained_on(tmp_path, config):
@@ -236,6 +200,11 @@ FAULTS = {
     "a cut array": (lambda i: npy(i)[:-2], "is cut short"),
     "a cut array header": (lambda i: npy(i)[:30], "is damaged"),
     "never filled": (lambda i: bare(i) + bytes(5000), "ends in at least 1,024 zeros"),
+    "filled up": (lambda i: bare(i) + bare([7] * 2000), "ends in at least 1,024 of the id 7"),
+    "litdata's": (lambda i: bare([2, 16, 116, 216], "<u4") + bare(i[:100]), "a table of offsets"),
+    "a header unknown": (lambda i: llm_c(i[:200], 7), "led by a header"),
+    "pickled": (lambda i: pickle.dumps(i), "is a pickle"),
+    "safetensors": (lambda i: safetensors.numpy.save({"ids": i}), "is a safetensors file"),
     "empty": (lambda i: b"", "holds no tokens"),
     "32 bits": (lambda i: bare(i, "<u4"), "wrong integer width.*data.dtype=uint32"),
     "64 bits": (lambda i: bare(i, "<i8"), "wrong integer width"),
@@ -258,6 +227,13 @@ def test_a_faulty_file_is_refused_and_leaves_nothing(tmp_path, config, ids, faul
     assert not (tmp_path / "out" / "tokens").exists()
 
 
+def test_a_packed_file_is_refused_though_its_header_would_pass_for_ids(tmp_path, ids):
+    header = b"LITPKDS" + struct.pack("<QBQ", 1, 8, 4096)
+    (path := tmp_path / "a.bin").write_bytes(header + bare([*ids[0][:500], *[1] * 3596]))
+    with pytest.raises(UserError, match=r"a\.bin is a packed dataset of lit-gpt"):
+        TokenFile(pin(tmp_path / "out", [path]).files[0], 32_000, None)
+
+
 @pytest.mark.slow
 def test_the_width_follows_the_tokenizer_unless_it_is_given(tmp_path, config, ids):
     def opened(content, vocab):
@@ -275,12 +251,45 @@ def test_the_width_follows_the_tokenizer_unless_it_is_given(tmp_path, config, id
 
 
 @pytest.mark.slow
-def test_the_tokenizer_must_be_named_and_one_too_large_is_doubted(tmp_path, config, ids, caplog):
-    write(tmp_path, {"train.bin": bare(np.arange(20_000) % 65)})
+def test_the_tokenizer_must_be_named_and_one_too_large_is_refused(tmp_path, config, ids):
+    write(tmp_path, {"train.bin": bare(np.random.default_rng(0).integers(1, 65, 20_000))})
     with pytest.raises(UserError, match="need the tokenizer that wrote them"):
         text_of(config_for(tmp_path / "out", tmp_path / "in", kind="tokens"))
-    ensure_tokens(config())
-    assert re.search("no id above 64.*has 300.*size.tokenizer=", caplog.text)
+    with pytest.raises(UserError, match=r"no id above 64.*has 300.*data\.trust_tokenizer=true"):
+        ensure_tokens(config())
+    assert ensure_tokens(config("", "data.trust_tokenizer=true")).train_tokens == 18_400
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("inner", ["", "tokenizer"])
+def test_the_tokenizer_beside_the_files_is_the_one_that_wrote_them(tmp_path, config, inner):
+    (beside := tmp_path / "in" / inner).mkdir(exist_ok=True)
+    train_bpe(texts := [text[::-1] for text in TRAIN], 300, beside)
+    write(tmp_path, {"train.bin": bare(Encoder(beside, 0, "<u2")(texts)[0])})
+    (beside / "tokenizer_config.json").unlink()
+    for stored in (False, True):
+        with pytest.raises(UserError, match=f"other meanings.*size.tokenizer={beside},"):
+            ensure_tokens(config()) if stored else probe_documents(config())
+        ensure_tokens(config("", "data.trust_tokenizer=true"))
+    corpus = ensure_tokens(config("", f"size.tokenizer={beside}"))
+    stored = Tokenizer.from_file(str(corpus.tokenizer_folder / "tokenizer.json"))
+    assert stored.decode(corpus.train[:200].tolist()).startswith(texts[0])
+
+
+@pytest.mark.slow
+def test_rows_that_are_padded_are_refused(tmp_path, config, ids):
+    rows = np.pad(ids[0][:30_000].reshape(-1, 50), [(0, 0), (0, 14)])
+    write(tmp_path, {"train.npy": npy(rows)})
+    with pytest.raises(UserError, match="19% of the first tokens of in are padding"):
+        ensure_tokens(config())
+
+
+@pytest.mark.slow
+def test_ids_without_an_end_of_text_are_not_validated_on_text_with_one(tmp_path, config, ids):
+    write(tmp_path, {"train.bin": bare(ids[0][ids[0] > 0])})
+    held = write_jsonl(tmp_path / "held.jsonl", VALIDATION)
+    with pytest.raises(UserError, match="holds no end-of-text id"):
+        ensure_tokens(config("", f"data.validation_path={held}"))
 
 
 @pytest.mark.slow
@@ -292,10 +301,10 @@ def test_token_files_under_data_files_name_data_tokens(tmp_path, config, ids, pa
     assert "Save it" not in str(refusal.value)
 
 
-def test_a_readme_beside_token_files_is_not_trained_on_in_silence(tmp_path, config, ids, caplog):
+def test_a_readme_beside_token_files_is_not_trained_on(tmp_path, config, ids):
     write(tmp_path, LAYOUTS["nanoGPT"](*ids))
-    Inputs().tokens(config(kind="files"))
-    assert re.search("Most of in is left out.*use data=tokens", caplog.text)
+    with pytest.raises(UserError, match=r"Most of the folder.*use data=tokens"):
+        text_of(config(kind="files"))
 
 
 def test_a_file_may_be_touched_during_a_run_but_not_changed(tmp_path, config, ids):
