@@ -9,7 +9,7 @@ from tests.resolved import ensure_widths
 from tests.running import make_config
 
 CHECKOUT = Path(__file__).parents[1]
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md"))]
+PAGES = [*sorted(CHECKOUT.glob("*.md")), *sorted(CHECKOUT.glob("docs/**/*.md"))]
 
 
 def test_the_map_of_the_paper_names_functions_that_exist():
