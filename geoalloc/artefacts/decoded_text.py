@@ -27,7 +27,7 @@ class DecodedText(Text):
             folder = Path(scratch)
             end_of_text = copy_pretrained(self.tokenizer.name, self.tokenizer.commit, folder)
             if not data.trust_tokenizer:
-                require_no_other_beside(folder, source)
+                require_no_other_beside(folder, source, data)
             files = open_token_files(source.files, count_ids(folder), data.dtype)
             ids = sides_of(files, data, bool(source.validation)).probe[:]
             texts = decoded_documents(folder, end_of_text, ids)

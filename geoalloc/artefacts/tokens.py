@@ -182,7 +182,7 @@ class Tokens(Artefact[Manifest]):
         from geoalloc.data.checks import require_no_other_beside
 
         for source in self._in_place:
-            require_no_other_beside(tokenizer, source)
+            require_no_other_beside(tokenizer, source, self.text.data)
 
     def _check_meaning(self, corpus: Corpus) -> None:
         """It asks no host for text, so tokens that are stored need no network."""

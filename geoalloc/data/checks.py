@@ -13,8 +13,9 @@ from geoalloc.config.data import NO_SEPARATOR, Data
 from geoalloc.data.documents import Source, normalised
 from geoalloc.data.markers import marker_in, own_marker
 from geoalloc.data.token_stream import CHUNK_TOKENS, Ids
-from geoalloc.data.tokenizer import FILE, count_ids, loaded, specials
+from geoalloc.data.tokenizer import FILE, count_ids, loaded, settled, specials
 from geoalloc.system.errors import require
+from geoalloc.system.store import read_object
 
 MAX_LOST = 0.001
 MAX_FILLER = 0.01
@@ -42,7 +43,7 @@ def require_read_whole(folder: Path, texts: Sequence[str], data: Data, label: st
     require(
         not marker or data.separator == NO_SEPARATOR,
         f"Many documents of {label} hold {marker}. Set data.separator='{marker}' if it ends a "
-        f"document, or {_TRUST} if it is text.",
+        f"document, or data.separator={NO_SEPARATOR} if it is text.",
     )
     # Text that a tokenizer drops or changes is never predicted, so the loss is too low.
     tokenizer = loaded(folder)
@@ -77,17 +78,21 @@ def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
     return [each.ids for each in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
 
-def require_no_other_beside(folder: Path, source: Source) -> None:
-    """A tokenizer.json that lies with token files wrote them."""
+def require_no_other_beside(folder: Path, source: Source, data: Data) -> None:
+    """A tokenizer that lies with token files, or in the folder that was named, wrote them."""
     places = {file.path.absolute().parent for file in source.files}
     if source.validation and source.other_splits:  # train/ and val/ may lie beside it
         places.add(Path(os.path.commonpath([*places, Path(source.other_splits[0]).absolute()])))
-    for place in sorted(each / inner for each in places for inner in ("", "tokenizer")):
+    if data.kind == "tokens":
+        places.add(Path(str(data.path)).expanduser().absolute())
+    names = [inner + name for inner in ("", "tokenizer/") for name in (f"*{FILE}", "vocab.json")]
+    for file in sorted(file for place in places for name in names for file in place.glob(name)):
+        is_whole = file.name.endswith(FILE)
+        theirs = Tokenizer.from_buffer(settled(file)).get_vocab() if is_whole else read_object(file)
         require(
-            not (place / FILE).is_file()
-            or loaded(place).get_vocab().items() <= loaded(folder).get_vocab().items(),
-            f"{place / FILE} lies with the token files, and gives their ids other meanings than "
-            f"the model's tokenizer does. Train with size.tokenizer={place}, or set {_TRUST} if "
+            theirs.items() <= loaded(folder).get_vocab().items(),
+            f"{file} lies with the token files, and gives their ids other meanings than the "
+            f"model's tokenizer does. Train with size.tokenizer={file.parent}, or set {_TRUST} if "
             "that file is left from other data.",
         )
 
@@ -102,9 +107,10 @@ def require_fitting(folder: Path, ids: Ids, label: str) -> None:
         f"{_TRUST} if this is it.",
     )
     is_repeat = (start[2:] == start[1:-1]) & (start[2:] == start[:-2])
-    filler = np.count_nonzero(is_repeat & np.isin(start[2:], specials(folder))) / max(1, len(start))
+    is_filler = np.isin(start[2:], [0, *specials(folder)])  # text has runs of others, as of spaces
+    filler = np.count_nonzero(is_repeat & is_filler) / max(1, len(start))
     require(
         filler <= MAX_FILLER,
         f"{filler:.0%} of the first tokens of {label} are padding, which would count as text. "
-        f"Write the ids without it, or set {_TRUST} if those special tokens are meant.",
+        f"Write the ids without it, or set {_TRUST} if those runs of one id are meant.",
     )

@@ -57,12 +57,15 @@ def marker_in(texts: Iterator[str], own: Sequence[str], *, are_rows: bool) -> st
 
 
 def find_marker(files: Sequence[PinnedFile], data: Data, own: Sequence[str]) -> str | None:
-    """In the whole of plain text, and in the first rows of the largest tables."""
+    """In the whole of plain text, and in the first rows of the largest tables.
+
+    A chat model's own marker ends each turn of a row, and so must not cut rows.
+    """
     plain = [file for file in files if format_read(str(file.location)) == TEXT]
     tables = sorted(set(files).difference(plain), key=lambda file: (-file.size, file.digest))
     rows = (islice(_as_written([file], data), _ROWS) for file in tables[:_TABLES])
     return marker_in(_as_written(plain, data), own, are_rows=False) or next(
-        filter(None, (marker_in(each, own, are_rows=True) for each in rows)), None
+        filter(None, (marker_in(each, (), are_rows=True) for each in rows)), None
     )
 
 

@@ -3,7 +3,7 @@
 Spans of ids are compared by a polynomial hash modulo 2**64. The validation side is indexed by
 each whole document and by the passage at every offset. The training side is looked up by each
 whole document and by the passage at every STRIDE tokens, so a shared run is sure to be found once
-it is PASSAGE + STRIDE - 1 tokens long. A passage that recurs in the validation set is boilerplate.
+it is PASSAGE + STRIDE - 1 tokens long. A passage that recurs on both sides is boilerplate.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ from geoalloc.data.token_stream import CHUNK_TOKENS, Ids
 PASSAGE, STRIDE = 50, 5  # tokens
 MAX_SHARE = 0.05
 ALLOW = "data.allow_overlap=true"
-_BOILERPLATE = 3  # times in the validation set
+_BOILERPLATE = 3  # times on each side
 _FILTER_BITS = 24
 _BASE = 0x9E3779B97F4A7C15
 
@@ -46,9 +46,10 @@ def leaked(train: Iterable[Ids], validation: Ids, delimiters: Sequence[int]) -> 
         depth[last] -= 1
         return np.cumsum(depth, dtype=np.int32)[: len(validation)] > 0
 
-    found, common = np.flatnonzero(by_passage.found()), np.flatnonzero(by_passage.recurring())
+    found, common = map(np.flatnonzero, by_passage.found_and_recurring())
     first, last = np.concatenate(starts), np.concatenate(stops)
-    whole = by_document.found() & ~(by_document.recurring() & (last - first < PASSAGE))
+    is_found, recurs = by_document.found_and_recurring()
+    whole = is_found & ~(recurs & (last - first < PASSAGE))
     in_passages = covered(found, found + PASSAGE) & ~covered(common, common + PASSAGE)
     return in_passages | covered(first[whole], last[whole])
 
@@ -57,7 +58,7 @@ class _Index:
     def __init__(self, hashes: np.ndarray) -> None:
         self._order = np.argsort(hashes)
         self._sorted = hashes[self._order]
-        self._marked = np.zeros(len(hashes), bool)
+        self._marks = np.zeros(len(hashes), np.int64)
         self._may_hold = np.zeros(1 << _FILTER_BITS, bool)  # spares most searches
         self._may_hold[hashes >> 64 - _FILTER_BITS] = True
 
@@ -66,20 +67,16 @@ class _Index:
             hashes = hashes[self._may_hold[hashes >> 64 - _FILTER_BITS]]
             hashes = np.sort(hashes)  # a search in order stays in the cache
             places = np.searchsorted(self._sorted, hashes).clip(max=len(self._sorted) - 1)
-            self._marked[places[self._sorted[places] == hashes]] = True
+            np.add.at(self._marks, places[self._sorted[places] == hashes], 1)
 
-    def found(self) -> np.ndarray:
-        """For each of the hashes, in their first order, whether it was marked."""
-        found = np.empty_like(self._marked)
-        # Of equal hashes, only the first was marked.
-        found[self._order] = self._marked[np.searchsorted(self._sorted, self._sorted)]
-        return found
-
-    def recurring(self) -> np.ndarray:
-        _, counts = np.unique(self._sorted, return_counts=True)
-        recurring = np.empty_like(self._marked)
-        recurring[self._order] = np.repeat(counts >= _BOILERPLATE, counts)
-        return recurring
+    def found_and_recurring(self) -> np.ndarray:
+        """For each of the hashes, in their first order: whether it was marked, and is common."""
+        _, firsts, counts = np.unique(self._sorted, return_index=True, return_counts=True)
+        marks = self._marks[firsts]  # of equal hashes, only the first was marked
+        flags = np.empty((2, len(self._sorted)), bool)
+        both = [marks > 0, np.minimum(marks, counts) >= _BOILERPLATE]
+        flags[:, self._order] = np.repeat(both, counts, axis=1)
+        return flags
 
 
 def _whole_documents(ids: Ids, delimiters: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:

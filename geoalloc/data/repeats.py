@@ -6,18 +6,16 @@ an article lie in different pieces, which may fall on different sides.
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import groupby
 
 from geoalloc.config.data import Data
 from geoalloc.data.documents import START, TRAIN, VALIDATION, Source, documents
-from geoalloc.data.readers import TEXT, rule_of
 from geoalloc.data.selection import Selection, feeding, fill
 
-MIN_CHARS = 80  # of a passage, not counting boilerplate
+MIN_CHARS = 30  # of a passage, not counting boilerplate
 # By the length of the passages, the share of validation that may lie in them. Prose repeats a
-# little of itself: Debian's manuals come to 2.8%, 1.6% and 0.
-TOLERATED = {MIN_CHARS: 0.05, 200: 0.03, 1000: 0}
+# little of itself: Debian's manuals of Python and Linux come to 6%, 4%, 2.6% and 0.3%.
+TOLERATED = {MIN_CHARS: 0.1, 80: 0.05, 200: 0.03, 1000: 0.01}
 MAX_COPIES = 20  # a line that training holds more often is boilerplate
 
 
@@ -25,14 +23,12 @@ class Repeats:
     """Found in two passes. `chars` is the size limit of the validation set."""
 
     def __init__(self, source: Source, data: Data, chars: int) -> None:
-        parts = [part for part in source.parts if part.rule == rule_of(TEXT, data)]
-        plain = replace(source, list_parts=lambda: parts)
-        validation = Selection(plain, data, VALIDATION, chars)
-        fill([validation], feeding(plain, data, [validation]))
+        validation = Selection(source, data, VALIDATION, chars)
+        fill([validation], feeding(source, data, [validation]))
         self._held = Counter(each for text in validation.texts() for each in _lines(text))
         copies: Counter[str] = Counter()
         runs = set()
-        for document in documents(plain, data, START):
+        for document in documents(source, data, START):
             if document.side == TRAIN:
                 for _, run in self._runs(document.text):
                     copies.update(run)

@@ -12,17 +12,17 @@ from geoalloc.system.errors import require
 TEST = "test"
 
 _WORDS = {
-    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("train", "training", "pretrain", "pretraining", "trainval", "trn"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), VALIDATION),
     **dict.fromkeys(("validate", "heldout", "held_out", "held-out", "holdout"), VALIDATION),
-    **dict.fromkeys(("test", "testing"), TEST),
+    **dict.fromkeys(("test", "testing", "testa", "testb", "tst"), TEST),
 }
 _ANYWHERE = re.compile("|".join(_WORDS))
 _WORD = re.compile(rf"(?<![^\W_\d])({_ANYWHERE.pattern})(?:set|data)?(?![^\W_\d])")
 _WHOLE = re.compile(rf"({_ANYWHERE.pattern})(_?set|_?data)?[-_\d]*(\.\w+)*")
 _CAMEL = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _COMMON = ("dev", "eval", "evaluation", "validate", "test", "testing")  # also a text's subject
-_PAGE = re.compile(r"\.(md|markdown|rst)\b")
+_PAGE = re.compile(r"\.(md|markdown|rst|py|[ch]|cpp|js|ts|go|rs|java|sh)\b")  # or of code
 
 
 class _Named(NamedTuple):

@@ -13,9 +13,9 @@ from geoalloc.config.data import HELD_OUT, Data
 from geoalloc.data import readers, records
 from geoalloc.data.documents import Part, Source
 from geoalloc.data.files import file_part, while_unchanged
-from geoalloc.data.listing import files_under
+from geoalloc.data.listing import files_under, size_of
 from geoalloc.data.saved import arrow_files, saved_splits
-from geoalloc.data.split_names import split_of
+from geoalloc.data.split_names import some_of, split_of
 from geoalloc.data.unpacking import require_sane_size
 from geoalloc.system import hub
 from geoalloc.system.errors import UserError, require
@@ -31,6 +31,7 @@ _OWN_READERS = {
     "parquet": readers.PARQUET,
 }
 _CARDS = ("README.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+_NOTES = 0.05  # of a dataset's bytes
 # Seconds of outage to wait out. A machine that has no network should not wait long to say so.
 _OUTAGE_LISTING, _OUTAGE_READING = 90, 600
 
@@ -108,6 +109,11 @@ def _folder_parts(folder: Path, data: Data, pinned: PinnedFiles) -> list[Part]:
     unchanged()
     files = {str(file.path): file for file in pinned.files}
     _note_unused(files, splits)
+    used = {name for names in splits.values() for name in names}
+    kinds, folders = {None, *map(_format_of_data, used)}, {Path(name).parent for name in used}
+    beside = (name for name in files.keys() - used if Path(name).parent in folders)
+    others = {name: files[name].size for name in beside if _format_of_data(name) not in kinds}
+    _require_one_format(folder, others, size_of(list(used)))
 
     def guarded(name: str) -> Part:
         require(
@@ -144,11 +150,20 @@ def _note_unused(present: Iterable[str], splits: dict[str, list[str]]) -> None:
     """`datasets` passes over files of a second format, or with unexpected names, in silence."""
     others = sorted(set(present).difference(*splits.values()))
     if unused := [name for name in others if _format_of_data(name) or _is_zip(name)]:
-        log.warning(
+        log.info(
             "Files that are in no split of this subset are left out: %d, such as %s.",
             len(unused),
             unused[0],
         )
+
+
+def _require_one_format(where: object, others: dict[str, int], read: int) -> None:
+    """`others` are the sizes of the files of a second format. A few notes are no corpus."""
+    require(
+        sum(others.values()) <= _NOTES * read,
+        f"{where} holds text in several formats, and data=hub would leave out "
+        f"{some_of(sorted(others))}. Use data=files, which reads them all, on unpacked files.",
+    )
 
 
 def _format_of_data(name: str) -> str | None:
@@ -185,18 +200,16 @@ def _zipped_records(file: IO[bytes], url: str, format: str, data: Data) -> Itera
     """The records of the members that are of the dataset's own kind, in order of name."""
     kinds = (readers.CSV, readers.TSV) if format == readers.CSV else (format,)
     with zipfile.ZipFile(file) as archive:
-        wanted, others = [], []
+        wanted, others = [], {}
         for member in sorted(archive.infolist(), key=lambda member: member.filename):
             if member.is_dir() or any(part[0] == "." for part in PurePath(member.filename).parts):
                 continue
             if (kind := _format_of_data(member.filename)) in kinds:
                 wanted.append((member, str(kind)))
-            else:
-                others.append(member.filename)
+            elif kind:
+                others[member.filename] = member.file_size
         require(wanted, f"{url} holds no {format} file. Unpack it, and use data=files.")
-        if others:
-            warning = "Files of another kind in %s are left out: %d, such as %s."
-            log.warning(warning, url, len(others), others[0])
+        _require_one_format(url, others, sum(member.file_size for member, _ in wanted))
         for member, kind in wanted:
             name = f"{url}/{member.filename}"
             require_sane_size(name, member.compress_size, member.file_size)

@@ -126,7 +126,7 @@ class OtherText(_TextScorer):
             end_of_text = read_object(run.folder / "config.json")["eos_token_id"]
             ids = self.tokens(run, end_of_text)[:MAX_VALIDATION_TOKENS]
             if source.tokenised and not data.trust_tokenizer:
-                checks.require_no_other_beside(run.folder, source)
+                checks.require_no_other_beside(run.folder, source, data)
                 checks.require_fitting(run.folder, ids, source.label)
             elif not data.trust_tokenizer:
                 checks.require_read_whole(run.folder, checks.start_of(source), data, source.label)

@@ -120,6 +120,26 @@ def test_an_article_that_occurs_twice_is_not_both_validated_and_trained_on(tmp_p
     assert token_settings(config) == token_settings(allowed) | {"data.repeats": "removed"}
 
 
+@pytest.mark.parametrize("copies", ["short lines", "a table"])
+def test_other_repeats_are_not_both_validated_and_trained_on(tmp_path, copies):
+    lines = prose(9000, words=12) if copies == "short lines" else prose(1500)
+    (tmp_path / "in").mkdir()
+    if copies == "a table":
+        write_jsonl(tmp_path / "in/a.jsonl", lines)
+    else:
+        lines = random.Random(0).sample(twice := lines + lines[::10], len(twice))
+    (tmp_path / "in/a.txt").write_text("\n\n".join(lines))
+    corpus = ensure_tokens(config_for(tmp_path / "out", tmp_path / "in"))
+    shared = articles_in(corpus, "validation.bin") & articles_in(corpus, "train-*")
+    assert not [line for line in shared if len(line) >= 30]
+
+
+def test_a_chat_is_not_cut_at_its_turns(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", chats := ["Why?<|im_end|>So.<|im_end|>"])
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
+    assert read_all(config_for(tmp_path / "out", path, f"size.tokenizer={tmp_path}")) == chats
+
+
 def test_plain_text_that_repeats_only_boilerplate_keeps_its_protocol(tmp_path):
     (licence,) = prose(1, seed=9)
     (path := tmp_path / "a.txt").write_text(f"\n\n{licence}\n\n".join(prose(1500)))

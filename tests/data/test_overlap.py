@@ -42,7 +42,12 @@ def test_a_run_a_little_longer_than_a_passage_is_found_wherever_it_starts():
     assert not leaked([train], train[: PASSAGE - 1], [END]).any()
 
 
-def test_what_recurs_in_the_validation_set_is_boilerplate():
+def test_repeating_trained_text_in_the_validation_set_does_not_excuse_it():
+    train = random_documents(0, 50, 200)
+    assert leaked([np.concatenate(train)], np.concatenate(train[:5] * 3), [END]).mean() > 0.9
+
+
+def test_what_recurs_on_both_sides_is_boilerplate():
     (header,), train = random_documents(2, 1, 120), random_documents(0, 200, 77)
     own = [
         np.append(each[0], rest)

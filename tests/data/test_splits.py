@@ -51,6 +51,8 @@ def sort(tmp_path):
     [
         ("train*", "holdout*", "test*"),
         ("train*", "", "test*"),
+        ("pretrain*", "valid*", "test*"),
+        ("trn*", "val*", "tst* testa*"),
         ("wiki.train*", "wiki.dev*", "wiki.test*"),
         ("TinyStoriesV2-GPT4-train*", "TinyStoriesV2-GPT4-valid*", ""),
         ("wikiTrain*", "wikiValid*", "wikiTest*"),

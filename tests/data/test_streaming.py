@@ -165,11 +165,22 @@ PACKED = {
 
 
 @pytest.mark.parametrize("name", PACKED)
-def test_arrays_archives_and_tsv_are_read_as_written(tmp_path, name, caplog):
+def test_arrays_archives_and_tsv_are_read_as_written(tmp_path, name):
     (tmp_path / "set").mkdir()
     (tmp_path / "set" / name).write_bytes(PACKED[name])
     assert read_all(streamed(tmp_path / "out", tmp_path / "set")) == CELLS
-    assert ("left out: 1, such as README.md" in caplog.text) == (name == "train.txt.zip")
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_second_format_is_never_dropped(tmp_path, packed):
+    for name in ("train.jsonl", "train2.jsonl", "train3.txt"):
+        corpora.write_jsonl(tmp_path / "set" / name, prose(20))
+    if packed:
+        members = {file.name: file.read_bytes() for file in (tmp_path / "set").iterdir()}
+        (tmp_path / "zip").mkdir()
+        (tmp_path / "zip/train.jsonl.zip").write_bytes(zipped(members))
+    with pytest.raises(UserError, match=r"leave out \S*train3\.txt\. Use data=files"):
+        read_all(streamed(tmp_path / "out", tmp_path / ("zip" if packed else "set")))
 
 
 @pytest.mark.parametrize(

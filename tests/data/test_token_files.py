@@ -277,6 +277,20 @@ def test_the_tokenizer_beside_the_files_is_the_one_that_wrote_them(tmp_path, con
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["tokenizer.json", "bpe-tokenizer.json", "vocab.json"])
+def test_a_tokenizer_in_the_named_folder_counts_under_any_usual_name(tmp_path, config, name):
+    (made := tmp_path / "made").mkdir()
+    train_bpe(texts := [text[::-1] for text in TRAIN], 300, made)
+    (tmp_path / "in/bin").mkdir()
+    write(tmp_path, {"bin/train.bin": bare(Encoder(made, 0, "<u2")(texts)[0])})
+    theirs = Tokenizer.from_file(str(made / "tokenizer.json"))
+    content = json.dumps(theirs.get_vocab()) if name == "vocab.json" else theirs.to_str()
+    (tmp_path / "in" / name).write_text(content, encoding="utf-8")
+    with pytest.raises(UserError, match=f"{name} lies with the token files"):
+        ensure_tokens(config())
+
+
+@pytest.mark.slow
 def test_rows_that_are_padded_are_refused(tmp_path, config, ids):
     rows = np.pad(ids[0][:30_000].reshape(-1, 50), [(0, 0), (0, 14)])
     write(tmp_path, {"train.npy": npy(rows)})
