@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-from geoalloc.system.streams import outlive_readers
+from geoalloc.logs import outlive_readers
 
 VERBS = {
     "train": "Train one rule, size and seed; with -m, a sweep of them.",

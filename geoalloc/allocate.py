@@ -5,8 +5,149 @@ For your own model: size.layers=32 size.width=11008 size.multiple=256, or size.l
 transformers config.json, its folder or a hub id). out=widths.json writes the widths to a file.
 """
 
-from geoalloc.cli.app import Verb, run
-from geoalloc.commands.allocate import allocate
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import yaml
+from rich.console import Console
+
+from geoalloc import hub
+from geoalloc.allocation.bootstrap import width_intervals
+from geoalloc.allocation.borrowed_shape import borrowed_shape
+from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.rules import Rule, read_settings, resolve_rule
+from geoalloc.allocation.settings import Allocation
+from geoalloc.allocation.widths import share_moved
+from geoalloc.cli.app import run_verb
+from geoalloc.cli.verb import Verb
+from geoalloc.config import Config
+from geoalloc.errors import UserError, require
+from geoalloc.inputs import Inputs
+from geoalloc.model.size import Size
+from geoalloc.settings import CONF
+from geoalloc.store import read_json, write_json
+from geoalloc.terminal import console, print_notes, print_table
+
+FORMAT = 1
+_CLOUDS = 8  # over fewer, a 95% interval holds the true width far less often
+
+
+def allocate(config: Config, inputs: Inputs) -> None:
+    like, file = config.size.like, _output_file(config)
+    size = borrowed_shape(config.size, config.root_path, config.reference.trust_remote_code)
+    config = replace(config, size=size)
+    allocating = inputs.widths(config)
+    rule, budget, widths = allocating.rule, allocating.budget, allocating.ensure()
+    notes = [
+        f"This rule moves {share_moved(widths.values):.1%} of the FFN budget, "
+        f"{budget.layers} × {budget.width} neurons."
+    ]
+    profile = _stored_profile(config, inputs, notes)
+    intervals = control = None
+    if profile and rule.kind.curves:
+        intervals = width_intervals(rule, budget, profile)
+        clouds = len(profile.clouds.dimension) if profile.clouds else 0
+        if intervals is not None and clouds >= _CLOUDS:
+            notes.append(f"The intervals are a bootstrap over {clouds} clouds.")
+        else:
+            intervals = None
+            notes.append(f"No interval: it needs measure.sequences={_CLOUDS} or more.")
+    if profile and (control_rule := _control(rule)).options != rule.options:
+        control = control_rule.widths(budget, profile)
+        apart = sum(abs(a - b) for a, b in zip(widths.values, control, strict=True))
+        notes.append(
+            f"dimension_only, from {profile.model}, moves {share_moved(control):.1%}. "
+            f"The two rules place {apart / (2 * budget.total):.1%} differently."
+        )
+    if file:
+        content = {"allocation": rule.name, **asdict(budget), "widths": widths.values}
+        write_json(file, {**content, "rule": widths.rule}, format=FORMAT)
+        notes.append(f"Wrote the widths to {config.out}.")
+    out = console()
+    model = like or f"{size.layers} layers of mean width {size.width}"
+    known = not like and _is_preset(size)
+    out.print(widths.headline(size) if known else f"{widths.title}, for {model}", end="\n\n")
+    print_widths(out, widths.values, intervals, control)
+    out.print()
+    print_notes(out, notes)
+
+
+def _output_file(config: Config) -> Path | None:
+    """`out`, if it is free or holds earlier widths."""
+    if not config.out:
+        return None
+    path = Path(config.out).expanduser()
+    require(not path.is_dir(), f"out={config.out} is a folder. Name a file, such as widths.json.")
+    replaceable = not path.exists()
+    if path.is_file():
+        with suppress(UserError):
+            keys = read_json(path, format=FORMAT).keys()
+            replaceable = {"allocation", "multiple", "widths"} <= keys
+    require(
+        replaceable, f"out={config.out} exists, and allocate did not write it. Name a new file."
+    )
+    return path
+
+
+def _is_preset(size: Size) -> bool:
+    """Only then do we know the model. Otherwise its name and other dimensions are leftovers."""
+    file = {path.stem: path for path in CONF.glob("size/*.yaml")}.get(size.name)
+    named = yaml.safe_load(file.read_bytes())["size"] if file else {}
+    return all(named.get(key) == getattr(size, key) for key in ("layers", "hidden", "width"))
+
+
+def _stored_profile(config: Config, inputs: Inputs, notes: list[str]) -> Profile | None:
+    """The rule may have needed none. So nothing is fetched, and no fault stops the command."""
+    reason = "The reference is not measured yet: run geoalloc.measure."
+    try:
+        with hub.recorded_only(), suppress(hub.NotRecorded):
+            if profile := inputs.profile(config).find():
+                return profile
+    except UserError as error:
+        reason = str(error)
+    notes.append(f"dimension_only is not shown, since it needs a profile. {reason}")
+    return None
+
+
+def _control(rule: Rule) -> Rule:
+    """dimension_only, under the solver settings of `rule` if it has any."""
+    control = Allocation(kind="dimension_only")
+    shared = read_settings(control).keys() - {"kind", "order"}
+    return resolve_rule(replace(control, **{key: getattr(rule.options, key) for key in shared}))
+
+
+_BAR = 24  # characters, for the widest layer
+
+
+def print_widths(
+    out: Console,
+    widths: Sequence[int],
+    intervals: np.ndarray | None,
+    dimension_only: Sequence[int] | None,
+) -> None:
+    uniform = sum(widths) / len(widths)
+    columns = {
+        "layer": [str(layer) for layer in range(1, len(widths) + 1)],
+        "width": [str(width) for width in widths],
+        "": [_bar(width / max(widths)) for width in widths],
+        "× uniform": [f"{width / uniform:.2f}" for width in widths],
+    }
+    if intervals is not None:
+        columns["95% interval"] = [f"{low} to {high}" for low, high in intervals]
+    if dimension_only is not None:
+        columns["dimension_only"] = [str(width) for width in dimension_only]
+    print_table(out, list(columns), zip(*columns.values(), strict=True), text="")
+
+
+def _bar(share: float) -> str:
+    whole, eighths = divmod(max(1, round(8 * _BAR * share)), 8)
+    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+VERB = Verb("allocate", __doc__, job=allocate)
 
 if __name__ == "__main__":
-    run(Verb("allocate", __doc__, job=allocate))
+    run_verb("allocate")

@@ -3,11 +3,84 @@
 Example: python -m geoalloc.calibrate reference=gpt2 data=sample
 """
 
+import logging
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from geoalloc.cli.app import Verb, run
+from geoalloc.allocation.calibration import Calibration, CheckedRule
+from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.rules import Rule, resolve_rule
+from geoalloc.allocation.settings import Allocation
+from geoalloc.allocation.widths import Budget
+from geoalloc.cli.app import run_verb
 from geoalloc.cli.presets import named_rules
-from geoalloc.commands.calibrate import calibrate
+from geoalloc.cli.verb import Verb
+from geoalloc.config import Config
+from geoalloc.errors import UserError, require
+from geoalloc.inputs import Inputs
+from geoalloc.reference.calibration import ScheduleCheck
+from geoalloc.reference.purge import one_download
+from geoalloc.reference.settings import Calibrate
+from geoalloc.reporting.labels import numbered
+from geoalloc.terminal import console
+
+log = logging.getLogger(__name__)
+
+
+@one_download()
+def calibrate(config: Config, inputs: Inputs, presets: Callable[..., list[Allocation]]) -> None:
+    """`presets` gives what each name means as an option of `allocation=`."""
+    from geoalloc.figures import save_figure
+    from geoalloc.reference.calibration_figure import calibration_panels
+    from geoalloc.reference.calibration_tables import print_calibration, print_check
+
+    listed = presets("calibrate.rules", config.calibrate.rules)
+    rules = [*map(resolve_rule, (Allocation(), *listed)), inputs.rule(config)]
+    stored, out = inputs.calibration(config, *listed), console()
+    profile, calibration = stored.profile.ensure(), stored.ensure()
+    print_calibration(out, calibration, profile)
+    figure = save_figure(calibration_panels(calibration, profile), stored.path.with_suffix(""))
+    out.print(f"\nCalibration: {stored.path}\nFigure: {figure}", soft_wrap=True)
+    named = config.allocation.kind == "calibrated" or config.calibrate.rules != Calibrate().rules
+    checked = rules_to_check(rules, config.calibrate.budget, calibration, profile, named)
+    if len(checked) > 1:
+        check = ScheduleCheck(stored, checked)
+        print_check(out, check.ensure(), checked)
+        out.print(f"\nCheck: {check.path}", soft_wrap=True)
+
+
+def rules_to_check(
+    rules: Sequence[Rule],
+    share: float,
+    calibration: Calibration,
+    profile: Profile,
+    named: bool = False,
+) -> dict[str, CheckedRule]:
+    """Each distinct rule's widths, for that `share` of the reference's neurons.
+
+    Curves that give no widths are a finding. That is a failure only if the user `named` the rule.
+    """
+    originals = [row.width for row in calibration.layers]
+    width = int(round(share * sum(originals) / len(originals), 9))
+    require(width, f"calibrate.budget={share:g} leaves less than one neuron a layer. Raise it.")
+    budget = Budget(len(originals), width, multiple=1)
+    distinct = [rule for index, rule in enumerate(rules) if rule not in rules[:index]]
+    checked = {}
+    for name, rule in zip(numbered([rule.name for rule in distinct]), distinct, strict=True):
+        measured = calibration if rule.needs == "calibration" else profile if rule.needs else None
+        try:
+            asked = rule.widths(budget, measured)
+        except UserError as refusal:
+            if named or measured is not calibration:
+                raise
+            log.warning("Warning: %s is left out of the check. %s", name, refusal)
+            continue
+        widths, capped = budget.cap(asked, originals)
+        checked[name] = CheckedRule(widths, [layer + 1 for layer in capped])
+    return checked
+
+
+VERB = Verb("calibrate", __doc__, job=partial(calibrate, presets=named_rules))
 
 if __name__ == "__main__":
-    run(Verb("calibrate", __doc__, job=partial(calibrate, presets=named_rules)))
+    run_verb("calibrate")

@@ -3,8 +3,31 @@
 Example: python -m geoalloc.diagnose reference=smollm2_135m data=sample
 """
 
-from geoalloc.cli.app import Verb, run
-from geoalloc.commands.diagnose import diagnose
+from geoalloc.cli.app import run_verb
+from geoalloc.cli.verb import Verb
+from geoalloc.config import Config
+from geoalloc.inputs import Inputs
+from geoalloc.reference.diagnosis import Diagnosing
+from geoalloc.reference.diagnostics import Diagnosis
+from geoalloc.reference.purge import one_download
+
+
+@one_download()
+def diagnose(config: Config, inputs: Inputs) -> None:
+    from geoalloc.figures import save_figure
+    from geoalloc.reference.diagnostics_figure import diagnostics_panels
+    from geoalloc.reference.diagnostics_tables import print_diagnosis
+    from geoalloc.terminal import console
+
+    stored = Diagnosing(inputs.measured_profile(config), config.diagnose)
+    profile, out = stored.profile.ensure(), console()
+    diagnosis = Diagnosis(stored.ensure(), profile)
+    print_diagnosis(out, diagnosis)
+    figure = save_figure(diagnostics_panels([diagnosis]), stored.path.with_suffix(""))
+    out.print(f"\nDiagnosis: {stored.path}\nFigure: {figure}", soft_wrap=True)
+
+
+VERB = Verb("diagnose", __doc__, job=diagnose)
 
 if __name__ == "__main__":
-    run(Verb("diagnose", __doc__, job=diagnose))
+    run_verb("diagnose")

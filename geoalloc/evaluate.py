@@ -8,13 +8,222 @@ With none of these, each run is scored on its own validation text. size=, protoc
 and seed= choose the runs. Run it again to resume. `geoalloc report metric=NAME` gives the verdicts.
 """
 
-from dataclasses import fields
+import logging
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from geoalloc.cli.app import Verb, run
-from geoalloc.commands.evaluate import evaluate
-from geoalloc.config.evaluate import EvaluateConfig
-from geoalloc.config.report import Filters
+from filelock import Timeout
+from rich.console import Console
+
+from geoalloc.cli.app import run_verb
+from geoalloc.cli.verb import Verb
+from geoalloc.data.documents import VALIDATION, Source
+from geoalloc.data.markers import own_marker
+from geoalloc.data.saved import saved_splits
+from geoalloc.data.settings import HELD_OUT, Data
+from geoalloc.data.split_names import TEST, split_of
+from geoalloc.data.streaming import split_names
+from geoalloc.errors import UserError, require
+from geoalloc.evaluation.settings import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
+from geoalloc.evaluation.stored import Evaluating, Evaluation, Score, ScoredRun, SharedFault
+from geoalloc.inputs import Inputs
+from geoalloc.machine import cores
+from geoalloc.reporting.comparisons.filters import select
+from geoalloc.reporting.comparisons.metric import digits_for
+from geoalloc.reporting.comparisons.variants import variants_by_protocol
+from geoalloc.reporting.frame import RUN_COLUMNS
+from geoalloc.reporting.settings import Filters
+from geoalloc.reporting.tables.section import Section, Table, print_section
+from geoalloc.runs import Run, find_runs
+from geoalloc.store import slug
+from geoalloc.terminal import console
+
+if TYPE_CHECKING:
+    from geoalloc.evaluation.scorer import Scorer
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(config: EvaluateConfig, inputs: Inputs) -> None:
+    runs = _finished_runs(config)
+    planned = _named(config, _scorers(config, inputs, runs))
+    for evaluating in planned:
+        evaluating.stored()  # refuses a name that is taken, before any work is done
+        evaluating.scorer.check([run for run in runs if not ScoredRun(evaluating, run).find()])
+    failures = sum(_score_all(evaluating, runs) for evaluating in planned)
+    require(
+        not failures,
+        f"{failures} of {len(runs) * len(planned)} scores are missing, for the causes above. The "
+        "others are kept: mend those, and run the command again.",
+    )
+
+
+def _finished_runs(config: EvaluateConfig) -> list[Run]:
+    """Seed by seed, so that an evaluation which is stopped leaves whole pairs."""
+    chosen, _ = select(find_runs(config.root_path), config.only, "uniform")
+    runs = [run for run in chosen if run.status == "finished"]
+    require(runs, f"There is no finished run to score under {config.root_path}. Train first.")
+    if others := Counter(run.status for run in chosen if run.status != "finished"):
+        counts = " and ".join(f"{count} {status}" for status, count in others.items())
+        log.warning("Warning: some runs have no model to score: %s. The report marks them.", counts)
+    return sorted(runs, key=lambda run: (run.identity.protocol, run.identity.seed))
+
+
+def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["Scorer"]:
+    root, data, limit = config.root_path, config.data, int(config.data.max_tokens or 0) or None
+    source = None
+    if data.kind != OWN_TEXT:  # before torch is imported, so a mistyped path is refused at once
+        if data.split == HELD_OUT:
+            data = replace(data, split=_held_out_split(data, root))
+        folders = {run.identity.protocol: run.folder for run in runs}.values()
+        source = inputs.source(root, data, [mark for each in folders for mark in own_marker(each)])
+        _require_whole(source, data)
+
+    import torch
+    from transformers.utils.logging import disable_progress_bar
+
+    from geoalloc.evaluation.scorer import Machine
+    from geoalloc.evaluation.speed import Speed
+    from geoalloc.evaluation.tasks import load_tasks
+    from geoalloc.evaluation.text import OtherText, OwnText
+    from geoalloc.model.device import choose_device
+
+    disable_progress_bar()
+    torch.set_num_threads(min(torch.get_num_threads(), cores()))
+    machine = Machine(choose_device(config.device, "device"), config.precision, config.microbatch)
+    scorers: list[Scorer] = []
+    if source:
+        scorers.append(OtherText(machine, root, source, data, limit or DEFAULT_TOKENS, runs))
+    elif config.wants_text:
+        scorers.append(OwnText(machine, root, limit))
+    if config.tasks:
+        options = (config.include_path, config.fewshot, config.limit)
+        scorers += load_tasks(machine, config.tasks, *options)
+    if config.speed:
+        scorers.append(Speed(machine, config.speed_batch))
+    return scorers
+
+
+def _held_out_split(data: Data, root: Path) -> str:
+    """Or the only split, of a dataset that holds none out."""
+    names = split_names(data, root)
+    held = [name for name in names if split_of(name) in (VALIDATION, TEST)] or names
+    require(
+        len(held) == 1,
+        f"{data.path} has several splits to score. Set data.split= to one of: {', '.join(held)}.",
+    )
+    return held[0]
+
+
+def _require_whole(source: Source, data: Data) -> None:
+    """Of a corpus with splits, a source takes in the training side, which nobody means here."""
+    others = list(source.other_splits)
+    if data.kind == "files":
+        others += list(map(str, saved_splits(Path(str(data.path)).expanduser()).values()))[1:]
+    require(
+        not others,
+        f"{data.path} holds several splits. Set data.path= to the one to score, such as "
+        f"{others and others[-1]}.",
+    )
+
+
+def _named(config: EvaluateConfig, scorers: list["Scorer"]) -> list[Evaluating]:
+    """Of several evaluations, `name` is that of the text, and a prefix to the others."""
+    names: list[str] = []
+    for scorer in scorers:
+        own = slug(scorer.label.replace(".", "_"))
+        is_whole = len(scorers) == 1 or scorer.kind == "text"
+        name = own if not config.name else config.name if is_whole else f"{config.name}_{own}"
+        require(
+            name not in (*RUN_COLUMNS, *names),
+            f"The name {name} already means something else. Choose another with name=.",
+        )
+        names.append(name)
+    return [Evaluating(config.root_path, *each) for each in zip(names, scorers, strict=True)]
+
+
+def _score_all(evaluating: Evaluating, runs: list[Run]) -> int:
+    """Score and print. Return the number of runs that failed."""
+    name, scorer = evaluating.asked.name, evaluating.scorer
+    scored = [ScoredRun(evaluating, run) for run in runs]
+    waiting = [each for each in scored if not each.find()]
+    log.info(
+        f"{name} is {scorer.about}. Scoring {len(waiting)} of {len(runs)} runs, on "
+        f"{scorer.machine.device} ({scorer.machine.name})."
+    )
+    failures = 0
+    for wait in (False, True):  # at first, pass over the runs that another process is scoring
+        for each in list(waiting):
+            with suppress(Timeout):
+                failures += not _score(each, wait)
+                waiting.remove(each)
+    if evaluation := evaluating.stored():
+        print_scores(console(), evaluation, [(each.run, each.find()) for each in scored])
+        log.info("For the verdicts: geoalloc report metric=%s root=%s", name, evaluating.root)
+    return failures
+
+
+def _score(scored: ScoredRun, wait: bool) -> Score | None:
+    """A fault of one run does not stop the others."""
+    import torch
+
+    place = scored.run.identity.place
+    try:
+        score = scored.ensure(wait=wait)
+    except SharedFault:
+        raise
+    except UserError as error:
+        log.error("Error: %s has no score. %s", place, error)
+        return None
+    except torch.OutOfMemoryError:
+        log.error("Error: %s ran out of memory. Lower microbatch= or speed_batch=.", place)
+        return None
+    key, value = next(iter(score.values.items()))
+    counts = ", ".join(f"{what} {count:,}" for what, count in score.counts.items())
+    shown = "not finite" if value is None else f"{value:.4f}"
+    log.info("%s: %s %s (%s; %s)", place, key, shown, counts, score.precision)
+    return score
+
+
+_COLUMNS = 3  # of figures in one table, to fit the terminal
+_MOST_MEASURES = 6  # a group of tasks may have hundreds
+
+
+def print_scores(
+    out: Console, evaluation: Evaluation, scores: Sequence[tuple[Run, Score | None]]
+) -> None:
+    found = {run.folder: score for run, score in scores if score}
+    measures = evaluation.measures[:_MOST_MEASURES]
+    units = ", ".join(f"{each.key} in {each.unit}" for each in measures if each.unit)
+    for protocol, variants in variants_by_protocol((run for run, _ in scores), []).items():
+        tables = []
+        for start in range(0, len(measures), _COLUMNS):
+            keys = [each.key for each in measures[start : start + _COLUMNS]]
+            cells = []
+            for variant in variants:
+                own = [found[run.folder] for run in variant.runs if run.folder in found]
+                cells.append([variant.name, str(len(own)), *(_mean(own, key) for key in keys)])
+            tables.append(Table(("rule", "n", *keys), cells))
+        title = f"{evaluation.name}: size {variants[0].identity.size}, protocol {protocol}"
+        means = "Means over n runs, unpaired" + (f": {units}." if units else ".")
+        numbered = [each.legend for each in variants if each.name != each.allocation]
+        print_section(out, Section(title, [means], tables, numbered))
+
+
+def _mean(scores: list[Score], key: str) -> str:
+    values = [value for score in scores if (value := score.values.get(key)) is not None]
+    if not values or len(values) < len(scores):
+        return "-"
+    return format(mean := statistics.fmean(values), digits_for(mean))
+
+
+_keys = [key.name for key in fields(Filters)]
+VERB = Verb("evaluate", __doc__, evaluate, schema=EvaluateConfig, groups=["data"], filters=_keys)
 
 if __name__ == "__main__":
-    keys = [key.name for key in fields(Filters)]
-    run(Verb("evaluate", __doc__, evaluate, schema=EvaluateConfig, groups=["data"], filters=keys))
+    run_verb("evaluate")

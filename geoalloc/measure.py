@@ -3,8 +3,27 @@
 Example: python -m geoalloc.measure reference=smollm2_135m data=sample
 """
 
-from geoalloc.cli.app import Verb, run
-from geoalloc.commands.measure import measure
+from geoalloc.cli.app import run_verb
+from geoalloc.cli.verb import Verb
+from geoalloc.config import Config
+from geoalloc.inputs import Inputs
+from geoalloc.reference.profile_tables import print_profile
+from geoalloc.terminal import console
+
+
+def measure(config: Config, inputs: Inputs) -> None:
+    from geoalloc.figures import save_figure
+    from geoalloc.reference.profile_figure import profile_grid
+
+    stored, out = inputs.profile(config), console()
+    profile = stored.ensure()
+    print_profile(out, profile)
+    figure = save_figure(profile_grid([profile]), stored.file("profile"))
+    for name, path in {**stored.files, "Figure": figure}.items():
+        out.print(f"{name}: {path}", soft_wrap=True)
+
+
+VERB = Verb("measure", __doc__, job=measure)
 
 if __name__ == "__main__":
-    run(Verb("measure", __doc__, job=measure))
+    run_verb("measure")

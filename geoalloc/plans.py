@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from geoalloc.system.errors import UserError
-from geoalloc.system.store import (
+from geoalloc.errors import UserError
+from geoalloc.store import (
     Settings,
     as_record,
     fingerprint,

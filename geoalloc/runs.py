@@ -14,8 +14,8 @@ from typing import Literal
 import numpy as np
 import yaml
 
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.store import (
+from geoalloc.errors import UserError, require
+from geoalloc.store import (
     Settings,
     T,
     artefact_folder,

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from geoalloc.system.store import Settings, read_own
+from geoalloc.geometry.names import SPACES, STATISTICS
+from geoalloc.settings import between, hashed, unhashed
+from geoalloc.store import Settings, read_own
 
 CHOICE = "choice.json"
 SEARCH = "search.json"
@@ -84,3 +86,27 @@ def find_choices(root: Path) -> dict[Path, Choice]:
     """Those that have chosen, by folder. One that has its verdict too is a `Search`."""
     paths = sorted(root.glob(f"searches/*/{CHOICE}"))
     return {path.parent: read_own(path, Choice) for path in paths} | find_searches(root)
+
+
+_RULES = [
+    *(f"{statistic}_{space}" for statistic in STATISTICS for space in SPACES),
+    *("anti_topo_raw", "dimension_only", "block_influence", "effective_rank"),
+    *("cosine", "openelm", "middle"),
+]
+
+
+@dataclass
+class SearchSettings:
+    radius: float = hashed(
+        0.4, "The radius of the circle of shapes in tilt and bow, as a share of the uniform width."
+    )
+    shapes: int = hashed(6, "How many shapes on that circle are trained.")
+    explore_seeds: int = hashed(4, "How many seeds train each of them, counted up from seed.")
+    confirm_seeds: int = hashed(6, "How many fresh seeds test the chosen shape against uniform.")
+    rules: list[str] = unhashed(_RULES, "The options of allocation= whose gain is predicted.")
+
+    def __post_init__(self) -> None:
+        between("search.radius", self.radius, 0.01, 2)
+        between("search.shapes", self.shapes, 3, 100)
+        between("search.explore_seeds", self.explore_seeds, 1, 1000)
+        between("search.confirm_seeds", self.confirm_seeds, 2, 1000)

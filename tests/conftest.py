@@ -40,8 +40,8 @@ def messages_reach_caplog(caplog):
 @pytest.fixture
 def report(tmp_path, capsys, monkeypatch):
     """Report on `tmp_path`. Gives the printed text on one line, and the rows of deltas.csv."""
-    from geoalloc.commands.report import report as write_report
-    from geoalloc.config.report import ReportConfig
+    from geoalloc.report import report as write_report
+    from geoalloc.reporting.settings import ReportConfig
     from tests.reporting.sweeps import read_sheet
 
     def touch(figure, stem):
@@ -50,7 +50,7 @@ def report(tmp_path, capsys, monkeypatch):
         return stem.with_suffix(".png")
 
     # Rendering would take a second a test. tests/reporting/test_formats.py does it.
-    monkeypatch.setattr("geoalloc.reporting.figures.drawing.save_figure", touch)
+    monkeypatch.setattr("geoalloc.figures.save_figure", touch)
 
     def run(**settings):
         write_report(ReportConfig(root=str(tmp_path), **settings))

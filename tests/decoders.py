@@ -2,9 +2,9 @@
 
 import torch
 
-from geoalloc.config.size import Size
 from geoalloc.model.decoder import build_decoder
 from geoalloc.model.initialisation import initialise
+from geoalloc.model.size import Size
 
 SIZE = Size(name="toy", layers=3, hidden=32, heads=2, width=64, multiple=16, context=24, vocab=300)
 UNIFORM, UNEVEN = [64, 64, 64], [112, 64, 16]

@@ -1,7 +1,7 @@
 """Finish a named run with a chosen loss, without training it."""
 
 from geoalloc import runs
-from geoalloc.system.store import write_json
+from geoalloc.store import write_json
 
 
 def write_result(run, loss, **fields):

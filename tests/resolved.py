@@ -1,9 +1,9 @@
 """From a config to each artefact, as a fresh command would resolve it."""
 
-from geoalloc.artefacts.diagnosis import Diagnosing
-from geoalloc.artefacts.inputs import Inputs, job_of
-from geoalloc.artefacts.run import protocol_settings
-from geoalloc.commands.train import train
+from geoalloc.inputs import Inputs, job_of
+from geoalloc.reference.diagnosis import Diagnosing
+from geoalloc.train import train
+from geoalloc.trained_run import protocol_settings
 
 
 def in_this_process(function, *arguments):

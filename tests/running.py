@@ -12,7 +12,7 @@ from hydra import compose, initialize_config_dir
 
 from geoalloc.cli import app
 from geoalloc.cli.settings import checked
-from geoalloc.config.root import Config
+from geoalloc.config import Config
 
 CHECKOUT = Path(__file__).parents[1]
 

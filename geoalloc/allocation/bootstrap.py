@@ -7,7 +7,7 @@ import numpy as np
 from geoalloc.allocation.profile import Profile
 from geoalloc.allocation.rules import Rule
 from geoalloc.allocation.widths import Budget, solve_schedule
-from geoalloc.system.errors import UserError, require
+from geoalloc.errors import UserError, require
 
 RESAMPLES = 4000
 

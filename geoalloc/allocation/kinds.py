@@ -11,8 +11,8 @@ from geoalloc.allocation.profile import Profile, Quantities
 from geoalloc.allocation.shape import basis
 from geoalloc.allocation.solver import layer_values
 from geoalloc.allocation.widths import Budget, solve_schedule, transfer_work
-from geoalloc.config.measure import BLOCK_INFLUENCE, EFFECTIVE_RANK, ON_DEMAND
-from geoalloc.system.errors import UserError, require
+from geoalloc.errors import UserError, require
+from geoalloc.geometry.names import BLOCK_INFLUENCE, EFFECTIVE_RANK, ON_DEMAND
 
 if TYPE_CHECKING:
     from geoalloc.allocation.rules import Rule

@@ -8,8 +8,8 @@ from typing import Any, Generic
 import msgspec
 import numpy as np
 
-from geoalloc.system.errors import require
-from geoalloc.system.store import Settings, T, as_record, read_json
+from geoalloc.errors import require
+from geoalloc.store import Settings, T, as_record, read_json
 
 FORMAT = 1
 

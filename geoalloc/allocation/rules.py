@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from geoalloc.allocation.calibration import Calibration
 from geoalloc.allocation.kinds import KINDS, Kind
 from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget
-from geoalloc.config.allocation import Allocation
-from geoalloc.config.fields import one_of
-from geoalloc.config.measure import STATISTICS
-from geoalloc.system.errors import require
-from geoalloc.system.logs import warn_once
-from geoalloc.system.store import Settings, fingerprint
-from geoalloc.system.user_code import UserFunction, check_target, pin_function
+from geoalloc.errors import require
+from geoalloc.geometry.names import STATISTICS
+from geoalloc.logs import warn_once
+from geoalloc.settings import one_of
+from geoalloc.store import Settings, fingerprint
+from geoalloc.user_code import UserFunction, check_target, pin_function
 
 _DEFAULT = Allocation()
 

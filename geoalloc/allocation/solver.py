@@ -6,7 +6,7 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from geoalloc.system.errors import UserError, require
+from geoalloc.errors import UserError, require
 
 
 def optimal_widths(c: ArrayLike, a: ArrayLike, budget: float, floor: float) -> np.ndarray:

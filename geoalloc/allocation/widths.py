@@ -8,9 +8,9 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike
 
+from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.solver import layer_values, solve
-from geoalloc.config.allocation import Allocation
-from geoalloc.system.errors import require
+from geoalloc.errors import require
 
 _DEFAULT = Allocation()
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.commands.price import Planned, plan
-from geoalloc.config.root import Config
+from geoalloc.config import Config
+from geoalloc.dry_run import Planned, plan
+from geoalloc.errors import UserError
+from geoalloc.inputs import Inputs
 from geoalloc.plans import Plan, PlannedRun, at_work
-from geoalloc.system.errors import UserError
-from geoalloc.system.store import slug
+from geoalloc.store import slug
 
 
 @dataclass

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -42,12 +43,11 @@ from geoalloc.cli.settings import (
 from geoalloc.cli.slurm import announce_slurm_jobs
 from geoalloc.cli.stages import StageLauncher
 from geoalloc.cli.verb import TRAINING_VERBS, Verb
-from geoalloc.config import CONF
-from geoalloc.config.root import Config
-from geoalloc.system.errors import Stopped, UserError, require
-from geoalloc.system.logs import log, log_to_file, log_to_terminal
-from geoalloc.system.machine import collect_garbage_rarely, yield_idle_cores
-from geoalloc.system.streams import outlive_readers, use_utf8
+from geoalloc.config import Config
+from geoalloc.errors import Stopped, UserError, require
+from geoalloc.logs import log, log_to_file, log_to_terminal, outlive_readers, use_utf8
+from geoalloc.machine import collect_garbage_rarely, yield_idle_cores
+from geoalloc.settings import CONF
 
 _HELP = ("-h", "--help")
 _FLAGS = (*_HELP, "-m", "--multirun")
@@ -93,9 +93,10 @@ def register(verb: Verb) -> None:
     OmegaConf.register_new_resolver("geoalloc_path", os.path.expanduser, replace=True)
 
 
-def run(verb: Verb) -> None:
+def run_verb(name: str) -> None:
     global _launch
     use_utf8()
+    verb = import_module(f"geoalloc.{name}").VERB
     _launch = _Launch(verb, Announcer(["geoalloc", verb.name, *sys.argv[1:]]))
     outlive_readers()
     log_to_terminal()

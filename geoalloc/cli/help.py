@@ -9,7 +9,7 @@ import yaml
 
 from geoalloc.allocation.kinds import KINDS
 from geoalloc.cli.settings import declared_keys
-from geoalloc.system.store import Settings
+from geoalloc.store import Settings
 
 _WIDTH, _COLUMN = 100, 30  # of a line, and where its comment starts
 

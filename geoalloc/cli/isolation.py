@@ -14,16 +14,16 @@ from typing import Any, NoReturn, Self, cast
 
 import cloudpickle
 
-from geoalloc.system.errors import Stopped, UserError
-from geoalloc.system.logs import current_log_file, log_failure, log_to_file, log_to_terminal
-from geoalloc.system.machine import (
-    STOP_SIGNALS,
-    collect_garbage_rarely,
-    exit_with_parent,
-    is_leader,
+from geoalloc.errors import Stopped, UserError
+from geoalloc.logs import (
+    current_log_file,
+    log_failure,
+    log_to_file,
+    log_to_terminal,
+    outlive_readers,
 )
-from geoalloc.system.store import T
-from geoalloc.system.streams import outlive_readers
+from geoalloc.machine import STOP_SIGNALS, collect_garbage_rarely, exit_with_parent, is_leader
+from geoalloc.store import T
 
 log = logging.getLogger("geoalloc.cli.isolation")  # __name__ is __main__ in the worker
 

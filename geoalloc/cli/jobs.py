@@ -13,8 +13,8 @@ from geoalloc.cli import sweep
 from geoalloc.cli.lanes import LANES
 from geoalloc.cli.settings import checked, describe, typed_overrides
 from geoalloc.cli.verb import Verb
+from geoalloc.logs import log, log_to_file, log_to_terminal
 from geoalloc.plans import record_outcome
-from geoalloc.system.logs import log, log_to_file, log_to_terminal
 
 Outcome = Callable[..., None]  # records the job's status, and the cause of a failure
 

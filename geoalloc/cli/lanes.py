@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from fractions import Fraction
 
 from geoalloc.cli.isolation import Relay, Worker
-from geoalloc.system.errors import Stopped, UserError
+from geoalloc.errors import Stopped, UserError
 
 
 class Lanes:

@@ -9,12 +9,12 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
 from geoalloc.allocation.rules import read_settings, rule_name
+from geoalloc.allocation.settings import Allocation
 from geoalloc.cli.settings import key_of
-from geoalloc.config.allocation import Allocation
-from geoalloc.config.measure import ON_DEMAND, STATISTICS
-from geoalloc.config.root import Config
-from geoalloc.system.errors import require
-from geoalloc.system.logs import log
+from geoalloc.config import Config
+from geoalloc.errors import require
+from geoalloc.geometry.names import ON_DEMAND, STATISTICS
+from geoalloc.logs import log
 
 _NAMING = ("kind", "statistic", "space", "reverse_work", "exponent", "width_unit", "order")
 

@@ -22,10 +22,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from geoalloc.allocation.rules import check_rule
-from geoalloc.config.root import Config
-from geoalloc.config.trainer import check_trainer
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.logs import log_failure
+from geoalloc.config import Config
+from geoalloc.errors import UserError, require
+from geoalloc.logs import log_failure
+from geoalloc.training.settings import check_trainer
 
 MAX_JOBS = 10_000  # of one sweep
 _UNRESOLVED = re.compile(r"\$\{|\?\?\?")  # OmegaConf's interpolation, and its missing value

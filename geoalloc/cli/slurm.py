@@ -5,7 +5,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from geoalloc.cli.sweep import distinguishing
-from geoalloc.system.logs import log
+from geoalloc.logs import log
 
 
 def announce_slurm_jobs(composed: DictConfig) -> None:

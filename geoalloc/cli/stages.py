@@ -14,8 +14,8 @@ from geoalloc.cli.announcing import Announcer
 from geoalloc.cli.lanes import LANES
 from geoalloc.cli.settings import key_of, runs_here
 from geoalloc.cli.sweep import Sweep
-from geoalloc.commands.price import Planned
-from geoalloc.system.errors import require
+from geoalloc.dry_run import Planned
+from geoalloc.errors import require
 
 
 @dataclass

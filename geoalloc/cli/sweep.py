@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from geoalloc.cli.settings import key_of
+from geoalloc.logs import log
 from geoalloc.plans import OUTCOME, Outcome, read_outcome
-from geoalloc.system.logs import log
 
 FAILED = "failed"
 STOPPED = "stopped"

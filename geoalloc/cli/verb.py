@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from geoalloc.artefacts.inputs import Inputs
 from geoalloc.cli.stages import StageLauncher
-from geoalloc.config.root import Config
+from geoalloc.config import Config
+from geoalloc.inputs import Inputs
 
 TRAINING_VERBS = ("train", "search")
 

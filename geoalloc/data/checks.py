@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from geoalloc.config.data import NO_SEPARATOR, Data
 from geoalloc.data.documents import Source, normalised
 from geoalloc.data.markers import marker_in, own_marker
+from geoalloc.data.settings import NO_SEPARATOR, Data
 from geoalloc.data.token_stream import CHUNK_TOKENS, Ids
 from geoalloc.data.tokenizer import FILE, count_ids, loaded, settled, specials
-from geoalloc.system.errors import require
-from geoalloc.system.store import read_object
+from geoalloc.errors import require
+from geoalloc.store import read_object
 
 MAX_LOST = 0.001
 MAX_FILLER = 0.01

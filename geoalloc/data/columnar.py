@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from geoalloc.config.data import Data
 from geoalloc.data.records import (
     MAX_DOCUMENT_CHARS,
     TOO_LONG,
@@ -16,8 +15,9 @@ from geoalloc.data.records import (
     damaged,
     missing_column,
 )
+from geoalloc.data.settings import Data
 from geoalloc.data.unpacking import require_sane_size
-from geoalloc.system.errors import UserError, require
+from geoalloc.errors import UserError, require
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 

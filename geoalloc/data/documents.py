@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
-from geoalloc.config.data import Data
-from geoalloc.system.pinned import PinnedFile
+from geoalloc.data.settings import Data
+from geoalloc.pinned import PinnedFile
 
 log = logging.getLogger(__name__)
 

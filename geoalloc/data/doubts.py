@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from geoalloc.errors import UserError
 from geoalloc.runs import Run
-from geoalloc.system.errors import UserError
-from geoalloc.system.store import as_record, read_json
+from geoalloc.store import as_record, read_json
 
 RUN_WARNINGS = "data_warnings.json"
 

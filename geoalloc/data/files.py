@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from geoalloc.config.data import Data
 from geoalloc.data.documents import Part, Source
 from geoalloc.data.listing import Listing, size_of
 from geoalloc.data.readers import (
@@ -19,8 +18,9 @@ from geoalloc.data.readers import (
     rule_of,
 )
 from geoalloc.data.saved import arrow_files, saved_splits, split_meant
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.pinned import PinnedFile, pin
+from geoalloc.data.settings import Data
+from geoalloc.errors import UserError, require
+from geoalloc.pinned import PinnedFile, pin
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from geoalloc.data.records import TOO_LONG, not_json
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
 
 _SPACE = re.compile(r"[ \t\n\r]*")
 _DECODER = json.JSONDecoder()

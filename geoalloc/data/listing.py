@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from geoalloc.system.errors import require
+from geoalloc.errors import require
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from geoalloc.data.documents import START, Position
-from geoalloc.system.errors import require
-from geoalloc.system.store import (
-    Settings,
-    as_record,
-    file_digest,
-    fingerprint,
-    read_json,
-    write_json,
-)
+from geoalloc.errors import require
+from geoalloc.store import Settings, as_record, file_digest, fingerprint, read_json, write_json
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -8,11 +8,11 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from geoalloc.config.data import Data
 from geoalloc.data.readers import TEXT, format_read, read_records
-from geoalloc.system.errors import UserError
-from geoalloc.system.pinned import PinnedFile
-from geoalloc.system.store import read_object
+from geoalloc.data.settings import Data
+from geoalloc.errors import UserError
+from geoalloc.pinned import PinnedFile
+from geoalloc.store import read_object
 
 _KNOWN = ("<|endoftext|>", "<|end_of_text|>")
 # These are also HTML, or words. Unless one is the tokenizer's own, it counts only at a line's end.

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from operator import itemgetter
 
-from geoalloc.config.data import Data
 from geoalloc.data.documents import LEADING_BLANK_LINES
+from geoalloc.data.settings import Data
 
 # Where plain text is cut, best first.
 _BREAKS = (re.compile(r"\n[^\S\n]*\n"), re.compile(r"\n"), re.compile(r"\s"))

@@ -12,7 +12,6 @@ from functools import partial
 from itertools import chain, islice
 from typing import IO, Any
 
-from geoalloc.config.data import Data
 from geoalloc.data import columnar
 from geoalloc.data.header import column_index, dialect_of
 from geoalloc.data.json_array import JsonArray
@@ -27,8 +26,9 @@ from geoalloc.data.records import (
     not_json,
     separated,
 )
+from geoalloc.data.settings import Data
 from geoalloc.data.unpacking import COMPRESSIONS, try_unpacking, unpacked
-from geoalloc.system.errors import UserError, require
+from geoalloc.errors import UserError, require
 
 _MAX_LINE_CHARS = 6 * MAX_DOCUMENT_CHARS + 100_000  # JSON may spend six characters on one
 _HALF_A_PAIR = "half of a \\u surrogate pair is missing. Remove it."

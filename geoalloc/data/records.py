@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from geoalloc.config.data import Data
-from geoalloc.system.errors import UserError
+from geoalloc.data.settings import Data
+from geoalloc.errors import UserError
 
 MAX_DOCUMENT_CHARS = 10_000_000
 TOO_LONG = f"a document may hold at most {MAX_DOCUMENT_CHARS:,} characters. Split it."

@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from geoalloc.config.data import Data
 from geoalloc.data.documents import START, TRAIN, VALIDATION, Source, documents
 from geoalloc.data.selection import Selection, feeding, fill
+from geoalloc.data.settings import Data
 
 MIN_CHARS = 30  # of a passage, not counting boilerplate
 # By the length of the passages, the share of validation that may lie in them. Prose repeats a

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from io import BytesIO
 from pathlib import Path
 
-from geoalloc.config.data import Data
 from geoalloc.data.documents import Part, Source
 from geoalloc.data.files import file_part, while_unchanged
 from geoalloc.data.readers import TEXT, read_records, rule_of
-from geoalloc.system.errors import require
-from geoalloc.system.pinned import pin
+from geoalloc.data.settings import Data
+from geoalloc.errors import require
+from geoalloc.pinned import pin
 
 _TESTS = {"test", "tests", "idle_test", "__pycache__"}
 _TABLES = {"encodings", "pydoc_data", "entities.py", "_casefix.py", "stringprep.py"}

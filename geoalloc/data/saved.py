@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from geoalloc.data.split_names import split_of
-from geoalloc.system.errors import require
-from geoalloc.system.store import read_object
+from geoalloc.errors import require
+from geoalloc.store import read_object
 
 _STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
 

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from geoalloc.config.data import NO_SEPARATOR, Data
 from geoalloc.data.documents import START, TRAIN, Source, documents
 from geoalloc.data.manifest import MANIFEST, Manifest, read_manifest, verify
+from geoalloc.data.settings import NO_SEPARATOR, Data
 from geoalloc.data.shards import encoded
 from geoalloc.data.sources import resolve_source
 from geoalloc.data.token_files import noted_validation, open_token_files, sides_of
 from geoalloc.data.token_stream import Ids, TokenStream
 from geoalloc.data.tokenizer import Encoder, count_ids
+from geoalloc.errors import UserError
 from geoalloc.runs import Run
-from geoalloc.system.errors import UserError
-from geoalloc.system.store import artefact_folder, fingerprint
+from geoalloc.store import artefact_folder, fingerprint
 
 
 def first_ids(

@@ -8,10 +8,10 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from geoalloc.config.data import Data
 from geoalloc.data.documents import START, Document, Position, Source, digest_of, documents
-from geoalloc.system.errors import UserError
-from geoalloc.system.store import atomic_write, check_format, owner, require_own
+from geoalloc.data.settings import Data
+from geoalloc.errors import UserError
+from geoalloc.store import atomic_write, check_format, owner, require_own
 
 FORMAT = 2  # 1 did not name its owner
 MIN_DOCUMENTS = 64  # so that a few books cannot fill a selection

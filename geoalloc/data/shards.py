@@ -13,9 +13,9 @@ import numpy as np
 from geoalloc.data.documents import START, TRAIN, VALIDATION, Document, Position, normalised
 from geoalloc.data.manifest import Manifest, Shard
 from geoalloc.data.tokenizer import Encoder
-from geoalloc.system.errors import require
-from geoalloc.system.machine import cores
-from geoalloc.system.store import atomic_write
+from geoalloc.errors import require
+from geoalloc.machine import cores
+from geoalloc.store import atomic_write
 
 MIN_SHARD_TOKENS = 1 << 18
 BATCH_CHARS_PER_CORE = 1 << 18

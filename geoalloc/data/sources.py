@@ -7,18 +7,18 @@ from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
-from geoalloc.config.data import NO_SEPARATOR, Data
 from geoalloc.data.documents import TRAIN, VALIDATION, Source
 from geoalloc.data.files import text_files, text_source
 from geoalloc.data.listing import Listing, list_files
 from geoalloc.data.markers import find_marker, holds
 from geoalloc.data.readers import TEXT, TOKEN_SUFFIXES, format_of, format_read, holds_tokens
 from geoalloc.data.sample import sample_source
+from geoalloc.data.settings import NO_SEPARATOR, Data
 from geoalloc.data.split_names import TEST, some_of, sort_by_name
 from geoalloc.data.streaming import hub_source
 from geoalloc.data.unpacking import COMPRESSIONS
-from geoalloc.system.errors import require
-from geoalloc.system.pinned import pin, remembered
+from geoalloc.errors import require
+from geoalloc.pinned import pin, remembered
 
 log = logging.getLogger(__name__)
 

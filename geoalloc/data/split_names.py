@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from geoalloc.data.documents import TRAIN, VALIDATION
 from geoalloc.data.listing import size_of
-from geoalloc.system.errors import require
+from geoalloc.errors import require
 
 TEST = "test"
 

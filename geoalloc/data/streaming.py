@@ -9,17 +9,17 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import IO
 
-from geoalloc.config.data import HELD_OUT, Data
+from geoalloc import hub
 from geoalloc.data import readers, records
 from geoalloc.data.documents import Part, Source
 from geoalloc.data.files import file_part, while_unchanged
 from geoalloc.data.listing import files_under, size_of
 from geoalloc.data.saved import arrow_files, saved_splits
+from geoalloc.data.settings import HELD_OUT, Data
 from geoalloc.data.split_names import some_of, split_of
 from geoalloc.data.unpacking import require_sane_size
-from geoalloc.system import hub
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.pinned import PinnedFile, PinnedFiles, pin
+from geoalloc.errors import UserError, require
+from geoalloc.pinned import PinnedFile, PinnedFiles, pin
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from geoalloc.config.data import Data
+from geoalloc.data.settings import Data
 from geoalloc.data.token_stream import TokenStream, chunks
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.pinned import PinnedFile, remember
-from geoalloc.system.store import as_record, read_json
+from geoalloc.errors import UserError, require
+from geoalloc.pinned import PinnedFile, remember
+from geoalloc.store import as_record, read_json
 
 MAX_VALIDATION_TOKENS = 1 << 24  # of those that are held out, or that are encoded from text
 PROBE_TOKENS = 750_000  # about the 3M characters that are kept of text

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from geoalloc import hub
 from geoalloc.data.characters import stands_as_tokenizer
-from geoalloc.system import hub
-from geoalloc.system.errors import UserError, require
+from geoalloc.errors import UserError, require
 
 END_OF_TEXT = "<|endoftext|>"
 FILE = "tokenizer.json"

@@ -10,7 +10,7 @@ from backports import zstd
 
 from geoalloc.data.records import damaged
 from geoalloc.data.xz import XzReader
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
 

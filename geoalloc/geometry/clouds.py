@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from geoalloc.system.errors import UserError, require
+from geoalloc.errors import UserError, require
 
 Array = NDArray[np.float64]
 

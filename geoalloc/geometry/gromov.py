@@ -28,11 +28,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from geoalloc.errors import require
 from geoalloc.geometry.clouds import Array
 from geoalloc.geometry.matching import by_mean_distance, profile_matching
 from geoalloc.geometry.objective import Iterate, Objective
 from geoalloc.geometry.transport import Matching, assignment, entropic_transport
-from geoalloc.system.errors import require
 
 MAX_STEPS = 1000
 TOLERANCE = 1e-7  # a descent has settled when a step gains less than this share of the value

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from geoalloc.config.measure import BLOCK_INFLUENCE, EFFECTIVE_RANK
+from geoalloc.geometry.names import BLOCK_INFLUENCE, EFFECTIVE_RANK
 
 
 def block_influence(z: np.ndarray, h: np.ndarray, block_input: np.ndarray) -> float:

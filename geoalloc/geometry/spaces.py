@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from geoalloc.errors import require
 from geoalloc.geometry.clouds import Array, lengths, pairwise_distances
 from geoalloc.geometry.persistence import loop_diagram
-from geoalloc.system.errors import require
 
 BALL_RADIUS = 0.99
 

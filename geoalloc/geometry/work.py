@@ -9,15 +9,15 @@ from numbers import Real
 from numpy.typing import ArrayLike
 from threadpoolctl import ThreadpoolController
 
-from geoalloc.config.fields import one_of
-from geoalloc.config.measure import SPACES, STATISTICS
+from geoalloc.errors import require
 from geoalloc.geometry.clouds import as_cloud, lengths
 from geoalloc.geometry.gromov import Gromov, gromov_wasserstein
 from geoalloc.geometry.matching import annealed_matching
+from geoalloc.geometry.names import SPACES, STATISTICS
 from geoalloc.geometry.persistence import diagram_distance
 from geoalloc.geometry.spaces import SPACE_BY_NAME, Cloud, Space
 from geoalloc.geometry.transport import Matching
-from geoalloc.system.errors import require
+from geoalloc.settings import one_of
 
 _THREADS = ThreadpoolController()
 

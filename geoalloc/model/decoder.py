@@ -11,8 +11,7 @@ from torch import Tensor
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.initialization import no_init_weights
 
-from geoalloc.config.families import FAMILIES, Family, family_of
-from geoalloc.config.size import Size
+from geoalloc.model.size import FAMILIES, Family, Size, family_of
 
 _PREFIX = "VariableWidth"
 _SLIDING, _GLOBAL = "sliding_attention", "full_attention"

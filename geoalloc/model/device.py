@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from geoalloc.system.errors import require
-from geoalloc.system.logs import warn_once
+from geoalloc.errors import require
+from geoalloc.logs import warn_once
 
 _PCI = Path("/sys/bus/pci/devices")
 _OLDEST_DRIVER = {13: 580, 12: 525, 11: 450}  # for each major version of CUDA

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from geoalloc.config.families import family_of
+from geoalloc.model.size import family_of
 
 _INTO_RESIDUAL = ("o_proj.weight", "down_proj.weight")
 

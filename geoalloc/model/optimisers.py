@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from geoalloc.config.train import Train
 from geoalloc.model.muon import MuonWithAdamW, update_scale
+from geoalloc.training.settings import Train
 
 Group = dict[str, Any]
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from geoalloc.config.train import Train
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.user_code import UserFunction
+from geoalloc.errors import UserError, require
+from geoalloc.training.settings import Train
+from geoalloc.user_code import UserFunction
 
 
 def own_optimiser(function: UserFunction, model: Any, train: Train) -> torch.optim.Optimizer:

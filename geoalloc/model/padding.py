@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.nn.functional import pad
 
-from geoalloc.config.families import family_of
 from geoalloc.model.decoder import stock_class
 from geoalloc.model.saving import write_weights
+from geoalloc.model.size import family_of
 
 
 def padded_weights(model: Any, widths: list[int]) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer, GenerationConfig
 
 from geoalloc import runs
-from geoalloc.config.families import family_of
 from geoalloc.data.tokenizer import settled
+from geoalloc.errors import UserError, require
 from geoalloc.model.decoder import variable_width_class
-from geoalloc.model.stored_tensors import some_of
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.store import atomic_write, check_format, file_digest, read_object, write_text
+from geoalloc.model.size import family_of
+from geoalloc.reference.stored_tensors import some_of
+from geoalloc.store import atomic_write, check_format, file_digest, read_object, write_text
 
 FORMAT = 1
 TOKENIZER = "tokenizer.json"

@@ -2,7 +2,7 @@
 
 import math
 
-from geoalloc.config.train import Train
+from geoalloc.training.settings import Train
 
 
 def learning_rate(peak: float, step: int, steps: int, train: Train) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from geoalloc.system.errors import require
+from geoalloc.errors import require
 
 _FFN_NAME = re.compile(r"(\w+_)?(mlps?|ff|ffn|ffwd|feed_?forward|moe|experts?)(_block|_?\d+)?")
 _FFN_CLASS = re.compile(r"(MLP|Mlp|FFN|FeedForward|Mo[eE](Block|Layer)?|Experts)$")

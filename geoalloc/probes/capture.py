@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from geoalloc.errors import UserError, require
 from geoalloc.probes.discovery import require_finite
 from geoalloc.probes.layouts import Layout, add_up, summands
 from geoalloc.probes.running import Forward, run
 from geoalloc.probes.sequences import Sample
 from geoalloc.probes.sites import Site, ffn_sites
 from geoalloc.probes.trials import Call, by_token, intercepting, recording, same, silent
-from geoalloc.system.errors import UserError, require
 
 FURTHER = ("block_input", "activations")  # what a statistic may ask for beyond Z and H
 

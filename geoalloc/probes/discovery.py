@@ -11,9 +11,9 @@ from itertools import pairwise
 import torch
 from torch import nn
 
+from geoalloc.errors import require
 from geoalloc.probes import anatomy
 from geoalloc.probes.trials import Call, by_token, recording, same, silent, total
-from geoalloc.system.errors import require
 
 # A part that is named as an FFN may read this many tokens back, as RWKV's reads one.
 _SHORT_REACH = 3

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from geoalloc.allocation.calibration import Refitting
-from geoalloc.config.calibrate import Calibrate
+from geoalloc.errors import UserError, require
 from geoalloc.probes.refit import Moments, Narrowed, Refit
 from geoalloc.probes.replay import Replay, perturbable_sites, replays_exactly
 from geoalloc.probes.running import run
 from geoalloc.probes.sequences import ordinary_tokens, token_sequences
 from geoalloc.probes.sites import Site, trial_ids
 from geoalloc.probes.trials import recording
-from geoalloc.system.errors import UserError, require
+from geoalloc.reference.settings import Calibrate
 
 SCORED_SHARE = 0.25  # of the documents; the others serve the refit
 

@@ -11,10 +11,10 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
+from geoalloc.errors import require
 from geoalloc.probes.anatomy import has_experts
 from geoalloc.probes.running import observing
 from geoalloc.probes.sites import Site, ffn_sites, looks_ahead, trial_ids
-from geoalloc.system.errors import require
 
 BATCH_TOKENS = 512  # logits exist for this many tokens at once, or for one longer sequence
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from geoalloc.errors import UserError, require
 from geoalloc.probes.outside_state import OutsideState
-from geoalloc.system.errors import UserError, require
 
 Forward = Callable[[torch.Tensor], Any]  # of token ids with shape (1, tokens)
 

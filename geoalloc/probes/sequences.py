@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from geoalloc.config.measure import MIN_TOKENS, Measure
+from geoalloc.errors import UserError, require
 from geoalloc.probes.running import context_of, is_transformers
+from geoalloc.probes.settings import MIN_TOKENS, Measure
 from geoalloc.probes.tokenizers import Vocabulary, vocabulary
-from geoalloc.system.errors import UserError, require
 
 
 @dataclass(frozen=True)

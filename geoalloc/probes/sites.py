@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from geoalloc.errors import require
 from geoalloc.probes import anatomy
 from geoalloc.probes.discovery import Examination, Found
 from geoalloc.probes.layouts import Layout, add_up, blocks_by_name, layout_by_names, summands
 from geoalloc.probes.running import Forward, dtype_of, is_transformers, run
 from geoalloc.probes.trials import Call, by_token, intercepting, total
-from geoalloc.system.errors import require
 
 # A transformers model is examined on so many tokens: a count that no axis of streams has.
 TRIAL_TOKENS = 11

@@ -13,18 +13,19 @@ from torch import nn
 from tqdm import tqdm
 
 from geoalloc.allocation.profile import Profile, Quantities, summarise
-from geoalloc.config.fields import hashed_settings
-from geoalloc.config.measure import SPACES, STATISTICS, Measure, check_statistic_name
+from geoalloc.errors import UserError, require
 from geoalloc.geometry.dimension import twonn
+from geoalloc.geometry.names import SPACES, STATISTICS
 from geoalloc.geometry.pool import geometry_pool
 from geoalloc.geometry.work import CloudWork, cloud_work
 from geoalloc.probes.anatomy import unwrapped
 from geoalloc.probes.capture import FURTHER, LayerStates, capture
 from geoalloc.probes.running import Forward, device_of, dtype_of, is_transformers, same_random_state
 from geoalloc.probes.sequences import Sample, draw_samples
+from geoalloc.probes.settings import Measure, check_statistic_name
 from geoalloc.probes.sites import Hints, Site, ffn_sites
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.store import Settings
+from geoalloc.settings import hashed_settings
+from geoalloc.store import Settings
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from geoalloc.system.errors import require
+from geoalloc.errors import require
 
 
 @dataclass(frozen=True)

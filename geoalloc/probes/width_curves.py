@@ -7,13 +7,13 @@ import torch
 from tqdm import tqdm
 
 from geoalloc.allocation.calibration import CurveSettings, LayerCurve, ScheduleLosses
-from geoalloc.config.calibrate import Calibrate
-from geoalloc.config.fields import hashed_settings
 from geoalloc.probes.narrowing import Narrowing, by_sequence, ffn_widths, narrowable_sites
 from geoalloc.probes.refit import Narrowed
 from geoalloc.probes.replay import Replay
 from geoalloc.probes.sites import Site
 from geoalloc.probes.trials import Call, intercepting
+from geoalloc.reference.settings import Calibrate
+from geoalloc.settings import hashed_settings
 
 
 def kept_neurons(width: int, share: float) -> int:

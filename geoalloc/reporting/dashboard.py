@@ -9,7 +9,7 @@ import wandb_workspaces.workspaces as workspaces
 
 from geoalloc.reporting.page import FIGURES
 from geoalloc.reporting.wandb_summary import TABLE
-from geoalloc.system.store import read_json, write_json
+from geoalloc.store import read_json, write_json
 
 FORMAT = 1
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from geoalloc.allocation.shape import coordinates
-from geoalloc.evaluations import Evaluation, find_evaluations, read_score
+from geoalloc.errors import require
+from geoalloc.evaluation.stored import Evaluation, find_evaluations, read_score
 from geoalloc.reporting.comparisons.series import DEFAULTS
 from geoalloc.runs import Run, find_runs, preload_metrics
-from geoalloc.system.errors import require
 
 if TYPE_CHECKING:
     import pandas

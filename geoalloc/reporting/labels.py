@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from geoalloc.allocation.profile import Profile
-from geoalloc.system.store import Settings
+from geoalloc.store import Settings
 
 
 def differences(names: Sequence[str], settings: Sequence[Settings]) -> list[str]:

@@ -11,7 +11,7 @@ from geoalloc.reporting.comparisons.verdicts import BETTER, WORSE, sentence, ver
 from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.labels import setting_text
 from geoalloc.reporting.tables.delta_table import HEADINGS, VERDICTS, delta_table
-from geoalloc.system.store import Settings
+from geoalloc.store import Settings
 
 # By the name of the figure's files, in the page's order: a heading and a caption.
 FIGURES = {

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from geoalloc import runs
-from geoalloc.config.report import ReportConfig
-from geoalloc.config.train import Logger
+from geoalloc.errors import UserError, require
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.findings import Findings
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.wandb_session import survived, wandb_run
+from geoalloc.reporting.settings import ReportConfig
+from geoalloc.training.settings import Logger
+from geoalloc.wandb_session import survived, wandb_run
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.curves import Curve
 from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.tables.sheets import flat, result_sheets
-from geoalloc.system.store import slug
+from geoalloc.store import slug
 
 TABLE = "deltas"
 

@@ -10,10 +10,10 @@ import numpy as np
 from geoalloc.allocation.kinds import shaped_widths
 from geoalloc.allocation.shape import coordinates
 from geoalloc.allocation.widths import Budget
+from geoalloc.errors import require
 from geoalloc.searches import Prediction, Shape
 from geoalloc.stats.paired import paired
 from geoalloc.stats.surface import Surface, fit_surface
-from geoalloc.system.errors import require
 
 Losses = Sequence[float | None]  # by seed; None for a run that diverged
 

@@ -13,7 +13,7 @@ import lightning
 import numpy as np
 import torch
 
-from geoalloc.system.errors import require
+from geoalloc.errors import require
 from geoalloc.training.batches import StepBatches
 from geoalloc.training.fit import build_module, build_trainer
 from geoalloc.training.hardware import choose_hardware

@@ -15,10 +15,10 @@ import lightning
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from geoalloc.errors import Stopped, UserError
+from geoalloc.machine import STOP_SIGNALS
 from geoalloc.runs import Identity
-from geoalloc.system.errors import Stopped, UserError
-from geoalloc.system.machine import STOP_SIGNALS
-from geoalloc.system.store import atomic_write, check_format
+from geoalloc.store import atomic_write, check_format
 from geoalloc.training.record import Record
 
 log = logging.getLogger(__name__)

@@ -13,14 +13,12 @@ import lightning
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from geoalloc import runs
-from geoalloc.config.trainer import DEFAULTS
 from geoalloc.data.corpus import Corpus
+from geoalloc.machine import is_leader, keep_freed_memory
 from geoalloc.model.decoder import build_decoder
 from geoalloc.model.initialisation import initialise
 from geoalloc.model.saving import save_model
-from geoalloc.system.machine import is_leader, keep_freed_memory
-from geoalloc.system.store import Settings, write_json
-from geoalloc.system.wandb_session import survived
+from geoalloc.store import Settings, write_json
 from geoalloc.training import provenance
 from geoalloc.training.batches import StepBatches
 from geoalloc.training.checkpoints import Checkpoints, SafeCheckpointIO
@@ -28,7 +26,9 @@ from geoalloc.training.hardware import Hardware
 from geoalloc.training.job import Job
 from geoalloc.training.module import PairedTraining
 from geoalloc.training.record import Record, all_of
+from geoalloc.training.settings import DEFAULTS
 from geoalloc.training.tracking import PairedDelta, wandb_logger
+from geoalloc.wandb_session import survived
 
 
 def initial_model(job: Job, widths: Sequence[int], end_of_text: int | None = None) -> Any:

@@ -14,12 +14,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from geoalloc.allocation.profile import FORMAT, Profile
-from geoalloc.config.fields import at_least
-from geoalloc.config.measure import Measure
+from geoalloc.errors import UserError, require
 from geoalloc.probes.anatomy import stacks
 from geoalloc.probes.capture import require_further
 from geoalloc.probes.running import Forward, device_of, same_random_state
 from geoalloc.probes.sequences import Sample, documents_of, draw_samples
+from geoalloc.probes.settings import Measure
 from geoalloc.probes.sites import Hints, ffn_sites, modules_named
 from geoalloc.probes.survey import (
     Statistic,
@@ -29,8 +29,8 @@ from geoalloc.probes.survey import (
     survey,
     survey_statistics,
 )
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.store import write_json
+from geoalloc.settings import at_least
+from geoalloc.store import write_json
 
 log = logging.getLogger(__name__)
 

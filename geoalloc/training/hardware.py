@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from geoalloc.config.trainer import asked_precision
+from geoalloc.errors import require
+from geoalloc.machine import cores
 from geoalloc.model.device import choose_device, device_name, has_bfloat16, usable_gpus
-from geoalloc.system.errors import require
-from geoalloc.system.machine import cores
 from geoalloc.training.job import Job
+from geoalloc.training.settings import asked_precision
 
 log = logging.getLogger(__name__)
 

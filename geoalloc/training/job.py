@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from geoalloc.config.measure import Measure
-from geoalloc.config.size import Size
-from geoalloc.config.train import Logger, Train
-from geoalloc.system.store import Settings
-from geoalloc.system.user_code import UserFunction
+from geoalloc.model.size import Size
+from geoalloc.probes.settings import Measure
+from geoalloc.store import Settings
+from geoalloc.training.settings import Logger, Train
+from geoalloc.user_code import UserFunction
 
 
 @dataclass(frozen=True)

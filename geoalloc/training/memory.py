@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import torch
 
-from geoalloc.config.families import FAMILIES
+from geoalloc.errors import require
+from geoalloc.machine import Room, host_room
 from geoalloc.model.loss import CHUNK_ROWS
-from geoalloc.system.errors import require
-from geoalloc.system.memory import Room, host_room
-from geoalloc.system.store import T
+from geoalloc.model.size import FAMILIES
+from geoalloc.store import T
 from geoalloc.training.hardware import Hardware
 from geoalloc.training.job import Job
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from geoalloc.config.size import Size
 from geoalloc.model.decoder import build_decoder
 from geoalloc.model.loss import CHUNK_ROWS, SummedLoss
+from geoalloc.model.size import Size
 from geoalloc.training import memory
 from geoalloc.training.hardware import Hardware
 from geoalloc.training.job import Job

@@ -12,10 +12,10 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from torchmetrics import Metric
 
+from geoalloc.errors import UserError, require
 from geoalloc.model.loss import SummedLoss
 from geoalloc.model.own_optimiser import require_resumable, seed_optimiser
 from geoalloc.model.schedules import learning_rate
-from geoalloc.system.errors import UserError, require
 from geoalloc.training import memory, microbatch
 from geoalloc.training.hardware import Hardware
 from geoalloc.training.job import Job

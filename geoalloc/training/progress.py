@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from geoalloc import runs
-from geoalloc.system.store import as_record, read_json, write_json
+from geoalloc.store import as_record, read_json, write_json
 
 HALT = "halt.json"
 FORMAT = 1

@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 from geoalloc.runs import Stretch
-from geoalloc.system.store import write_text
+from geoalloc.store import write_text
 from geoalloc.training import provenance
 from geoalloc.training.hardware import Hardware
 from geoalloc.training.job import Job

@@ -13,11 +13,11 @@ import lightning
 from lightning.pytorch.loggers import WandbLogger
 
 from geoalloc import runs
-from geoalloc.system.errors import UserError, require
-from geoalloc.system.store import read_json, write_json
-from geoalloc.system.wandb_session import survived, wandb_run
+from geoalloc.errors import UserError, require
+from geoalloc.store import read_json, write_json
 from geoalloc.training.job import Job
 from geoalloc.training.record import Record
+from geoalloc.wandb_session import survived, wandb_run
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from geoalloc.allocation.profile import FORMAT, Profile, Quantities, summarise
-from geoalloc.config.measure import SPACES, STATISTICS
-from geoalloc.system.store import write_json
+from geoalloc.geometry.names import SPACES, STATISTICS
+from geoalloc.store import write_json
 
 WORK = [1.82, 1.15, 1.00, 1.00, 1.01, 0.86, 0.82, 0.85, 0.84, 0.95, 0.84, 0.87]
 DIMENSION = [4.3, 3.4, 4.2, 5.5, 7.0, 7.7, 8.1, 8.0, 7.6, 7.7, 7.3, 8.2]

@@ -8,8 +8,8 @@ from geoalloc.allocation import bootstrap
 from geoalloc.allocation.bootstrap import width_intervals
 from geoalloc.allocation.profile import Quantities
 from geoalloc.allocation.rules import resolve_rule
+from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget
-from geoalloc.config.allocation import Allocation
 from tests.allocation.profiles import DIMENSION, WORK, noisy_profile, profile_of
 
 RULE = {"kind": "measured", "statistic": "topo", "space": "hyper"}

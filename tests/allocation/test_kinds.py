@@ -7,9 +7,9 @@ import pytest
 
 from geoalloc.allocation import kinds
 from geoalloc.allocation.rules import resolve_rule
+from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget
-from geoalloc.config.allocation import Allocation
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
 from tests import running
 from tests.allocation.profiles import noisy_profile
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from geoalloc.allocation.profile import read_profile
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
 
 CURVES = {"format": 1, "work": {"topo": {"raw": [3, 1]}}, "dimension": [4, 5]}
 CURVES["residual_norm"] = [1, 2]

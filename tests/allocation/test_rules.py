@@ -4,9 +4,9 @@ import pytest
 from geoalloc.allocation.calibration import Calibration
 from geoalloc.allocation.profile import Profile
 from geoalloc.allocation.rules import resolve_rule
+from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget
-from geoalloc.config.allocation import Allocation
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
 
 
 def widths(cost, a, width=30, **settings):

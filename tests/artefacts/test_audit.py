@@ -7,11 +7,11 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.artefacts.profile import CHECKED, stored_profiles
-from geoalloc.artefacts.reference_model import ReferenceModel
-from geoalloc.system.errors import UserError
-from geoalloc.system.store import file_digest, fingerprint
+from geoalloc.errors import UserError
+from geoalloc.inputs import Inputs
+from geoalloc.reference.profile import CHECKED, stored_profiles
+from geoalloc.reference.reference_model import ReferenceModel
+from geoalloc.store import file_digest, fingerprint
 from tests.allocation.profiles import noisy_profile
 from tests.artefacts.test_loading import BIAS, MERGE, adapted, edit_weights
 from tests.artefacts.test_reference import edit_config

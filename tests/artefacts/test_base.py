@@ -6,15 +6,14 @@ import shutil
 
 import pytest
 
-from geoalloc import runs
-from geoalloc.artefacts.inputs import Inputs, job_of
-from geoalloc.artefacts.profile import stored_profiles
-from geoalloc.commands.train import train
+from geoalloc import machine, runs
 from geoalloc.data import shards, tokenizer
+from geoalloc.errors import UserError
+from geoalloc.inputs import Inputs, job_of
 from geoalloc.probes import survey
 from geoalloc.probes.sensitivity import RankRemoval
-from geoalloc.system import machine
-from geoalloc.system.errors import UserError
+from geoalloc.reference.profile import stored_profiles
+from geoalloc.train import train
 from tests.artefacts.test_tokens import TRUST, word_tokenizer
 from tests.data import corpora
 from tests.data.corpora import config_for, prose, write_jsonl

@@ -14,12 +14,12 @@ from huggingface_hub import constants
 from pyarrow import parquet
 from transformers import AutoTokenizer
 
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.commands.calibrate import calibrate
-from geoalloc.commands.diagnose import diagnose
-from geoalloc.commands.prepare import prepare
-from geoalloc.system.errors import UserError
-from geoalloc.system.hub import revision
+from geoalloc.calibrate import calibrate
+from geoalloc.diagnose import diagnose
+from geoalloc.errors import UserError
+from geoalloc.hub import revision
+from geoalloc.inputs import Inputs
+from geoalloc.prepare import prepare
 from tests.artefacts.test_loading import assert_loads_as, saved
 from tests.data.corpora import read_all, write_jsonl
 from tests.data.loopback_hub import HANG_UP
@@ -33,7 +33,7 @@ LIMITED = {"RateLimit": '"api";r=0;t=120', "RateLimit-Policy": '"fixed window";"
 def waits(monkeypatch):
     waited = []
     clock = SimpleNamespace(sleep=waited.append, monotonic=lambda: sum(waited))
-    monkeypatch.setattr("geoalloc.system.hub.time", clock)
+    monkeypatch.setattr("geoalloc.hub.time", clock)
     monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
     return waited
 
@@ -127,7 +127,7 @@ def test_a_job_that_starts_while_connections_are_refused_waits(hub, streamed, wa
             threading.Thread(target=hub.serve_forever, args=(0.05,), daemon=True).start()
         waits.append(seconds)
 
-    monkeypatch.setattr("geoalloc.system.hub.time.sleep", sleep)
+    monkeypatch.setattr("geoalloc.hub.time.sleep", sleep)
     assert read_all(streamed) and sum(waits) >= 50
 
 
@@ -223,7 +223,7 @@ def weights_fetched(hub):
 @pytest.mark.slow
 @pytest.mark.parametrize("verb", [diagnose, lambda *given: calibrate(*given, lambda *_: [])])
 def test_a_command_that_purges_downloads_once(hub, configure, verb, monkeypatch):
-    monkeypatch.setattr("geoalloc.reporting.figures.drawing.save_figure", lambda _, stem: stem)
+    monkeypatch.setattr("geoalloc.figures.save_figure", lambda _, stem: stem)
     small = [
         "diagnose.sequences=2",
         "diagnose.sets=0",

@@ -1,9 +1,9 @@
 import cloudpickle
 import pytest
 
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.commands.train import preview, train
 from geoalloc.data import listing
+from geoalloc.inputs import Inputs
+from geoalloc.train import preview, train
 from tests.references import save_reference
 from tests.running import make_config
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from geoalloc import load_run
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
 from tests.artefacts.test_reference import edit_config
 from tests.references import VOCAB, save_reference, tiny_model, tiny_tokenizer
 from tests.resolved import ensure_profile, reference_of

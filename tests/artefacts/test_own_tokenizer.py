@@ -6,13 +6,13 @@ import pytest
 from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer
 
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.commands.evaluate import evaluate
-from geoalloc.config.evaluate import EvaluateConfig, ScoredData
 from geoalloc.data.tokenizer import train_bpe
+from geoalloc.errors import UserError
+from geoalloc.evaluate import evaluate
+from geoalloc.evaluation.settings import EvaluateConfig, ScoredData
+from geoalloc.inputs import Inputs
 from geoalloc.model.saving import export_tokenizer, load_tokenizer
 from geoalloc.probes.tokenizers import vocabulary
-from geoalloc.system.errors import UserError
 from tests.data.corpora import config_for, prose, write_jsonl
 from tests.resolved import ensure_tokens
 

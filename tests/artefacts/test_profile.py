@@ -8,16 +8,16 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from geoalloc import load_run, measure_profile
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.artefacts.profile import MeasuredProfile
-from geoalloc.artefacts.reference import ReferenceModel
-from geoalloc.commands.measure import measure
-from geoalloc.config.measure import Measure, Reference
+from geoalloc import load_run, machine, measure_profile
+from geoalloc.errors import UserError
+from geoalloc.inputs import Inputs
+from geoalloc.measure import measure
+from geoalloc.pinned import NO_FILES
+from geoalloc.probes.settings import Measure
+from geoalloc.reference.profile import MeasuredProfile
+from geoalloc.reference.reference_model import ReferenceModel
+from geoalloc.reference.settings import Reference
 from geoalloc.runs import find_runs
-from geoalloc.system import machine
-from geoalloc.system.errors import UserError
-from geoalloc.system.pinned import NO_FILES
 from tests.references import SMALL, measuring, save_reference, tiny_model, tiny_tokenizer
 from tests.resolved import (
     ensure_profile,

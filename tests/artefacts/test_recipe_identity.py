@@ -6,9 +6,9 @@ import pytest
 from hydra.core.config_store import ConfigStore
 
 from geoalloc import runs
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.commands.prepare import prepare
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
+from geoalloc.inputs import Inputs
+from geoalloc.prepare import prepare
 from tests.reporting.sweeps import read_sheet
 from tests.resolved import known_run
 from tests.running import geoalloc, make_config

@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from geoalloc import load_run
-from geoalloc.commands.export import export as export_run
-from geoalloc.config.export import ExportConfig
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
+from geoalloc.export import export as export_run
+from geoalloc.exporting.settings import ExportConfig
 from tests.data import loopback_hub as fake
 from tests.references import FAMILIES, save_reference, tiny_model
 from tests.resolved import calibration_of, diagnosis_of, ensure_profile, reference_of

@@ -3,12 +3,12 @@ from dataclasses import fields, is_dataclass
 
 import pytest
 
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.commands.train import preview, train_here
-from geoalloc.config import trainer
-from geoalloc.config.fields import hashed, hashed_settings
-from geoalloc.config.root import Config
-from geoalloc.system.store import locked
+from geoalloc.config import Config
+from geoalloc.inputs import Inputs
+from geoalloc.settings import hashed, hashed_settings
+from geoalloc.store import locked
+from geoalloc.train import preview, train_here
+from geoalloc.training import settings as trainer
 from tests.resolved import known_run, train_now
 from tests.running import make_config
 from tests.training.test_checkpoints import stop_at

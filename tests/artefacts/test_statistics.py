@@ -3,11 +3,11 @@ import sys
 import numpy as np
 import pytest
 
-from geoalloc.artefacts.profile import statistic_file, stored_profiles
-from geoalloc.config.measure import Measure
-from geoalloc.system import machine
-from geoalloc.system.errors import UserError
-from geoalloc.system.user_code import pin_function
+from geoalloc import machine
+from geoalloc.errors import UserError
+from geoalloc.probes.settings import Measure
+from geoalloc.reference.profile import statistic_file, stored_profiles
+from geoalloc.user_code import pin_function
 from tests.references import measuring, save_reference
 from tests.resolved import ensure_profile, ensure_widths, find_profile, find_widths, profile_folder
 from tests.running import imported_by, make_config

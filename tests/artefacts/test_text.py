@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from geoalloc.config.data import Data
 from geoalloc.data.documents import PROBE, START, digest_of, documents, side_of
-from geoalloc.system.errors import UserError
+from geoalloc.data.settings import Data
+from geoalloc.errors import UserError
 from tests.data import corpora
 from tests.data.corpora import config_for, prose, write_jsonl
 from tests.resolved import probe_documents, text_of

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from geoalloc import hub
 from geoalloc.data import selection
 from geoalloc.data.order import window_order
-from geoalloc.system import hub
-from geoalloc.system.errors import UserError
-from geoalloc.system.store import locked
+from geoalloc.errors import UserError
+from geoalloc.store import locked
 from tests.data import corpora
 from tests.data.corpora import config_for, decoded, finish, prose, start, token_files, write_jsonl
 from tests.data.loopback_hub import COMMIT, loopback_hub

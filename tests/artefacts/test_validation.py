@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
 from tests.data import corpora
 from tests.data.corpora import config_for, decoded, prose, read_all, token_files, write_jsonl
 from tests.resolved import ensure_tokens, probe_documents, text_of, token_settings

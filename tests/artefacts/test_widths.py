@@ -6,10 +6,10 @@ import pytest
 from geoalloc import schedule
 from geoalloc.allocation.kinds import KINDS
 from geoalloc.allocation.rules import resolve_rule, rule_name
-from geoalloc.cli.app import CONF
-from geoalloc.config.allocation import Allocation
-from geoalloc.system.errors import UserError
-from geoalloc.system.logs import warn_once
+from geoalloc.allocation.settings import Allocation
+from geoalloc.errors import UserError
+from geoalloc.logs import warn_once
+from geoalloc.settings import CONF
 from tests.allocation.profiles import noisy_profile, stored
 from tests.resolved import ensure_widths, find_widths
 from tests.running import make_config

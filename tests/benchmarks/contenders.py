@@ -12,9 +12,9 @@ import lightning
 import torch
 from torch.nn.functional import cross_entropy
 
-from geoalloc.artefacts.inputs import Inputs, job_of
-from geoalloc.artefacts.run import TrainedRun
-from geoalloc.config.families import FAMILIES
+from geoalloc.inputs import Inputs, job_of
+from geoalloc.model.size import FAMILIES
+from geoalloc.trained_run import TrainedRun
 from geoalloc.training.fit import fit, initial_model
 from geoalloc.training.hardware import choose_hardware
 from geoalloc.training.optimiser import optimiser_for

@@ -24,12 +24,12 @@ from ripser import ripser
 from scipy.special import xlogy
 from threadpoolctl import threadpool_limits
 
-from geoalloc import layer_work
-from geoalloc.config.measure import SPACES, Measure
+from geoalloc import layer_work, machine
+from geoalloc.geometry.names import SPACES
 from geoalloc.geometry.pool import geometry_pool
 from geoalloc.geometry.transport import entropic_transport
 from geoalloc.geometry.work import STATISTIC_BY_NAME, cloud_pairs
-from geoalloc.system import machine
+from geoalloc.probes.settings import Measure
 from tests.geometry.gpt2 import capture_gpt2
 from tests.geometry.oracles import distance_matrix
 

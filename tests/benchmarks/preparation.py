@@ -18,12 +18,12 @@ from unittest.mock import patch
 
 from tokenizers import Tokenizer
 
-from geoalloc.config.data import Data
-from geoalloc.config.root import Config
-from geoalloc.config.size import Size
-from geoalloc.config.train import Train
+from geoalloc.config import Config
 from geoalloc.data.documents import PROBE, START, documents
-from geoalloc.system.machine import cores
+from geoalloc.data.settings import Data
+from geoalloc.machine import cores
+from geoalloc.model.size import Size
+from geoalloc.training.settings import Train
 from tests.resolved import ensure_tokens, text_of
 
 

@@ -14,11 +14,11 @@ import sys
 import numpy as np
 import torch
 
-from geoalloc.artefacts.inputs import job_of
+from geoalloc.inputs import job_of
+from geoalloc.machine import keep_freed_memory
 from geoalloc.model.loss import SummedLoss
 from geoalloc.model.optimisers import build_optimiser
 from geoalloc.model.schedules import learning_rate
-from geoalloc.system.machine import keep_freed_memory
 from geoalloc.training.fit import initial_model
 from tests.resolved import ensure_tokens
 from tests.running import make_config

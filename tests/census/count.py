@@ -18,11 +18,10 @@ import numpy as np
 import torch
 import transformers
 
-from geoalloc import measure_profile
+from geoalloc import machine, measure_profile
+from geoalloc.errors import UserError
 from geoalloc.probes.anatomy import built_widths
 from geoalloc.probes.sites import ffn_sites
-from geoalloc.system import machine
-from geoalloc.system.errors import UserError
 from tests.census import oracle, perturbing
 from tests.census.building import FAMILIES, VARIANTS, VOCAB, build, weightless
 

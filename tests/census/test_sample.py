@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from geoalloc import machine
 from geoalloc.probes import anatomy
-from geoalloc.system import machine
 from tests.census import count, oracle
 from tests.census.building import build, weightless
 

@@ -10,7 +10,7 @@ import yaml
 
 import geoalloc as package
 from geoalloc.__main__ import VERBS
-from geoalloc.cli.app import CONF
+from geoalloc.settings import CONF
 from tests.running import command, geoalloc, imported_by, make_config
 
 HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "matplotlib"}

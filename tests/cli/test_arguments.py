@@ -6,7 +6,7 @@ from hydra import compose, initialize_config_dir
 from geoalloc.cli import app
 from geoalloc.cli.arguments import for_hydra
 from geoalloc.cli.settings import JobConfigs, checked
-from geoalloc.config.root import Config
+from geoalloc.config import Config
 from tests.running import make_config
 
 

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from geoalloc import runs, searches
-from geoalloc.system.store import locked
+from geoalloc.store import locked
 from tests.commands.test_search import MadeUp
 from tests.resolved import known_run, train_now
 from tests.running import command, geoalloc

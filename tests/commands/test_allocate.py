@@ -3,9 +3,9 @@ import json
 import pytest
 
 from geoalloc import schedule
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.commands.allocate import allocate
-from geoalloc.system.errors import UserError
+from geoalloc.allocate import allocate
+from geoalloc.errors import UserError
+from geoalloc.inputs import Inputs
 from tests.allocation.profiles import noisy_profile, stored
 from tests.data.loopback_hub import loopback_hub
 from tests.running import geoalloc, imported_by, make_config

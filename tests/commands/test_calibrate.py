@@ -9,21 +9,21 @@ import pytest
 from hydra import initialize_config_dir
 
 from geoalloc import schedule
+from geoalloc.allocate import allocate
 from geoalloc.allocation.rules import resolve_rule
-from geoalloc.artefacts.calibration import ScheduleCheck
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.artefacts.profile import PROFILE
+from geoalloc.allocation.settings import Allocation
+from geoalloc.calibrate import calibrate, rules_to_check
 from geoalloc.cli import app
 from geoalloc.cli.presets import named_rules
-from geoalloc.commands.allocate import allocate
-from geoalloc.commands.calibrate import calibrate, rules_to_check
-from geoalloc.config.allocation import Allocation
-from geoalloc.config.calibrate import Calibrate
+from geoalloc.errors import UserError
+from geoalloc.inputs import Inputs
+from geoalloc.logs import warn_once
 from geoalloc.probes.width_curves import WidthCurves
-from geoalloc.reporting.tables.calibration_tables import print_check
-from geoalloc.reporting.tables.terminal import console
-from geoalloc.system.errors import UserError
-from geoalloc.system.logs import warn_once
+from geoalloc.reference.calibration import ScheduleCheck
+from geoalloc.reference.calibration_tables import print_check
+from geoalloc.reference.profile import PROFILE
+from geoalloc.reference.settings import Calibrate
+from geoalloc.terminal import console
 from tests.references import SMALL_OVERRIDES, measuring, save_reference
 from tests.resolved import (
     calibration_of,

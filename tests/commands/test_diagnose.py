@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import pytest
 
-from geoalloc.artefacts.diagnosis import stored_diagnoses
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.artefacts.profile import PROFILE, stored_profiles
-from geoalloc.commands import report
-from geoalloc.commands.diagnose import diagnose
-from geoalloc.config.diagnose import Diagnose
+from geoalloc import report
+from geoalloc.diagnose import diagnose
+from geoalloc.errors import UserError
+from geoalloc.inputs import Inputs
 from geoalloc.probes.sensitivity import RankRemoval
-from geoalloc.system.errors import UserError
+from geoalloc.reference.diagnosis import stored_diagnoses
+from geoalloc.reference.profile import PROFILE, stored_profiles
+from geoalloc.reference.settings import Diagnose
 from tests.census.building import build
 from tests.references import SMALL_OVERRIDES, save_reference, tiny_tokenizer
 from tests.resolved import diagnosis_of, probe_documents, profile_folder

@@ -7,16 +7,16 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.commands.evaluate import evaluate
-from geoalloc.config.evaluate import EvaluateConfig, ScoredData
-from geoalloc.config.report import Filters
+from geoalloc.errors import UserError
+from geoalloc.evaluate import evaluate
+from geoalloc.evaluation.settings import EvaluateConfig, ScoredData
+from geoalloc.evaluation.text import count_bytes
+from geoalloc.inputs import Inputs
 from geoalloc.model.saving import load_run
 from geoalloc.reporting.frame import load_results
+from geoalloc.reporting.settings import Filters
 from geoalloc.runs import find_runs
-from geoalloc.scoring.text import count_bytes
-from geoalloc.system.errors import UserError
-from geoalloc.system.store import file_digest
+from geoalloc.store import file_digest
 from tests.data.corpora import prose, write_jsonl
 from tests.data.loopback_hub import loopback_hub
 from tests.reporting.sweeps import read_sheet, write_run
@@ -400,7 +400,7 @@ def test_examples_are_not_asked_of_a_task_that_takes_none(root, quiz):
 
 def test_a_sliding_window_and_capped_logits_are_kept(trained, tmp_path, monkeypatch):
     shape = "size.family=gemma3 size.window=8 size.logit_cap=2"
-    monkeypatch.setattr("geoalloc.scoring.speed.SECONDS", 0)
+    monkeypatch.setattr("geoalloc.evaluation.speed.SECONDS", 0)
     trained.train(*shape.split(), "allocation=cosine", "size.multiple=8", f"root={tmp_path}")
     score(tmp_path, speed=True)
     (found,) = score(tmp_path).itertuples()
@@ -408,7 +408,7 @@ def test_a_sliding_window_and_capped_logits_are_kept(trained, tmp_path, monkeypa
 
 
 def test_speed_is_that_of_the_true_widths(root, monkeypatch):
-    from geoalloc.scoring import speed
+    from geoalloc.evaluation import speed
 
     seen, clock = set(), [0.0]
 

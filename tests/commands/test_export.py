@@ -15,16 +15,15 @@ from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, GPT2Tokenizer
 
-from geoalloc import load_run
-from geoalloc.commands.export import export as export_run
-from geoalloc.config.export import FORMATS, ExportConfig
-from geoalloc.config.families import FAMILIES
+from geoalloc import load_run, machine
 from geoalloc.data.tokenizer import train_bpe
+from geoalloc.errors import UserError
+from geoalloc.export import export as export_run
+from geoalloc.exporting.card import model_card
+from geoalloc.exporting.settings import FORMATS, ExportConfig
 from geoalloc.model import padding
-from geoalloc.model.card import model_card
 from geoalloc.model.saving import load_tokenizer
-from geoalloc.system import machine
-from geoalloc.system.errors import UserError
+from geoalloc.model.size import FAMILIES
 from tests.release.usage import STORED
 from tests.resolved import ensure_profile
 from tests.running import geoalloc

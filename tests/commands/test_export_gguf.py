@@ -10,11 +10,11 @@ from gguf import GGUFReader
 from tokenizers import Tokenizer
 
 from geoalloc import load_run, runs
-from geoalloc.commands.export import export
-from geoalloc.config.export import ExportConfig
-from geoalloc.config.families import FAMILIES
-from geoalloc.model import gguf_architectures, gguf_file
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
+from geoalloc.export import export
+from geoalloc.exporting import gguf_architectures, gguf_file
+from geoalloc.exporting.settings import ExportConfig
+from geoalloc.model.size import FAMILIES
 from tests.llama_cpp import llama, predictions, token_ids
 from tests.release.usage import STORED
 from tests.running import geoalloc

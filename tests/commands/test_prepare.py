@@ -1,8 +1,8 @@
 import pytest
 
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.commands.prepare import prepare
-from geoalloc.system import machine
+from geoalloc import machine
+from geoalloc.inputs import Inputs
+from geoalloc.prepare import prepare
 from tests.references import SMALL_OVERRIDES, save_reference
 from tests.resolved import find_profile
 

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.commands.train import preview
-from geoalloc.config.allocation import Allocation
+from geoalloc.allocation.settings import Allocation
+from geoalloc.inputs import Inputs
 from geoalloc.runs import Stretch
+from geoalloc.train import preview
 from tests.made_up_runs import write_result
 from tests.resolved import known_run
 from tests.running import geoalloc

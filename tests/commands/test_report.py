@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from geoalloc import load_results
-from geoalloc.config.report import Filters, ReportConfig
 from geoalloc.data.doubts import RUN_WARNINGS
-from geoalloc.system.errors import UserError
-from geoalloc.system.store import write_json
+from geoalloc.errors import UserError
+from geoalloc.reporting.settings import Filters, ReportConfig
+from geoalloc.store import write_json
 from tests.allocation.profiles import noisy_profile, stored
 from tests.reporting.sweeps import read_sheet, write_run, write_seeds
 from tests.running import geoalloc
@@ -177,7 +177,7 @@ def test_protocols_are_labelled_and_neither_paired_nor_corrected_together(root, 
 
 
 def test_protocols_that_are_not_printed_are_counted(root, report, monkeypatch):
-    monkeypatch.setattr("geoalloc.commands.report.MOST_PRINTED", 1)
+    monkeypatch.setattr("geoalloc.report.MOST_PRINTED", 1)
     write_seeds(root, "uniform", UNIFORM, size="small", parameters=2000)
     text, rows = report()
     assert "have 1 more protocols" in text and "Size small" not in text

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from geoalloc import runs, searches
+from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.shape import coordinates
-from geoalloc.artefacts.inputs import Inputs
-from geoalloc.commands.search import search
-from geoalloc.config.allocation import Allocation
-from geoalloc.config.search import SearchSettings
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
+from geoalloc.inputs import Inputs
+from geoalloc.search import search
+from geoalloc.searches import SearchSettings
 from tests.allocation.profiles import noisy_profile, stored
 from tests.made_up_runs import write_result
 from tests.references import save_reference

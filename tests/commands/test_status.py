@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from geoalloc import runs
-from geoalloc.artefacts.inputs import Inputs
 from geoalloc.cli.announcing import Announcer
-from geoalloc.commands.status import status as print_status
-from geoalloc.config.report import Filters
-from geoalloc.config.status import StatusConfig
+from geoalloc.inputs import Inputs
 from geoalloc.plans import Plan, PlannedRun, find_plans, record_outcome
+from geoalloc.reporting.settings import Filters
+from geoalloc.status import StatusConfig
+from geoalloc.status import status as print_status
 from tests.reporting.sweeps import write_run, write_seeds
 from tests.running import geoalloc, imported_by
 from tests.toy_runs import steps_logged, wait_until

@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer
 
-from geoalloc.artefacts import text, tokens
-from geoalloc.data import checks, shards
+from geoalloc.data import checks, shards, text, tokens
 from geoalloc.data.documents import PROBE, START, VALIDATION, documents
-from geoalloc.system.logs import log_to_terminal
+from geoalloc.logs import log_to_terminal
 from tests.resolved import ensure_tokens, probe_documents, text_of
 from tests.running import make_config
 

@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from geoalloc.artefacts.inputs import Inputs
 from geoalloc.data.documents import PROBE, START, documents
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
+from geoalloc.inputs import Inputs
 from tests.data.corpora import config_for, prose, read_all, write_jsonl
 from tests.resolved import ensure_tokens, text_of
 from tests.running import make_config

@@ -11,12 +11,13 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from geoalloc.config.data import Data
 from geoalloc.data.documents import START, documents
 from geoalloc.data.json_array import JsonArray
-from geoalloc.data.readers import MAX_DOCUMENT_CHARS, format_of, read_records
+from geoalloc.data.readers import format_of, read_records
+from geoalloc.data.records import MAX_DOCUMENT_CHARS
+from geoalloc.data.settings import Data
 from geoalloc.data.sources import resolve_source
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
 from tests.data.corpora import prose
 
 CELLS = ["NA", "007", "2024-01-02", "null", "1.50", 'a, "b";\n\n  c', "naïve 数据 🙂\u2028x"]

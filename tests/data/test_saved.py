@@ -1,6 +1,6 @@
 import pytest
 
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
 from tests.data.corpora import config_for, decoded, prose, read_all
 from tests.resolved import ensure_tokens, text_of
 

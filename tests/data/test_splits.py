@@ -2,7 +2,7 @@
 
 import pytest
 
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
 from tests.data.corpora import config_for, decoded, prose
 from tests.resolved import ensure_tokens, probe_documents, text_of, token_settings
 

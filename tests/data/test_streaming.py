@@ -10,8 +10,8 @@ import pytest
 from fsspec.implementations.local import LocalFileOpener
 from pyarrow import parquet
 
-from geoalloc.artefacts.inputs import job_of
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
+from geoalloc.inputs import job_of
 from tests.data import corpora
 from tests.data.corpora import config_for, decoded, finish, prose, read_all, start, token_files
 from tests.data.loopback_hub import COMMIT, loopback_hub

@@ -15,8 +15,8 @@ from geoalloc.data.order import window_order
 from geoalloc.data.scoring import first_ids, validation_ids
 from geoalloc.data.token_files import TokenFile
 from geoalloc.data.tokenizer import Encoder, train_bpe
-from geoalloc.system.errors import UserError
-from geoalloc.system.pinned import pin
+from geoalloc.errors import UserError
+from geoalloc.pinned import pin
 from tests.data import corpora
 from tests.data.corpora import config_for, decoded, prose, write_jsonl
 from tests.resolved import ensure_tokens, probe_documents, text_of

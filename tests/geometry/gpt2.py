@@ -13,9 +13,9 @@ def capture_gpt2(texts=None, **settings):
     """One `LayerStates` for each sequence and layer. The default text is Python's own help."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from geoalloc.config.measure import Measure
     from geoalloc.probes.capture import capture
     from geoalloc.probes.sequences import draw_samples
+    from geoalloc.probes.settings import Measure
 
     name = "openai-community/gpt2"
     model, tokenizer = (

@@ -3,7 +3,7 @@ import pytest
 from skdim.id import TwoNN
 
 from geoalloc import twonn
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
 from tests.geometry.gpt2 import kept_clouds
 from tests.geometry.oracles import cloud_pair, rotated
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from gudhi.wasserstein import wasserstein_distance
 
-from geoalloc.config.measure import SPACES
 from geoalloc.geometry.clouds import pairwise_distances
+from geoalloc.geometry.names import SPACES
 from geoalloc.geometry.persistence import diagram_distance, loop_diagram
 from geoalloc.geometry.work import layer_work
 from tests.geometry.gpt2 import kept_clouds

@@ -10,11 +10,11 @@ import psutil
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
+from geoalloc import machine
+from geoalloc.errors import UserError
 from geoalloc.geometry.dimension import twonn
 from geoalloc.geometry.pool import geometry_pool
 from geoalloc.geometry.work import cloud_work
-from geoalloc.system import machine
-from geoalloc.system.errors import UserError
 from tests.geometry.gpt2 import kept_clouds
 
 

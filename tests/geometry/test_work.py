@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from geoalloc import layer_work
-from geoalloc.config.measure import SPACES, STATISTICS
+from geoalloc.errors import UserError
+from geoalloc.geometry.names import SPACES, STATISTICS
 from geoalloc.geometry.spaces import SPACE_BY_NAME
 from geoalloc.geometry.work import STATISTIC_BY_NAME, cloud_work
-from geoalloc.system.errors import UserError
 from tests.geometry.oracles import cloud_pair
 
 Z, H = cloud_pair(0)

@@ -43,8 +43,8 @@ def describe():
 def try_device(asked):
     import torch
 
+    from geoalloc.errors import UserError
     from geoalloc.model.device import choose_device, device_name
-    from geoalloc.system.errors import UserError
 
     print(f"torch: {torch.__version__}, CUDA {torch.version.cuda}")
     try:

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from geoalloc.logs import warn_once
 from geoalloc.model.device import choose_device, device_name
-from geoalloc.system.logs import warn_once
 
 
 @pytest.fixture

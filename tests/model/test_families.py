@@ -5,10 +5,10 @@ import pytest
 import torch
 import transformers
 
-from geoalloc.config.families import FAMILIES
-from geoalloc.config.fields import hashed_settings
+from geoalloc.errors import UserError
 from geoalloc.model.loss import SummedLoss
-from geoalloc.system.errors import UserError
+from geoalloc.model.size import FAMILIES
+from geoalloc.settings import hashed_settings
 from tests.decoders import (
     SIZE,
     UNEVEN,

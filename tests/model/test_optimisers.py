@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from geoalloc.config.train import Train
 from geoalloc.model import muon
 from geoalloc.model.optimisers import build_optimiser
+from geoalloc.training.settings import Train
 from tests.decoders import SIZE, UNEVEN, UNIFORM, decoder, relative_error
 
 UNTIED = replace(SIZE, family="qwen3", tied=False, kv_heads=1)

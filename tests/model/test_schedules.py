@@ -1,7 +1,7 @@
 import pytest
 
-from geoalloc.config.train import Train
 from geoalloc.model.schedules import learning_rate
+from geoalloc.training.settings import Train
 
 
 def rates(steps, at, **settings):

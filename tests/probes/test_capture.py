@@ -6,12 +6,12 @@ import peft
 import pytest
 import torch
 
-from geoalloc.config.measure import Measure
+from geoalloc.errors import UserError
 from geoalloc.probes import layouts
 from geoalloc.probes.capture import capture
 from geoalloc.probes.sequences import draw_samples
+from geoalloc.probes.settings import Measure
 from geoalloc.probes.sites import ffn_sites
-from geoalloc.system.errors import UserError
 from tests.census.building import build
 from tests.references import FAMILIES, SMALL, TEXTS, tiny_model, tiny_tokenizer
 

@@ -8,13 +8,12 @@ import pytest
 import torch
 from torch import nn
 
-from geoalloc import measure_profile
-from geoalloc.config.measure import Measure
+from geoalloc import machine, measure_profile
+from geoalloc.errors import UserError
 from geoalloc.probes.capture import capture
 from geoalloc.probes.sequences import draw_samples
+from geoalloc.probes.settings import Measure
 from geoalloc.probes.sites import Hints, ffn_sites
-from geoalloc.system import machine
-from geoalloc.system.errors import UserError
 from tests.plain_models import GPT, WIDTH, Attention, Block, block_of, dense
 from tests.references import SMALL, TEXTS, tiny_tokenizer
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from geoalloc.errors import UserError
 from geoalloc.probes import replay
 from geoalloc.probes.sensitivity import RankRemoval, layer_sets
 from geoalloc.probes.sites import ffn_sites
-from geoalloc.system.errors import UserError
 from tests.decoders import decoder
 from tests.references import FAMILIES, tiny_model
 

@@ -3,9 +3,9 @@ import pytest
 import tiktoken
 import torch
 
-from geoalloc.config.measure import Measure
+from geoalloc.errors import UserError
 from geoalloc.probes.sequences import draw_samples, token_sequences
-from geoalloc.system.errors import UserError
+from geoalloc.probes.settings import Measure
 from tests.references import TEXTS, tiny_model, tiny_tokenizer
 
 BOS, EOS = 0, 1

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 
-from geoalloc import layer_work, measure_profile, twonn
+from geoalloc import layer_work, machine, measure_profile, twonn
 from geoalloc.allocation.profile import read_profile
-from geoalloc.config.fields import hashed_settings
-from geoalloc.config.measure import SPACES, STATISTICS, Measure
+from geoalloc.geometry.names import SPACES, STATISTICS
 from geoalloc.probes import survey
 from geoalloc.probes.capture import capture
 from geoalloc.probes.sequences import draw_samples
-from geoalloc.system import machine
+from geoalloc.probes.settings import Measure
+from geoalloc.settings import hashed_settings
 from geoalloc.training.geometry import GeometryCallback
 from tests.references import SMALL, TEXTS, tiny_model, tiny_tokenizer
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from geoalloc.allocation.calibration import Curves
-from geoalloc.config.calibrate import Calibrate
+from geoalloc.errors import UserError
 from geoalloc.probes.narrowing import Narrowing, split_documents
 from geoalloc.probes.sites import ffn_sites
 from geoalloc.probes.width_curves import WidthCurves, schedule_losses
-from geoalloc.stats.power_laws import fit_layers
-from geoalloc.system.errors import UserError
+from geoalloc.reference.power_laws import fit_layers
+from geoalloc.reference.settings import Calibrate
 from tests.references import FAMILIES, TEXTS, tiny_model, tiny_tokenizer
 
 SETTINGS = Calibrate(sequences=4, length=32, check_sequences=4)

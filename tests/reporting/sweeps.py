@@ -4,11 +4,12 @@ import csv
 
 import numpy as np
 
-from geoalloc import evaluations, runs, searches
+from geoalloc import runs, searches
 from geoalloc.allocation.shape import basis, coordinates
 from geoalloc.allocation.widths import Budget
+from geoalloc.evaluation import stored as evaluations
 from geoalloc.runs import find_runs
-from geoalloc.system.store import fingerprint, write_json, write_own
+from geoalloc.store import fingerprint, write_json, write_own
 
 ACCURACY = ("acc", "acc", "", True)
 

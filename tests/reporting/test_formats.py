@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 
-from geoalloc.commands.report import report as write_report
-from geoalloc.config.report import ReportConfig
+from geoalloc.figures import MOST_PANELS
+from geoalloc.report import report as write_report
 from geoalloc.reporting.comparisons.comparison import compare
 from geoalloc.reporting.comparisons.curves import delta_curves, loss_curves
-from geoalloc.reporting.figures.drawing import MOST_PANELS
 from geoalloc.reporting.figures.forest_figure import forest
 from geoalloc.reporting.figures.sweep_figures import (
     deltas_over_training,
     losses_over_training,
     widths_by_depth,
 )
+from geoalloc.reporting.settings import ReportConfig
 from geoalloc.runs import find_runs, read_metrics
 from tests.allocation.profiles import noisy_profile, stored
 from tests.reporting.sweeps import read_sheet, write_run, write_seeds

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from geoalloc.commands.report import report as write_report
-from geoalloc.config.report import Filters, ReportConfig
-from geoalloc.evaluations import find_evaluations, read_score
+from geoalloc.errors import UserError
+from geoalloc.evaluate import print_scores
+from geoalloc.evaluation.stored import find_evaluations, read_score
+from geoalloc.report import report as write_report
 from geoalloc.reporting.frame import load_results
-from geoalloc.reporting.tables.score_table import print_scores
-from geoalloc.reporting.tables.terminal import console
+from geoalloc.reporting.settings import Filters, ReportConfig
 from geoalloc.runs import find_runs
-from geoalloc.system.errors import UserError
+from geoalloc.terminal import console
 from tests.reporting.sweeps import (
     read_sheet,
     shaped,
@@ -47,7 +47,7 @@ def figures(monkeypatch):
         stem.with_suffix(".png").touch()
         return stem.with_suffix(".png")
 
-    monkeypatch.setattr("geoalloc.reporting.figures.drawing.save_figure", keep)
+    monkeypatch.setattr("geoalloc.figures.save_figure", keep)
     return drawn
 
 

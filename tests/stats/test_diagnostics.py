@@ -6,14 +6,7 @@ import pytest
 from scipy import stats
 
 from geoalloc.allocation.profile import Profile
-from geoalloc.reporting.figures.diagnostics_figure import diagnostics_panels
-from geoalloc.reporting.tables.diagnostics_tables import (
-    print_association,
-    print_diagnosis,
-    write_association,
-)
-from geoalloc.reporting.tables.terminal import console
-from geoalloc.stats.diagnostics import (
+from geoalloc.reference.diagnostics import (
     Diagnosis,
     JointRises,
     LayerRises,
@@ -21,6 +14,13 @@ from geoalloc.stats.diagnostics import (
     Rises,
     correlate,
 )
+from geoalloc.reference.diagnostics_figure import diagnostics_panels
+from geoalloc.reference.diagnostics_tables import (
+    print_association,
+    print_diagnosis,
+    write_association,
+)
+from geoalloc.terminal import console
 
 SHARES = np.array([0.05, 0.1, 0.2, 0.5])
 SLOPES = np.array([4.0, 1.0, 2.0, 8.0])

@@ -5,10 +5,10 @@ import pytest
 
 from geoalloc.allocation.calibration import Calibration, Curves, CurveSettings, LayerCurve
 from geoalloc.allocation.profile import Profile
-from geoalloc.reporting.figures.calibration_figure import calibration_panels
-from geoalloc.reporting.tables.calibration_tables import print_calibration
-from geoalloc.reporting.tables.terminal import console
-from geoalloc.stats.power_laws import answers, fit_layers
+from geoalloc.reference.calibration_figure import calibration_panels
+from geoalloc.reference.calibration_tables import print_calibration
+from geoalloc.reference.power_laws import answers, fit_layers
+from geoalloc.terminal import console
 
 SHARES = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])
 SETTINGS = CurveSettings(9, "float32", 99, 5, SHARES.tolist(), [1 / 8, 1 / 2], 20, 16, 0)

@@ -5,11 +5,11 @@ import pytest
 from scipy import stats
 
 from geoalloc.allocation.rules import resolve_rule
+from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.shape import coordinates
 from geoalloc.allocation.widths import Budget
-from geoalloc.config.allocation import Allocation
+from geoalloc.errors import UserError
 from geoalloc.stats.search_design import Design, confirm
-from geoalloc.system.errors import UserError
 
 STUDY = Design(Budget(6, 128, 4), floor=0.25, radius=0.4, shapes=6)
 

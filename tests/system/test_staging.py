@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from geoalloc.system.errors import UserError
-from geoalloc.system.staging import staged
+from geoalloc.errors import UserError
+from geoalloc.exporting.staging import staged
 
 KINDS = pytest.mark.parametrize("folder", [True, False], ids=["folder", "file"])
 WRITER = """

@@ -2,8 +2,8 @@ import os
 import subprocess
 import sys
 
-from geoalloc.system import store
-from geoalloc.system.store import atomic_write, is_locked, locked, write_text
+from geoalloc import store
+from geoalloc.store import atomic_write, is_locked, locked, write_text
 
 KILLED = """
 import os, pathlib, sys

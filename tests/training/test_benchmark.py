@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.utils.flop_counter import FlopCounterMode
 
-from geoalloc.artefacts.inputs import job_of
+from geoalloc.inputs import job_of
 from geoalloc.model.loss import SummedLoss
 from geoalloc.training import benchmark
 from geoalloc.training.benchmark import time_training

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from geoalloc import runs
+from geoalloc.errors import Stopped
+from geoalloc.machine import STOP_SIGNALS
 from geoalloc.model.saving import save_model
-from geoalloc.system.errors import Stopped
-from geoalloc.system.machine import STOP_SIGNALS
 from geoalloc.training.module import PairedTraining
 from geoalloc.training.progress import checkpoint_step, read_halt
 from tests.toy_runs import repeatable

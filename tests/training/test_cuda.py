@@ -3,8 +3,8 @@ import re
 import pytest
 import torch
 
-from geoalloc.artefacts.inputs import job_of
 from geoalloc.cli.isolation import run_isolated
+from geoalloc.inputs import job_of
 from geoalloc.training.benchmark import time_training
 from geoalloc.training.module import PairedTraining
 from tests.running import make_config

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from geoalloc import runs
-from geoalloc.artefacts.inputs import job_of
+from geoalloc.inputs import job_of
 from geoalloc.training.fit import build_trainer
 from geoalloc.training.hardware import choose_hardware
 from tests.running import geoalloc

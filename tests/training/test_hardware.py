@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from geoalloc.artefacts.inputs import job_of
+from geoalloc.inputs import job_of
 from geoalloc.training.hardware import choose_hardware
 from tests.resolved import train_now
 from tests.running import make_config

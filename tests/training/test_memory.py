@@ -6,8 +6,8 @@ import psutil
 import pytest
 import torch
 
+from geoalloc.machine import host_room
 from geoalloc.model.loss import SummedLoss
-from geoalloc.system.memory import host_room
 from geoalloc.training.module import PairedTraining
 from tests.toy_runs import repeatable
 
@@ -124,6 +124,6 @@ def test_the_cap_of_any_cgroup_above_the_process_counts(tmp_path, monkeypatch, l
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     for place in ("_PROC", "_CGROUPS"):
-        monkeypatch.setattr(f"geoalloc.system.memory.{place}", tmp_path)
+        monkeypatch.setattr(f"geoalloc.machine.{place}", tmp_path)
     assert (host_room().size, host_room(2).size) == (2**28 - 2**20, 2**27 - 2**20)
     assert "job or container" in host_room().source

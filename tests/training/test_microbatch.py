@@ -10,13 +10,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from geoalloc.artefacts.inputs import Inputs, job_of
-from geoalloc.commands.train import train
-from geoalloc.config.allocation import Allocation
-from geoalloc.config.families import FAMILIES
+from geoalloc.allocation.settings import Allocation
+from geoalloc.inputs import Inputs, job_of
+from geoalloc.machine import Room
 from geoalloc.model.loss import SummedLoss
 from geoalloc.model.optimisers import build_optimiser
-from geoalloc.system.memory import Room
+from geoalloc.model.size import FAMILIES
+from geoalloc.train import train
 from geoalloc.training import memory, microbatch
 from geoalloc.training.fit import initial_model
 from geoalloc.training.hardware import choose_hardware

@@ -7,7 +7,7 @@ import torch
 
 import geoalloc
 from geoalloc import runs
-from geoalloc.artefacts.inputs import job_of
+from geoalloc.inputs import job_of
 from geoalloc.training.benchmark import time_training
 from geoalloc.training.fit import initial_model
 from geoalloc.training.module import PairedTraining

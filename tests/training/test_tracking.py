@@ -11,12 +11,12 @@ import psutil
 import pytest
 import wandb
 
-from geoalloc.commands.report import report as write_report
-from geoalloc.config.report import ReportConfig, ReportLogger
+from geoalloc.errors import UserError
+from geoalloc.report import report as write_report
 from geoalloc.reporting.dashboard import save_dashboard, sections
-from geoalloc.system.errors import UserError
-from geoalloc.system.wandb_session import wandb_run
+from geoalloc.reporting.settings import ReportConfig, ReportLogger
 from geoalloc.training.record import Record
+from geoalloc.wandb_session import wandb_run
 from tests.allocation.profiles import noisy_profile, stored
 from tests.reporting.sweeps import read_sheet, write_search, write_seeds, write_shape
 from tests.toy_runs import metric_rows, wait_until
@@ -204,7 +204,7 @@ def test_a_refusal_gives_its_own_cause(online, tmp_path, caplog, status, said, a
 def test_a_dead_network_leaves_training_alone_and_the_key_unwritten(toy, monkeypatch, caplog):
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.setenv("WANDB_API_KEY", KEY)
-    monkeypatch.setattr("geoalloc.system.wandb_session._PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("geoalloc.wandb_session._PATIENCE_SECONDS", 1)
     assert toy.train("logger=wandb").status == "finished"
     assert "W&B logs offline (cannot connect" in caplog.text
     (offline,) = read_back(toy.root).values()

@@ -11,17 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from geoalloc.config.report import ReportConfig
 from geoalloc.data.doubts import warnings_of_runs
+from geoalloc.errors import require
 from geoalloc.reporting.comparisons.causes import Pair, differences, second_causes
 from geoalloc.reporting.comparisons.metric import OWN_LOSS, Metric
 from geoalloc.reporting.comparisons.protocols import Description, describe
 from geoalloc.reporting.comparisons.variants import Variant, variants_by_protocol
+from geoalloc.reporting.settings import ReportConfig
 from geoalloc.runs import Identity, Run
 from geoalloc.searches import Choice
 from geoalloc.stats.paired import ALPHA, Paired, holm, paired, seeds_needed
-from geoalloc.system.errors import require
-from geoalloc.system.store import Settings, slug
+from geoalloc.store import Settings, slug
 
 
 @dataclass

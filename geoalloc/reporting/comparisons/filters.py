@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from geoalloc.config.report import Filters
+from geoalloc.errors import require
 from geoalloc.reporting.comparisons.comparison import answers_to
+from geoalloc.reporting.settings import Filters
 from geoalloc.runs import Identity, Run
-from geoalloc.system.errors import require
 
 _MATCHES: dict[str, Callable[[Identity, str], bool]] = {
     "size": lambda run, value: run.size == value,

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from geoalloc.config.report import PAPER_EFFECT, VAL_LOSS
-from geoalloc.evaluations import NATS, Measure, Score, find_evaluations, read_score
+from geoalloc.errors import require
+from geoalloc.evaluation.stored import NATS, Measure, Score, find_evaluations, read_score
+from geoalloc.reporting.settings import PAPER_EFFECT, VAL_LOSS
 from geoalloc.runs import Run, preload_metrics
-from geoalloc.system.errors import require
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 from geoalloc.reporting.labels import differences
 from geoalloc.runs import Run
-from geoalloc.system.store import Settings
+from geoalloc.store import Settings
 
 SOURCE, PATH, VAL_TOKENS = "data.source", "data.path", "train.val_tokens"
 _INTERNAL = ("data.decoded_by", "data.ends_in_validation")  # they follow from the other settings

@@ -8,12 +8,12 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any
 
-from geoalloc.config.size import Size
-from geoalloc.config.train import Train
+from geoalloc.model.size import Size
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.metric import Metric
 from geoalloc.reporting.labels import numbered, setting_text
-from geoalloc.system.store import Settings
+from geoalloc.store import Settings
+from geoalloc.training.settings import Train
 
 Keys = tuple[str, ...]  # with * for any text
 

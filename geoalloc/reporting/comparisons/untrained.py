@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from geoalloc.allocation.kinds import KINDS
 from geoalloc.allocation.profile import Profile
 from geoalloc.allocation.rules import resolve_rule
+from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget
-from geoalloc.config.allocation import Allocation
+from geoalloc.errors import UserError
+from geoalloc.logs import log
 from geoalloc.reporting.labels import profile_labels
-from geoalloc.system.errors import UserError
-from geoalloc.system.logs import log
 
 # The presets of conf/allocation that are more than a kind, a statistic and a space.
 _TOPO_HYPER = Allocation(kind="measured", statistic="topo", space="hyper")

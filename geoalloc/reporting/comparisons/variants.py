@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from geoalloc.errors import require
 from geoalloc.reporting.labels import differences, numbered
 from geoalloc.runs import Identity, Run
-from geoalloc.system.errors import require
 
 _Key = tuple[str, str, str]  # the protocol, the rule and the fingerprint of the widths
 

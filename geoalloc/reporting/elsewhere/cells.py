@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
-from geoalloc.system.errors import UserError, require
+from geoalloc.errors import UserError, require
 
 _DELIMITERS = ",;\t|"
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]

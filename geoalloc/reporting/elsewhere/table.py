@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from geoalloc.config.report import VAL_LOSS
+from geoalloc.errors import require
 from geoalloc.reporting.comparisons.causes import PROGRESS, SAME_BUDGET
 from geoalloc.reporting.comparisons.metric import column_measure
 from geoalloc.reporting.elsewhere.cells import (
@@ -22,9 +22,9 @@ from geoalloc.reporting.elsewhere.cells import (
     read_lines,
     whole_number,
 )
+from geoalloc.reporting.settings import VAL_LOSS
 from geoalloc.runs import WIDTH_SCALING, Identity, ListedRun, Result, Run, variant_of
-from geoalloc.system.errors import require
-from geoalloc.system.store import Settings, fingerprint
+from geoalloc.store import Settings, fingerprint
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from geoalloc.figures import plain_text, short_name, short_titles
+from geoalloc.reference.profile_figure import curve_style
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.notes import DIVERGED, MISMATCHED, UNSCORED, marks
 from geoalloc.reporting.comparisons.verdicts import verdict
-from geoalloc.reporting.figures.drawing import plain_text, short_name, short_titles
-from geoalloc.reporting.figures.profile_figure import curve_style
 
 _LINE_INCHES = 0.27
 MOST_LINES = 200  # text is slow to draw, and nobody reads more

@@ -9,10 +9,10 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from geoalloc.figures import plain_text, stack
 from geoalloc.reporting.comparisons.curves import Curve
 from geoalloc.reporting.comparisons.readings import best_rate
 from geoalloc.reporting.comparisons.series import Series
-from geoalloc.reporting.figures.drawing import plain_text, stack
 from geoalloc.reporting.figures.sweep_figures import BASELINE, loss_axes, rule_styles, side_legend
 
 MOST_SERIES = 6  # each has three panels

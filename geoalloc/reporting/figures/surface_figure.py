@@ -12,9 +12,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Circle, Polygon
 from matplotlib.ticker import MaxNLocator
 
+from geoalloc.figures import plain_text, short_titles, stack
 from geoalloc.reporting.comparisons.notes import marked
 from geoalloc.reporting.comparisons.pooled import Placed, PooledFit, is_scaled
-from geoalloc.reporting.figures.drawing import plain_text, short_titles, stack
 from geoalloc.reporting.figures.label_places import NEAR, Point, label_places
 
 MOST_MAPS = 6

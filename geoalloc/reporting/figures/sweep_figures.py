@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from geoalloc.figures import plain_text, short_name, short_titles, stack
+from geoalloc.reference.profile_figure import curve_style
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.curves import Curve
-from geoalloc.reporting.figures.drawing import plain_text, short_name, short_titles, stack
-from geoalloc.reporting.figures.profile_figure import curve_style
 
 BASELINE: dict[str, Any] = {"color": "0.3", "linewidth": 1, "linestyle": "--"}
 _PANEL_INCHES = 2.6

@@ -10,7 +10,7 @@ from geoalloc.reporting.comparisons.metric import Metric
 from geoalloc.reporting.comparisons.notes import marked, table_notes
 from geoalloc.reporting.comparisons.verdicts import sentence
 from geoalloc.reporting.tables.section import Table, interval, number, p_cell
-from geoalloc.reporting.tables.terminal import print_notes, print_table
+from geoalloc.terminal import print_notes, print_table
 
 # The paper's Table 1, and then what it leaves out.
 PAPER = ("rule", "n", "loss ± sd", "perplexity", "Δ", "1.96 interval")

@@ -4,19 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rich.console import Console
-from rich.filesize import decimal as size_on_disk
 
-from geoalloc.reporting.tables.terminal import print_notes, print_table
 from geoalloc.searches import Prediction, Search
-
-__all__ = ["duration", "print_search", "size_on_disk"]
+from geoalloc.terminal import print_notes, print_table
 
 _DESCRIBED = 0.8  # the least share of a rule's unevenness that tilt and bow should hold
-
-
-def duration(hours: float) -> str:
-    days = f", or {hours / 24:.1f} days" if hours > 48 else ""
-    return f"{hours:,.3g} hours{days}" if hours < 1000 else f"{hours:,.0f} hours{days}"
 
 
 def print_search(out: Console, search: Search, command: str, others: int, path: Path) -> None:

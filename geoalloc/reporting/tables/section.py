@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rich.console import Console
 
-from geoalloc.reporting.tables.terminal import print_notes, print_table
+from geoalloc.terminal import print_notes, print_table
 
 
 @dataclass(frozen=True)

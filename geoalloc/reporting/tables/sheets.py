@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from geoalloc.config.report import VAL_LOSS
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.metric import Metric
 from geoalloc.reporting.comparisons.pooled import Placed, PooledFit
@@ -14,8 +13,9 @@ from geoalloc.reporting.comparisons.readings import baseline_curve, best_rate, w
 from geoalloc.reporting.comparisons.series import Series, setting_of, varying_keys
 from geoalloc.reporting.comparisons.verdicts import verdict
 from geoalloc.reporting.findings import Findings
+from geoalloc.reporting.settings import VAL_LOSS
 from geoalloc.reporting.tables.fit_section import finding, fit_status
-from geoalloc.system.store import atomic_write
+from geoalloc.store import atomic_write
 
 FORMAT = 1
 

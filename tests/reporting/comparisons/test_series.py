@@ -5,12 +5,11 @@ from dataclasses import asdict
 
 import pytest
 
-from geoalloc.cli.app import CONF
-from geoalloc.config.fields import hashed_settings
-from geoalloc.config.report import ReportConfig
 from geoalloc.reporting.comparisons.comparison import compare
 from geoalloc.reporting.comparisons.series import find_series
+from geoalloc.reporting.settings import ReportConfig
 from geoalloc.runs import find_runs
+from geoalloc.settings import CONF, hashed_settings
 from tests.reporting.sweeps import read_sheet, write_run, write_seeds
 from tests.running import make_config
 

@@ -2,8 +2,8 @@ import pytest
 
 from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.widths import Budget
-from geoalloc.cli.app import CONF
 from geoalloc.reporting.comparisons.untrained import known_rules
+from geoalloc.settings import CONF
 from tests.allocation.profiles import noisy_profile
 from tests.running import make_config
 

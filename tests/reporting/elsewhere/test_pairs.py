@@ -6,7 +6,7 @@ import shlex
 import pandas
 import pytest
 
-from geoalloc.system.errors import UserError
+from geoalloc.errors import UserError
 from tests.reporting.sweeps import read_sheet
 from tests.running import geoalloc
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from geoalloc.config.report import ReportConfig
+from geoalloc.errors import UserError
 from geoalloc.reporting.elsewhere.table import read_table
-from geoalloc.system.errors import UserError
+from geoalloc.reporting.settings import ReportConfig
 from tests.reporting.sweeps import read_sheet, shaped, write_run, write_shape
 from tests.running import geoalloc
 

@@ -7,8 +7,8 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.image import imread
 
-from geoalloc.reporting.figures import fonts
-from geoalloc.reporting.figures.drawing import save_figure
+from geoalloc import figures as fonts
+from geoalloc.figures import save_figure
 
 
 def write_font(path):

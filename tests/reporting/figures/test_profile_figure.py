@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from geoalloc.reporting.figures.drawing import save_figure
-from geoalloc.reporting.figures.profile_figure import profile_grid, profile_labels
+from geoalloc.figures import save_figure
+from geoalloc.reference.profile_figure import profile_grid
+from geoalloc.reporting.labels import profile_labels
 from tests.allocation.profiles import noisy_profile, profile_of
 
 

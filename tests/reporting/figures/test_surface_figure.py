@@ -6,10 +6,10 @@ import pytest
 from matplotlib.text import Text
 
 from geoalloc.allocation.shape import coordinates
-from geoalloc.config.report import ReportConfig
 from geoalloc.reporting.comparisons.comparison import compare
 from geoalloc.reporting.comparisons.pooled import pooled_fits
 from geoalloc.reporting.figures.surface_figure import surface_maps
+from geoalloc.reporting.settings import ReportConfig
 from geoalloc.runs import find_runs
 from tests.allocation.profiles import noisy_profile
 from tests.reporting.sweeps import shaped, write_shape

@@ -1,0 +1,122 @@
+"""The depth and FFN width of the model that `size.like` names."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from geoalloc.errors import UserError, require
+from geoalloc.model.size import Size
+from geoalloc.reference.model_files import CONFIG, DEPTH, hub_files, read_config, weight_files
+from geoalloc.store import Settings
+
+# For a config that no model can be built from. Families spell these in several ways.
+_WIDTH = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+
+_INSTEAD = "Set size.layers and size.width in its place."
+
+
+def borrowed_shape(size: Size, root: Path, trusted: bool = False) -> Size:
+    """`size`, with the depth and mean width of `size.like` if that is set."""
+    if not (name := size.like):
+        return size
+    file = _config_file(name, root, trusted)
+    settings = read_config(file)
+    require(settings, f"{file} is not a transformers config. {_INSTEAD}")
+    widths = _built(name, file, settings, trusted) or _stated(name, settings)
+    width, spare = divmod(sum(widths), len(widths))
+    require(not spare, f"The FFN widths of size.like={name} have no whole mean. {_INSTEAD}")
+    return replace(size, like=None, layers=len(widths), width=width)
+
+
+def _config_file(name: str, root: Path, trusted: bool) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        require((path / CONFIG).exists(), f"size.like={name} is a folder without a config.json.")
+        return path / CONFIG
+    if path.exists():
+        return path
+    require(
+        not name.startswith(("/", ".", "~")) and not name.endswith(".json"),
+        f"size.like={name} does not exist. Check the path.",
+    )
+    files = hub_files(root, name)
+    require(
+        CONFIG in files.sizes, files.unlisted or f"size.like={name} has no {CONFIG}. {_INSTEAD}"
+    )
+    files.fetch([CONFIG, *(each for each in files.sizes if trusted and each.endswith(".py"))])
+    return files.folder / CONFIG
+
+
+def _built(name: str, file: Path, settings: Settings, trusted: bool) -> list[int] | None:
+    """The widths that the model builds, which some families adjust. None if it cannot be built."""
+    # A run's or an export's own list is exact, where the built widths would count padding.
+    if "model_type" not in settings or "ffn_widths" in settings:
+        return None
+    import transformers
+
+    from geoalloc.probes.anatomy import built_widths
+    from geoalloc.reference.pretrained import architecture, has_decoder, weightless
+    from geoalloc.reference.pruned import pruned_tensors, resize
+    from geoalloc.reference.stored_tensors import stored_tensors, weight_choices
+
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        if "auto_map" not in settings:
+            return None
+        require(
+            trusted,
+            f"size.like={name} is built by its own code, which may not give it the widths that its "
+            "config states. To run that code, set reference.trust_remote_code=true. "
+            "Or give size.layers and size.width in its place.",
+        )
+    try:
+        config = architecture(file, "It", trusted)
+        if not has_decoder(config):
+            return None
+        try:
+            model = weightless(config, trusted)
+        except ImportError:  # Gemma 3n's vision tower needs timm, and has no bearing here
+            model = weightless(config.get_text_config(decoder=True), trusted)
+        listed = settings.get("intermediate_size")
+        if isinstance(listed, list) and listed != getattr(config, "intermediate_size", None):
+            return None  # a pruner's list, which the family cannot build
+        # A pruned model's config may have kept the old width.
+        folder = file.parent
+        beside = weight_files(folder, weight_choices(folder)) if file.name == CONFIG else []
+        if all(path.exists() and path.suffix == ".safetensors" for path in beside):
+            resize(model, pruned_tensors(model, stored_tensors(beside), evenly=True))
+        return built_widths(model)
+    except Exception as error:  # a family's code may raise anything at a config that is wrong
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(f"size.like={name} gives no budget. {cause} {_INSTEAD}") from error
+
+
+def _stated(name: str, settings: Settings) -> list[int]:
+    require(
+        not settings.get("is_encoder_decoder"),
+        f"size.like={name} is an encoder-decoder, with two stacks of layers. {_INSTEAD}",
+    )
+    if isinstance(settings.get("text_config"), dict):  # a multimodal model's decoder
+        settings = settings["text_config"]
+
+    def first(keys: tuple[str, ...]) -> Any:
+        return next((settings[key] for key in keys if settings.get(key) is not None), None)
+
+    require(
+        first(_EXPERTS) in (None, 0, 1),
+        f"size.like={name} is a mixture of experts, with no one FFN to a layer. {_INSTEAD}",
+    )
+    layers, width = first(DEPTH), first(_WIDTH)
+    # In an export, intermediate_size counts the padding too.
+    by_layer = settings.get("ffn_widths", width)
+    listed = isinstance(by_layer, list) and by_layer and all(map(_is_count, by_layer))
+    for value, keys in ((layers, DEPTH), (1 if listed else width, _WIDTH)):
+        require(
+            _is_count(value),
+            f"size.like={name} gives no whole number above 0 for {' or '.join(keys)}. {_INSTEAD}",
+        )
+    return list(by_layer) if listed else [width] * layers
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value > 0

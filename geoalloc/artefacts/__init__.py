@@ -1,1 +1,0 @@
-"""Each stored thing: its identity, and how to build it. Heavy code is imported on a miss."""

@@ -1,1 +1,0 @@
-"""One module for each verb: what it does, from top to bottom."""

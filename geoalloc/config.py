@@ -1,0 +1,73 @@
+"""The settings that the verbs which train or measure take."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from geoalloc.allocation.settings import Allocation
+from geoalloc.data.settings import Data
+from geoalloc.errors import require
+from geoalloc.model.size import FAMILIES, Size
+from geoalloc.probes.settings import Measure
+from geoalloc.reference.settings import Calibrate, Diagnose, Reference
+from geoalloc.searches import SearchSettings
+from geoalloc.settings import MAX_STEPS, MAX_TOKENS, at_least, at_most, unhashed
+from geoalloc.store import Settings
+from geoalloc.training import settings as trainer
+from geoalloc.training.settings import Bench, Logger, Train, check_trainer
+
+
+@dataclass
+class Config:
+    root: str = unhashed("outputs", "The folder under which everything is stored.")
+    # Names the run's folder, as `replicate` does.
+    seed: int = unhashed(
+        0, "Chooses the initial weights and the order of batches. Runs of one seed are paired."
+    )
+    replicate: int = unhashed(
+        0, "Above 0, trains the same seed again, to measure the noise of the hardware."
+    )
+    dry_run: bool = unhashed(
+        False,
+        "For train and search: list the runs with their hours, disk and power, and train nothing.",
+    )
+    experiment: str | None = unhashed(
+        None, "The name of the preset sweep. Choose it with experiment=NAME."
+    )
+    out: str | None = unhashed(None, "For allocate: a JSON file to write the widths to.")
+    allocation: Allocation = field(default_factory=Allocation)
+    size: Size = field(default_factory=Size)
+    data: Data = field(default_factory=Data)
+    reference: Reference = field(default_factory=Reference)
+    measure: Measure = field(default_factory=Measure)
+    diagnose: Diagnose = field(default_factory=Diagnose)
+    calibrate: Calibrate = field(default_factory=Calibrate)
+    search: SearchSettings = field(default_factory=SearchSettings)
+    bench: Bench = field(default_factory=Bench)
+    train: Train = field(default_factory=Train)
+    # The protocol holds the precision.
+    trainer: Settings = unhashed(
+        trainer.DEFAULTS,
+        "Arguments of Lightning's Trainer. Add one that has no value here with a plus.",
+        inner=trainer.PASSED,
+    )
+    logger: Logger = field(default_factory=Logger)
+
+    def __post_init__(self) -> None:
+        for key in ("seed", "replicate"):
+            at_least(key, getattr(self, key), 0)
+            at_most(key, getattr(self, key), 2**128)  # they name a folder
+        per_step = self.train.batch_size * self.size.context
+        if self.train.steps:
+            at_most("The budget in tokens", self.train.steps * per_step, MAX_TOKENS)
+        else:
+            at_most("train.tokens, counted in steps,", self.train.tokens // per_step, MAX_STEPS)
+        check_trainer(self.trainer)
+        require(
+            not (self.train.zero_init and FAMILIES[self.size.family].normed_updates),
+            f"size.family={self.size.family} normalises what its projections give, so they cannot "
+            "start at zero, as recipe=muon has them. Add train.zero_init=false.",
+        )
+
+    @property
+    def root_path(self) -> Path:
+        return Path(self.root).expanduser()

@@ -1,0 +1,1 @@
+"""A finished run, for transformers or llama.cpp."""

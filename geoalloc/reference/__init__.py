@@ -1,0 +1,1 @@
+"""A trained model: loading it, and measuring, diagnosing and calibrating it."""

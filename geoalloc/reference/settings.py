@@ -1,0 +1,165 @@
+"""`reference.*`, `diagnose.*` and `calibrate.*`."""
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+from geoalloc.errors import require
+from geoalloc.settings import (
+    MAX_SEQUENCE,
+    MAX_SEQUENCES,
+    at_least,
+    at_most,
+    between,
+    hashed,
+    one_of,
+    unhashed,
+)
+
+DTYPES = ("auto", "float32", "bfloat16")
+
+
+@dataclass
+class Reference:
+    # Counts by commit or by content.
+    source: str = unhashed(
+        "openai-community/gpt2",
+        "The model to measure: a hub id, or the folder of a model, adapter or finished run. "
+        "A profile's JSON file can stand in for it.",
+    )
+    revision: str | None = unhashed(None, "A hub branch, tag or commit. By default main.")
+    merge_adapter: bool | None = unhashed(
+        None,
+        "For an adapter that lies beside full weights: true if they are its base, and false if "
+        "they already include it.",
+    )
+    dtype: str = hashed(
+        "auto",
+        "auto, float32 or bfloat16. auto takes a stored profile in either, and otherwise bfloat16 "
+        "on a GPU that has it.",
+    )
+    device: str = unhashed(
+        "auto", "auto, cpu, cuda or cuda:N. auto takes a GPU unless trainer.accelerator=cpu."
+    )
+    trust_remote_code: bool = unhashed(False, "Allow the model's own Python code to run.")
+    allow_pickle: bool = unhashed(
+        False, "Allow weights in pytorch_model.bin, if there are no safetensors."
+    )
+    purge: bool = unhashed(False, "Afterwards, delete the files that this command downloaded.")
+
+    def __post_init__(self) -> None:
+        require(self.source, "reference.source must name a hub id, a folder or a profile file.")
+        one_of("reference.dtype", self.dtype, DTYPES)
+        require(
+            re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device),
+            f"reference.device must be auto, cpu, cuda or cuda:N, not {self.device!r}.",
+        )
+
+
+@dataclass
+class Diagnose:
+    sequences: int = hashed(8, "Held-out sequences on which the loss is read. At least 2.")
+    length: int = hashed(128, "Tokens in each sequence, or the model's context if that is shorter.")
+    fractions: list[float] = hashed(
+        [0.05, 0.1, 0.2, 0.35, 0.5],
+        "The perturbations, as rising shares of a projection's rank to remove.",
+    )
+    linear_up_to: float = hashed(
+        0.2, "The sensitivity λ is fitted to the fractions up to this one."
+    )
+    sets: int = hashed(
+        24, "Sets of layers that are perturbed together, to test whether their losses add."
+    )
+    set_size: int = hashed(4, "A set holds from 2 to this many layers.")
+    seed: int = hashed(0, "Chooses the sequences and the sets.")
+
+    def __post_init__(self) -> None:
+        at_least("diagnose.sequences", self.sequences, 2)
+        at_least("diagnose.length", self.length, 4)
+        at_most("diagnose.sequences", self.sequences, MAX_SEQUENCES)
+        at_most("diagnose.length", self.length, MAX_SEQUENCE)
+        require(
+            all(isinstance(each, int | float) and 0 < each <= 1 for each in self.fractions)
+            and all(low < high for low, high in pairwise(self.fractions)),
+            f"diagnose.fractions must rise, from above 0 to at most 1, unlike {self.fractions}.",
+        )
+        between("diagnose.linear_up_to", self.linear_up_to, 0, 1)
+        require(
+            self.fitted >= 2,
+            f"The fit needs two of diagnose.fractions={self.fractions} at or below "
+            f"diagnose.linear_up_to={self.linear_up_to}. Add small fractions, or raise that limit.",
+        )
+        at_least("diagnose.sets", self.sets, 0)
+        at_most("diagnose.sets", self.sets, 10**5)
+        at_least("diagnose.set_size", self.set_size, 2)
+        at_least("diagnose.seed", self.seed, 0)
+
+    @property
+    def fitted(self) -> int:
+        """How many of the fractions lie in the linear range. Sets use the last of them."""
+        return sum(fraction <= self.linear_up_to for fraction in self.fractions)
+
+
+# Held-out error is inflated by at least 1 + w/(n - w) on n tokens, which flattens the curve.
+# Real text does worse, so this minimum leaves a bias in a: docs/calibration.md gives its size.
+MIN_TOKENS_PER_NEURON = 20
+MIN_WIDTHS = 3  # any two points lie on a power law
+
+_RULES = "uniform cosine topo_hyper topo_hyper_reversed gromov_sphere dimension_only calibrated"
+
+
+@dataclass
+class Calibrate:
+    widths: list[float] = hashed(
+        [1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2],
+        "The widths at which each FFN is refitted, as shares of its own.",
+    )
+    spliced: list[float] = hashed(
+        [1 / 8, 1 / 2],
+        "Those of these widths at which the model's loss is read too, for the sensitivity λ.",
+    )
+    tokens_per_neuron: int = hashed(
+        MIN_TOKENS_PER_NEURON,
+        "Tokens that a refit sees, for each neuron of the widest one. The default is the least.",
+    )
+    sequences: int = hashed(16, "Sequences on which the refits are scored. At least 4.")
+    length: int = hashed(128, "Tokens in each sequence, or the model's context if that is shorter.")
+    seed: int = hashed(0, "Chooses the documents to fit on and to score on, and their order.")
+    # The check has a fingerprint of its own, which holds these three in a resolved form.
+    rules: list[str] = unhashed(
+        _RULES.split(),
+        "Options of allocation= to try on the reference without training. [] turns that off.",
+    )
+    budget: float = unhashed(
+        0.25, "The share of the reference's FFN neurons that those rules keep."
+    )
+    check_sequences: int = unhashed(32, "Sequences on which those rules are scored.")
+
+    def __post_init__(self) -> None:
+        require(
+            len(self.widths) >= MIN_WIDTHS
+            and all(isinstance(share, int | float) for share in self.widths)
+            and all(low < high for low, high in pairwise([0, *self.widths, 1])),
+            f"calibrate.widths must be {MIN_WIDTHS} or more rising shares between 0 and 1, "
+            f"unlike {self.widths}.",
+        )
+        require(
+            self.spliced and self.spliced == [each for each in self.widths if each in self.spliced],
+            f"calibrate.spliced must be one or more of calibrate.widths={self.widths}, in that "
+            f"order, unlike {self.spliced}.",
+        )
+        at_least("calibrate.tokens_per_neuron", self.tokens_per_neuron, MIN_TOKENS_PER_NEURON)
+        at_least("calibrate.sequences", self.sequences, 4)  # two halves, each with a spread
+        at_least("calibrate.length", self.length, 8)
+        at_least("calibrate.seed", self.seed, 0)
+        require(
+            all(isinstance(name, str) for name in self.rules),
+            "calibrate.rules must be a flat list of names, such as [cosine,topo_hyper].",
+        )
+        require(
+            0 < self.budget < 1, f"calibrate.budget must lie between 0 and 1, not {self.budget}."
+        )
+        at_least("calibrate.check_sequences", self.check_sequences, 2)
+        for key in ("tokens_per_neuron", "sequences", "check_sequences"):
+            at_most(f"calibrate.{key}", getattr(self, key), MAX_SEQUENCES)
+        at_most("calibrate.length", self.length, MAX_SEQUENCE)

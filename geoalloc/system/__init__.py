@@ -1,1 +1,0 @@
-"""The outside world: files, locks, the hub, W&B, this machine, logs and errors."""
