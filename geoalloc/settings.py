@@ -63,7 +63,7 @@ def _bounded(bound: str, limit: Any) -> Any:
     """The type of the values that keep to one bound. None of them is infinite or NaN."""
     if bound == "choices":
         return Literal[tuple(limit)]
-    finite = {"le": sys.float_info.max} if bound in ("ge", "gt") else {}
+    finite: Settings = {"le": sys.float_info.max} if bound in ("ge", "gt") else {}
     return Annotated[float, msgspec.Meta(**{bound: limit}, **finite)]
 
 

@@ -44,7 +44,7 @@ HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "ma
         ("data=files", "needs data.path="),
         ("allocation.widths=[1,2", "quote"),
         ("train.steps=1.5", "train.steps: Value '1.5'"),
-        ("size.layers=100000", "size.layers is 100000, and geoalloc's limit is 1,024."),
+        ("size.layers=100000", "size.layers must be at most 1,024, not 100000."),
         ("-m seed=range(1000000000)", "makes 1,000,000,000 jobs, and geoalloc's limit is 10,000"),
         ("-m seed=range(101) replicate=range(100)", "This sweep makes 10,100 jobs"),
         ("-m seed=range(3,3)", "gives no value"),

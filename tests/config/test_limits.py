@@ -26,7 +26,7 @@ from tests.running import make_config
     ],
 )
 def test_a_slip_of_the_hand_is_refused_with_its_limit(overrides):
-    with pytest.raises(ValueError, match=r"geoalloc's limit is \d"):
+    with pytest.raises(ValueError, match=r"must be at most \d"):
         make_config(*overrides.split())
 
 

@@ -22,10 +22,10 @@ _BUDGET = ("train.steps", "train.tokens")
 _POOL = "data.max_tokens"  # follows the budget
 # A key that was added after the first release is stored only when it is not the default.
 DEFAULTS = {
-    f"{section}.{key.name}": key.metadata["omit_at"]
+    f"{section}.{key.name}": key.metadata["default"]
     for section, kind in (("size", Size), ("train", Train))
     for key in fields(kind)
-    if "omit_at" in key.metadata
+    if key.metadata.get("added")
 }
 
 
