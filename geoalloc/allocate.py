@@ -5,6 +5,7 @@ For your own model: size.layers=32 size.width=11008 size.multiple=256, or size.l
 transformers config.json, its folder or a hub id). out=widths.json writes the widths to a file.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -15,12 +16,11 @@ import yaml
 from rich.console import Console
 
 from geoalloc import hub
-from geoalloc.allocation.bootstrap import width_intervals
 from geoalloc.allocation.borrowed_shape import borrowed_shape
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import Profile
 from geoalloc.allocation.rules import Rule, read_settings, resolve_rule
 from geoalloc.allocation.settings import Allocation
-from geoalloc.allocation.widths import share_moved
+from geoalloc.allocation.widths import Budget, share_moved, solve_schedule
 from geoalloc.cli.app import run_verb
 from geoalloc.cli.verb import Verb
 from geoalloc.config import Config
@@ -32,6 +32,7 @@ from geoalloc.store import read_json, write_json
 from geoalloc.terminal import console, print_notes, print_table
 
 FORMAT = 1
+RESAMPLES = 4000
 _CLOUDS = 8  # over fewer, a 95% interval holds the true width far less often
 
 
@@ -117,6 +118,50 @@ def _control(rule: Rule) -> Rule:
     control = Allocation(kind="dimension_only")
     shared = read_settings(control).keys() - {"kind", "order"}
     return resolve_rule(replace(control, **{key: getattr(rule.options, key) for key in shared}))
+
+
+def width_intervals(rule: Rule, budget: Budget, profile: Profile) -> np.ndarray | None:
+    """A 95% interval for each width, shape (layers, 2), or None with fewer than two clouds.
+
+    Whole clouds are resampled, so a cloud's work and dimension, in all layers, stay together.
+    """
+    from scipy.special import ndtr, stdtrit  # here, so that --help need not wait for SciPy
+
+    if not profile.clouds or not rule.kind.curves:
+        return None
+    work, dimension = _clouds(rule, profile)
+    count = len(work)
+    if count < 2:
+        return None
+    # RandomState's stream is frozen across NumPy versions, and the default generator's is not.
+    draws = np.random.RandomState(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    weights = draws / count
+    widths = solve_schedule(weights @ work, weights @ dimension, budget, rule.options)
+    # With 8 clouds the plain percentile interval covers under 90%. These tails widen it as
+    # Student's t widens the normal interval: the expanded percentile interval.
+    tail = ndtr(math.sqrt(count / (count - 1)) * stdtrit(count - 1, 0.025))
+    low = np.quantile(widths, tail, axis=0, method="lower")
+    high = np.quantile(widths, 1 - tail, axis=0, method="higher")
+    return np.column_stack([low, high])[rule.layer_order(budget.layers)]
+
+
+def _clouds(rule: Rule, profile: Profile) -> tuple[np.ndarray, np.ndarray]:
+    message = (
+        f"The profile of {profile.model} is damaged: its clouds must repeat its work and "
+        "dimension, as one list over layers for each cloud. Measure again, or remove that key."
+    )
+    try:
+        assert rule.kind.curves and profile.clouds
+        work, dimension = rule.kind.curves(rule, profile.clouds)
+    except ValueError as error:
+        raise UserError(message) from error
+    require(
+        work.shape == dimension.shape
+        and work.shape[1:] == (len(profile.dimension),)
+        and (np.isfinite(work + dimension) & (work >= 0) & (dimension > 0)).all(),
+        message,
+    )
+    return work, dimension
 
 
 _BAR = 24  # characters, for the widest layer

@@ -7,8 +7,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from geoalloc.allocation.calibration import Calibration, CheckedRule
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import Calibration, CheckedRule, Profile
 from geoalloc.allocation.rules import Rule, resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget

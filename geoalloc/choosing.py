@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from geoalloc import runs, searches
-from geoalloc.allocation.shape import coordinates
+from geoalloc.allocation.widths import coordinates
 from geoalloc.artefact import Artefact
 from geoalloc.searches import Choice, Explored, Search, SearchSettings
 from geoalloc.settings import hashed_settings

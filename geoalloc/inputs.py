@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from geoalloc import hub
-from geoalloc.allocation.profile import read_profile
+from geoalloc.allocation.measurements import read_profile
 from geoalloc.allocation.rules import Rule, resolve_rule, statistic_of
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget
@@ -26,7 +26,7 @@ from geoalloc.data.sources import resolve_source
 from geoalloc.data.text import Text
 from geoalloc.data.tokens import Tokens, pin_tokenizer
 from geoalloc.errors import UserError, require
-from geoalloc.geometry.names import ON_DEMAND, STATISTICS
+from geoalloc.geometry.work import ON_DEMAND, STATISTICS
 from geoalloc.model.size import OWN_BPE
 from geoalloc.reference.calibration import Calibrating
 from geoalloc.reference.profile import GivenProfile, MeasuredProfile

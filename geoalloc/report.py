@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import Profile
 from geoalloc.cli.app import run_verb
 from geoalloc.cli.verb import Verb
 from geoalloc.errors import require

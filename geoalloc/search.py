@@ -24,7 +24,7 @@ from geoalloc.cli.verb import Verb
 from geoalloc.config import Config
 from geoalloc.dry_run import Planned, list_and_price, plan
 from geoalloc.errors import UserError, require
-from geoalloc.geometry.names import ON_DEMAND
+from geoalloc.geometry.work import ON_DEMAND
 from geoalloc.inputs import Inputs
 from geoalloc.reference.profile import GivenProfile
 from geoalloc.reporting.tables.search_tables import print_search

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from geoalloc.geometry.names import SPACES, STATISTICS
+from geoalloc.geometry.spaces import SPACES
+from geoalloc.geometry.work import STATISTICS
 from geoalloc.settings import between, hashed, unhashed
 from geoalloc.store import Settings, read_own
 

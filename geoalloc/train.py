@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import Timeout
 
 from geoalloc import runs
-from geoalloc.allocation.profile import read_profile
+from geoalloc.allocation.measurements import read_profile
 from geoalloc.cli.app import run_verb
 from geoalloc.cli.isolation import run_isolated
 from geoalloc.cli.verb import Verb

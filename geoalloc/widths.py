@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from geoalloc.allocation.calibration import Calibration
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import Calibration, Profile
 from geoalloc.allocation.rules import Rule
 from geoalloc.allocation.widths import Budget
 from geoalloc.model.size import Size

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from geoalloc.allocation import kinds
+from geoalloc.allocation import rules
 from tests.resolved import ensure_widths
 from tests.running import make_config
 
@@ -39,9 +39,9 @@ ARCHITECTURE = (CHECKOUT / "docs/architecture.md").read_text()
 
 
 def test_the_example_of_a_built_in_rule_works(monkeypatch):
-    monkeypatch.setitem(kinds.KINDS, "doubling", None)  # so that it is taken out again
-    source = re.search(r"# in geoalloc/allocation/kinds.py\n(.*?)```", ARCHITECTURE, re.DOTALL)[1]
-    exec(source, dict(vars(kinds)))
+    monkeypatch.setitem(rules.KINDS, "doubling", None)  # so that it is taken out again
+    source = re.search(r"# in geoalloc/allocation/rules.py\n(.*?)```", ARCHITECTURE, re.DOTALL)[1]
+    exec(source, dict(vars(rules)))
     config = make_config("allocation=doubling", "size.layers=2", "size.width=192")
     assert ensure_widths(config).values == [128, 256]
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from geoalloc import load_results
-from tests.commands.test_allocate import layer_rows
+from tests.allocation.test_allocate import layer_rows
 from tests.references import SMALL_OVERRIDES, save_reference
 from tests.reporting.sweeps import read_sheet
 from tests.running import CHECKOUT, copy_of_scripts

@@ -1,10 +1,11 @@
 """`allocation.*`: the rule. A run is named by its widths, so no key here is hashed."""
 
+import math
 from dataclasses import dataclass
 
 from geoalloc.errors import require
-from geoalloc.geometry.names import SPACES
-from geoalloc.settings import at_least, between, one_of, positive, unhashed
+from geoalloc.geometry.spaces import SPACES
+from geoalloc.settings import check_bounds, unhashed
 from geoalloc.store import Settings
 
 
@@ -16,71 +17,78 @@ class Allocation:
         None,
         "The work that a measured rule reads: topo, gromov, shift, or one of measure.statistics.",
     )
-    space: str = unhashed("raw", "How that work measures distance: raw, sphere or hyper.")
+    space: str = unhashed(
+        "raw", "How that work measures distance: raw, sphere or hyper.", choices=SPACES
+    )
     reverse_work: bool = unhashed(False, "Reverse the work in depth. The dimensions stay in place.")
     smoothing: float = unhashed(
-        0.08, "σ of the Gaussian that smooths the work, as a share of the depth. 0 turns it off."
+        0.08,
+        "σ of the Gaussian that smooths the work, as a share of the depth. 0 turns it off.",
+        ge=0,
     )
     sensitivity: list[float] | None = unhashed(
         None, "λ: a list of factors on the work, one for each reference layer. By default all 1."
     )
     regularity: float = unhashed(
-        3.0, "The paper's s: a layer of dimension d has an error that falls as width^(-s/d)."
+        3.0, "The paper's s: a layer of dimension d has an error that falls as width^(-s/d).", gt=0
     )
     exponent: str = unhashed(
-        "layer", "layer uses each layer's own dimension in that exponent. mean uses their mean."
+        "layer",
+        "layer uses each layer's own dimension in that exponent. mean uses their mean.",
+        choices=("layer", "mean"),
     )
     width_unit: str = unhashed(
         "uniform",
         "uniform counts width in multiples of the uniform width. neurons is the paper's unit.",
+        choices=("uniform", "neurons"),
     )
     floor: float = unhashed(
         0.25,
         "The least width of a layer, as a share of the uniform width, rounded up to "
         "size.multiple. cosine, linear and manual ignore it.",
+        ge=0,
     )
     taper: float = unhashed(
         0.5,
         "cosine and linear run from 1 + taper to 1 - taper times the uniform width. Below 0, "
         "they widen with depth.",
+        gt=-1,
+        lt=1,
     )
     tilt: float = unhashed(
         0.0,
         "For shape: above 0 widens late layers. Root mean square, as a share of the uniform width.",
+        ge=-100,
+        le=100,
     )
     bow: float = unhashed(
-        0.0, "For shape: above 0 widens both ends against the middle, in the unit of tilt."
+        0.0,
+        "For shape: above 0 widens both ends against the middle, in the unit of tilt.",
+        ge=-100,
+        le=100,
     )
     widths: list[int] | None = unhashed(
         None,
         "For manual: each layer's FFN width, in neurons. They must sum to the budget, and are "
         "not rounded.",
     )
-    order: str = unhashed("original", "Reorder the final widths: original, reversed or permuted.")
-    seed: int = unhashed(0, "Chooses the shuffle of order=permuted.")
+    order: str = unhashed(
+        "original",
+        "Reorder the final widths: original, reversed or permuted.",
+        choices=("original", "reversed", "permuted"),
+    )
+    seed: int = unhashed(0, "Chooses the shuffle of order=permuted.", ge=0)
     function: Settings = unhashed(
         {"_target_": None},
         "For function: your module.name in _target_, and its options as further keys.",
     )
 
     def __post_init__(self) -> None:
-        one_of("allocation.space", self.space, SPACES)
-        one_of("allocation.exponent", self.exponent, ("layer", "mean"))
-        one_of("allocation.width_unit", self.width_unit, ("uniform", "neurons"))
-        one_of("allocation.order", self.order, ("original", "reversed", "permuted"))
-        at_least("allocation.smoothing", self.smoothing, 0)
-        positive("allocation.regularity", self.regularity)
-        at_least("allocation.floor", self.floor, 0)
-        at_least("allocation.seed", self.seed, 0)
-        between("allocation.tilt", self.tilt, -100, 100)
-        between("allocation.bow", self.bow, -100, 100)
-        require(
-            -1 < self.taper < 1, f"allocation.taper must lie between -1 and 1, not {self.taper}."
-        )
-        for key, minimum in (("sensitivity", 0), ("widths", 1)):
+        check_bounds(self, "allocation")
+        for key, least in (("sensitivity", 0), ("widths", 1)):
             for value in getattr(self, key) or ():
                 require(
-                    not isinstance(value, list | dict),
-                    f"allocation.{key} must be a flat list of numbers.",
+                    not isinstance(value, list | dict) and least <= value < math.inf,
+                    f"allocation.{key} must be a flat list of numbers, each at least {least}. "
+                    f"It holds {value}.",
                 )
-                at_least(f"Each of allocation.{key}", value, minimum)

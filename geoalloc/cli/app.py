@@ -22,7 +22,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
-from geoalloc.allocation.kinds import KINDS
+from geoalloc.allocation.rules import rule_presets
 from geoalloc.cli import sweep
 from geoalloc.cli.announcing import Announcer
 from geoalloc.cli.arguments import for_hydra
@@ -82,8 +82,8 @@ def register(verb: Verb) -> None:
     """Make `verb.name` a primary config."""
     store = ConfigStore.instance()
     store.store(name="schema", node=verb.schema)
-    for kind in KINDS:
-        store.store(group="allocation", name=kind, node={"kind": kind})
+    for name, settings in rule_presets().items():
+        store.store(group="allocation", name=name, node=settings)
     own_logging = [{"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]
     groups = [{group: None} for group in verb.groups]
     base = ["config"] if verb.schema is Config else ["schema", "app", *groups]
@@ -137,7 +137,7 @@ def run_verb(name: str) -> None:
 def _print_help(verb: Verb, print_settings: Callable[[], None]) -> None:
     with redirect_stdout(io.StringIO()) as printed:
         print_settings()
-    every_group = {path.parent for path in CONF.glob("*/*.yaml")}
+    every_group = {CONF / "allocation", *(path.parent for path in CONF.glob("*/*.yaml"))}
     groups = every_group if verb.schema is Config else [CONF / group for group in verb.groups]
     print(help_text(verb.about or "", groups, verb.schema, yaml.safe_load(printed.getvalue())))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from geoalloc.allocation.kinds import KINDS
+from geoalloc.allocation.rules import rule_presets
 from geoalloc.cli.settings import declared_keys
 from geoalloc.store import Settings
 
@@ -25,7 +25,7 @@ def help_text(about: str, groups: Collection[Path], schema: type, values: Settin
 
 def _options(group: Path) -> str:
     names = {path.stem for path in group.glob("*.yaml")}
-    options = ", ".join(sorted({*names, *KINDS} if group.name == "allocation" else names))
+    options = ", ".join(sorted({*names, *rule_presets()} if group.name == "allocation" else names))
     return textwrap.fill(f"{group.name}: {options}", _WIDTH, subsequent_indent="  ")
 
 

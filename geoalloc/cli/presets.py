@@ -13,7 +13,7 @@ from geoalloc.allocation.settings import Allocation
 from geoalloc.cli.settings import key_of
 from geoalloc.config import Config
 from geoalloc.errors import require
-from geoalloc.geometry.names import ON_DEMAND, STATISTICS
+from geoalloc.geometry.work import ON_DEMAND, STATISTICS
 from geoalloc.logs import log
 
 _NAMING = ("kind", "statistic", "space", "reverse_work", "exponent", "width_unit", "order")

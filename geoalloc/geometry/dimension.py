@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from geoalloc.errors import require
-from geoalloc.geometry.clouds import Array, as_cloud, lengths, pairwise_distances
+from geoalloc.geometry.spaces import Array, as_cloud, lengths, pairwise_distances
 
 MERGE_WITHIN = 1e-6  # of the points' norm
 FEWEST_POINTS = 3  # a point and its two neighbours

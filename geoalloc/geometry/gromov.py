@@ -2,7 +2,7 @@
 
 With distance matrices A and B, both (N, N), it is the minimum over couplings T with uniform
 marginals of `Σ (A_ij - B_km)² T_ik T_jm + ε Σ T_ik log(N² T_ik)`. The entropy term is included,
-and no root is taken. POT's solver has no log-domain Sinkhorn, which a small ε needs.
+and no root is taken. A *plan* is N T. POT's solver has no log-domain Sinkhorn, which small ε needs.
 
 The problem is not convex, so descents begin from several starts:
 
@@ -24,15 +24,18 @@ alike, but not where points move further than their spacing. Nor can it match a 
 polygon, whose points cannot be told apart by their distances.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from geoalloc.errors import require
-from geoalloc.geometry.clouds import Array
-from geoalloc.geometry.matching import by_mean_distance, profile_matching
-from geoalloc.geometry.objective import Iterate, Objective
-from geoalloc.geometry.transport import Matching, assignment, entropic_transport
+from geoalloc.geometry.spaces import Array, binary_scale, pairwise_distances
+from geoalloc.geometry.transport import Matching, assignment, centred, entropic_transport
+
+THREADS = ThreadpoolController()  # made here, where SciPy's BLAS is loaded as well as NumPy's
 
 MAX_STEPS = 1000
 TOLERANCE = 1e-7  # a descent has settled when a step gains less than this share of the value
@@ -49,6 +52,8 @@ _BLURRED = 0.6
 # The range of the marginal error that a step's transport problem is solved to.
 _COARSEST, _FINEST = 1e-3, 1e-12
 _LARGEST_DISTANCE = 1e140
+# Below this share of the mean squared distances, the quick formula has lost six digits.
+_CANCELLATION = 1e-6
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,53 @@ def gromov_wasserstein(a: Array, b: Array, epsilon: float, guess: Matching) -> G
         key=lambda candidate: candidate[0],
     )
     return Gromov(value, coupling, converged, objective.floor / identity_bound)
+
+
+@dataclass(frozen=True)
+class Iterate:
+    plan: Array
+    value: float
+    cost: Array  # the distortion's gradient in the coupling, less row and column effects
+
+
+class Objective:
+    """Eq. 9 and its gradient, at a matching or at any feasible plan."""
+
+    def __init__(self, a: Array, b: Array, epsilon: float) -> None:
+        self.a, self.b, self.epsilon = a, b, epsilon
+        self.floor = epsilon * math.log(len(a))  # the entropy term of any one-to-one matching
+        self._squares = float(np.mean(a**2) + np.mean(b**2))
+
+    def at_matching(self, columns: Matching) -> Iterate:
+        n = len(columns)
+        moved = self.b[columns]
+        distortion = float(np.mean((self.a - moved[:, columns]) ** 2))
+        plan = np.zeros((n, n))
+        plan[np.arange(n), columns] = 1.0
+        return Iterate(plan, distortion + self.floor, -4 / n * centred(self.a @ moved))
+
+    def at(self, plan: Array) -> Iterate:
+        n = len(plan)
+        overlap = self.a @ plan @ self.b
+        distortion = self._squares - 2 * float(np.vdot(overlap, plan)) / n**2
+        penalty = self.epsilon * _divergence(plan)
+        if distortion + penalty < _CANCELLATION * self._squares:
+            distortion = self._small_distortion(plan)
+        return Iterate(plan, distortion + penalty, -4 / n * centred(overlap))
+
+    def _small_distortion(self, plan: Array) -> float:
+        """The distortion as a sum of squares, which is slower but has no cancellation."""
+        mismatch = np.sum((self.a @ plan - plan @ self.b) ** 2)
+        blur = np.vdot(plan @ plan.T, pairwise_distances(self.a) ** 2)
+        blur += np.vdot(plan.T @ plan, pairwise_distances(self.b) ** 2)
+        return float(mismatch + blur / 2) / len(plan) ** 2
+
+
+def _divergence(plan: Array) -> float:
+    """KL from the product coupling. Taking off `density - 1`, of sum 0, avoids cancellation."""
+    density = len(plan) * plan[plan > 0]
+    empty = plan.size - density.size
+    return max(float(np.sum(density * np.log(density) - (density - 1)) + empty) / plan.size, 0.0)
 
 
 def _descend(objective: Objective, start: Matching, rival: Iterate | None) -> tuple[Iterate, bool]:
@@ -164,3 +216,66 @@ def _outrun(iterate: Iterate, reach: float, rival: Iterate) -> bool:
     if iterate.value > max(_TRAILING * rival.value, rival.value + reach):
         return True
     return np.abs(iterate.plan - rival.plan).sum(axis=1).max() < _JOINED
+
+
+# Inverse temperatures, per standard deviation of the similarities.
+_SHARPNESS = np.geomspace(2.0, 20.0, 12)
+_SINKHORN_STEPS = 15
+_SETTLED = 0.98  # annealing ends early once this share of the points keep their partner
+# Points that a symmetry makes alike need some reason to choose.
+_TIE_BREAK = 1e-4
+
+
+def by_mean_distance(distances: Array) -> tuple[Array, Matching]:
+    """The matrix with its points sorted by mean distance, and that order."""
+    order = np.argsort(distances.mean(axis=1), kind="stable")
+    return distances[np.ix_(order, order)], order
+
+
+def annealed_matching(a: Array, b: Array) -> Matching:
+    """For each point of distance matrix `a`, its partner in `b`, found without their labels.
+
+    A descent hardly leaves a wrong matching: a point is at distance 0 from itself, which rewards
+    any pair that is already matched. Annealing a soft matching without that reward avoids the trap.
+    """
+    (a, rows), (b, columns) = by_mean_distance(a), by_mean_distance(b)
+    return columns[_anneal(a, b)][np.argsort(rows)]
+
+
+def _anneal(a: Array, b: Array) -> Matching:
+    """Sharpen a soft matching until it settles.
+
+    Two points are alike at first if their sorted distances correlate, and then if their distances
+    to matched points do. The result is only a start, so float32 is enough.
+    """
+    first, second = _contrasts(a), _contrasts(b)
+    norms = np.outer(*(np.linalg.norm(rows, axis=1) + 1e-6 for rows in (first, second)))
+    affinity = np.sort(first, axis=1) @ np.sort(second, axis=1).T
+    affinity[np.diag_indices(len(a))] += _TIE_BREAK * norms.diagonal()
+    partners = np.zeros(len(a), np.intp)
+    for sharpness in _SHARPNESS.tolist():
+        similarity = centred(affinity / norms)
+        logits = similarity * (sharpness / (similarity.std() + 1e-12))
+        kernel = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -30))
+        columns = np.ones(len(a), np.float32)
+        for _ in range(_SINKHORN_STEPS):
+            rows = 1 / (kernel @ columns)
+            columns = 1 / (rows @ kernel)
+        plan = rows[:, None] * kernel * columns
+        affinity = first @ plan @ second
+        previous, partners = partners, plan.argmax(axis=1)
+        if np.mean(previous == partners) >= _SETTLED and plan.max(axis=1).mean() > 0.5:
+            break
+    return assignment(-affinity.astype(np.float64))
+
+
+def profile_matching(a: Array, b: Array) -> Matching:
+    """Partners with the closest sorted distances. A few points give annealing too little to use."""
+    return assignment(-np.sort(a, axis=1) @ np.sort(b, axis=1).T)
+
+
+def _contrasts(distances: Array) -> NDArray[np.float32]:
+    """The distances less their row and column effects, with a neutral diagonal."""
+    means = distances.sum(axis=1) / (len(distances) - 1)
+    contrasts = centred(distances + np.diag(2 * means - means.mean()))
+    return (contrasts / binary_scale(contrasts)).astype(np.float32)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.linalg.lapack import dposv
 from scipy.optimize import linear_sum_assignment
 
-from geoalloc.geometry.clouds import Array
+from geoalloc.geometry.spaces import Array
 
 Float = TypeVar("Float", bound=np.floating)
 Matching = NDArray[np.intp]  # for each row, its column

@@ -1,25 +1,63 @@
-"""The work that a layer does on a cloud: every statistic in every space (Eq. 7-11)."""
+"""The work that a layer does on a cloud: every built-in statistic, in every space (Eq. 7-11).
+
+A new statistic is a function of a `CloudPair` and an entry in `STATISTICS`. Profiles then hold it,
+and `allocation=NAME_SPACE` reads it. The settings import this module, so SciPy, ripser and POT are
+imported only where they are used.
+"""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from numbers import Real
+from typing import TYPE_CHECKING
 
+import numpy as np
 from numpy.typing import ArrayLike
-from threadpoolctl import ThreadpoolController
 
 from geoalloc.errors import require
-from geoalloc.geometry.clouds import as_cloud, lengths
-from geoalloc.geometry.gromov import Gromov, gromov_wasserstein
-from geoalloc.geometry.matching import annealed_matching
-from geoalloc.geometry.names import SPACES, STATISTICS
-from geoalloc.geometry.persistence import diagram_distance
-from geoalloc.geometry.spaces import SPACE_BY_NAME, Cloud, Space
-from geoalloc.geometry.transport import Matching
-from geoalloc.settings import one_of
+from geoalloc.geometry.spaces import (
+    SPACES,
+    Array,
+    Space,
+    as_cloud,
+    binary_scale,
+    directions,
+    lengths,
+    pairwise_distances,
+)
 
-_THREADS = ThreadpoolController()
+if TYPE_CHECKING:
+    from geoalloc.geometry.gromov import Gromov
+    from geoalloc.geometry.transport import Matching
+
+
+class Cloud:
+    """Points with their Euclidean distances and persistence diagram, each computed on first use.
+
+    An increasing function of the distances keeps the Rips filtration's order, so it maps the
+    diagram too. That lets `sphere` and `hyper` share one `Cloud`.
+    """
+
+    def __init__(self, name: str, points: Array, *, normalised: bool) -> None:
+        self.points = directions(name, points) if normalised else points
+        self._matchings: dict[Cloud, Matching] = {}
+
+    @cached_property
+    def distances(self) -> Array:
+        return pairwise_distances(self.points)
+
+    @cached_property
+    def diagram(self) -> Array:
+        return loop_diagram(self.distances)
+
+    def matching(self, other: "Cloud") -> "Matching":
+        """For each point, its partner in `other`, found from the distances alone."""
+        from geoalloc.geometry.gromov import annealed_matching
+
+        if other not in self._matchings:
+            self._matchings[other] = annealed_matching(self.distances, other.distances)
+        return self._matchings[other]
 
 
 @dataclass
@@ -28,42 +66,63 @@ class CloudPair:
 
     z: Cloud
     h: Cloud
-    matching: Callable[[], Matching]  # of z's points to h's, found without their labels
     space: Space
     epsilon: float
 
     @cached_property
-    def gromov(self) -> Gromov:
+    def gromov(self) -> "Gromov":
+        from geoalloc.geometry.gromov import THREADS, gromov_wasserstein
+
         # NumPy and SciPy each bring a BLAS, and their threads fight when small calls alternate.
-        with _THREADS.limit(limits=1, user_api="blas"):
+        with THREADS.limit(limits=1, user_api="blas"):
             a, b = (self.space.distance(cloud.distances) for cloud in (self.z, self.h))
-            return gromov_wasserstein(a, b, self.epsilon, self.matching())
+            return gromov_wasserstein(a, b, self.epsilon, self.z.matching(self.h))
 
 
 def topo(pair: CloudPair) -> float:
+    """The distance between the two clouds' persistence diagrams (Eq. 10-11)."""
     return diagram_distance(*(pair.space.distance(cloud.diagram) for cloud in (pair.z, pair.h)))
 
 
 def gromov(pair: CloudPair) -> float:
+    """The entropic Gromov-Wasserstein cost between the two clouds (Eq. 9)."""
     return pair.gromov.value
 
 
 def shift(pair: CloudPair) -> float:
+    """The mean distance that a token moves (Eq. 7)."""
     return float(pair.space.distance(lengths(pair.h.points - pair.z.points)).mean())
 
 
-STATISTIC_BY_NAME: dict[str, Callable[[CloudPair], float]] = {
+STATISTICS: dict[str, Callable[[CloudPair], float]] = {
     "topo": topo,
     "gromov": gromov,
     "shift": shift,
 }
 
 
-@dataclass(frozen=True)
-class CloudWork:
-    values: dict[str, dict[str, float]]  # by statistic, then space
-    converged: dict[str, bool]  # by space: whether the Gromov solver's best descent settled
-    floor_share: dict[str, float]  # by space: ε log N over Gromov's identity bound
+def block_influence(z: Array, h: Array, block_input: Array) -> float:
+    """One minus the mean cosine between the block's input and its output, `h`."""
+    before, after = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (block_input, h))
+    # Half the squared chord is 1 - cos, and stays exact for a block that changes little.
+    return float(np.square(after - before).sum(axis=1).mean() / 2)
+
+
+def effective_rank(z: Array, h: Array, activations: Array) -> float:
+    """exp(-Σ p log p), where p holds the eigenvalues of the covariance, scaled to sum to 1."""
+    variances = np.linalg.svd(activations - activations.mean(axis=0), compute_uv=False) ** 2
+    if not variances.any():
+        return 0.0
+    shares = variances[variances > 0] / variances.sum()
+    return float(np.exp(-shares @ np.log(shares)))
+
+
+# The statistics of rival rules. They have no space, and are measured as a user's own are, but only
+# for a rule that reads them. The hyphen keeps their names apart from any user's.
+ON_DEMAND: dict[str, Callable[..., float]] = {
+    "block-influence": block_influence,
+    "effective-rank": effective_rank,
+}
 
 
 def layer_work(
@@ -77,9 +136,16 @@ def layer_work(
 
     `topo` imports POT, which imports torch unless `POT_BACKEND_DISABLE_PYTORCH=1` is set.
     """
-    one_of("statistic", statistic, STATISTICS)
-    one_of("space", space, SPACES)
-    return STATISTIC_BY_NAME[statistic](cloud_pairs(z, h, [space], epsilon)[space])
+    for key, name, names in (("statistic", statistic, [*STATISTICS]), ("space", space, [*SPACES])):
+        require(name in names, f"{key} must be one of {', '.join(names)}, not {name!r}.")
+    return STATISTICS[statistic](cloud_pairs(z, h, [space], epsilon)[space])
+
+
+@dataclass(frozen=True)
+class CloudWork:
+    values: dict[str, dict[str, float]]  # by statistic, then space
+    converged: dict[str, bool]  # by space: whether the Gromov solver's best descent settled
+    floor_share: dict[str, float]  # by space: ε log N over Gromov's identity bound
 
 
 def cloud_work(z: ArrayLike, h: ArrayLike, *, epsilon: float = 1e-4) -> CloudWork:
@@ -87,8 +153,8 @@ def cloud_work(z: ArrayLike, h: ArrayLike, *, epsilon: float = 1e-4) -> CloudWor
     pairs = cloud_pairs(z, h, SPACES, epsilon)
     return CloudWork(
         values={
-            name: {space: STATISTIC_BY_NAME[name](pair) for space, pair in pairs.items()}
-            for name in STATISTICS
+            name: {space: statistic(pair) for space, pair in pairs.items()}
+            for name, statistic in STATISTICS.items()
         },
         converged={space: pair.gromov.converged for space, pair in pairs.items()},
         floor_share={space: pair.gromov.floor_share for space, pair in pairs.items()},
@@ -108,9 +174,9 @@ def cloud_pairs(
         before.shape == after.shape,
         f"z has shape {before.shape} and h has {after.shape}: pass the same tokens in both.",
     )
-    chosen = {name: SPACE_BY_NAME[name] for name in spaces}
+    chosen = {name: SPACES[name] for name in spaces}
     clouds = {
-        unit: _shared(Cloud("z", before, normalised=unit), Cloud("h", after, normalised=unit))
+        unit: (Cloud("z", before, normalised=unit), Cloud("h", after, normalised=unit))
         for unit in {space.normalised for space in chosen.values()}
     }
     return {
@@ -119,5 +185,45 @@ def cloud_pairs(
     }
 
 
-def _shared(z: Cloud, h: Cloud) -> tuple[Cloud, Cloud, Callable[[], Matching]]:
-    return z, h, cache(lambda: annealed_matching(z.distances, h.distances))
+# The bits of float32 1.0. The integers above it, read as float32, are distinct and increasing.
+_FIRST_CODE = np.float32(1).view(np.int32)
+
+
+def loop_diagram(distances: Array) -> Array:
+    """(birth, death) rows of the full Vietoris-Rips filtration's degree-1 homology over F₂.
+
+    ripser works in float32, but only the order of the distances matters. So it is given their
+    ranks, and the bars are read back in float64.
+    """
+    from ripser import ripser
+
+    # ripser tries the last points first when it fills a triangle, and central ones fill most.
+    order = np.argsort(-(distances / len(distances)).sum(axis=1))
+    distances = distances[np.ix_(order, order)]
+    upper = np.triu_indices(len(distances), 1)
+    levels, ranks = np.unique(distances[upper], return_inverse=True)
+    codes = np.zeros(distances.shape, np.float32)
+    codes[upper] = (ranks + _FIRST_CODE).astype(np.int32).view(np.float32)
+    bars = ripser(codes + codes.T, maxdim=1, coeff=2, distance_matrix=True)["dgms"][1]
+    return levels[bars.astype(np.float32).view(np.int32) - _FIRST_CODE]
+
+
+def diagram_distance(first: Array, second: Array) -> float:
+    """The 2-Wasserstein distance of diagrams (n, 2) and (m, 2), with the L∞ ground metric.
+
+    A bar may go to the diagonal, at half its length. The diagonal is one extra point on each
+    side, heavy enough to take all the bars of the other.
+    """
+    from ot import emd
+
+    n, m = len(first), len(second)
+    if n + m == 0:
+        return 0.0
+    gaps = np.zeros((n + 1, m + 1))
+    gaps[:n, :m] = np.maximum(*(np.abs(first[:, [end]] - second[:, end]) for end in (0, 1)))
+    gaps[:n, m] = (first[:, 1] - first[:, 0]) / 2
+    gaps[n, :m] = (second[:, 1] - second[:, 0]) / 2
+    scale = binary_scale(gaps)
+    cost = (gaps / scale) ** 2
+    plan = emd(np.append(np.ones(n), m), np.append(np.ones(m), n), cost, numItermax=2**62)
+    return scale * float(np.sqrt(np.vdot(plan, cost)))

@@ -1,22 +1,105 @@
-"""Narrow a model's FFNs through hooks, one layer at a time. No weight is ever written."""
+"""Keep an FFN's strongest neurons, and refit its output projection to them by least squares."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
-from geoalloc.allocation.calibration import Refitting
+from geoalloc.allocation.measurements import CurveSettings, LayerCurve, Refitting, ScheduleLosses
 from geoalloc.errors import UserError, require
-from geoalloc.probes.refit import Moments, Narrowed, Refit
-from geoalloc.probes.replay import Replay, perturbable_sites, replays_exactly
 from geoalloc.probes.running import run
+from geoalloc.probes.sensitivity import Replay, perturbable_sites, replays_exactly
 from geoalloc.probes.sequences import ordinary_tokens, token_sequences
 from geoalloc.probes.sites import Site, trial_ids
-from geoalloc.probes.trials import recording
+from geoalloc.probes.trials import Call, intercepting, recording
 from geoalloc.reference.settings import Calibrate
+from geoalloc.settings import hashed_settings
+
+# Of each neuron's own variance. It keeps duplicates solvable, and pulls a neuron's column
+# towards its original one, so dropping neurons that do nothing costs exactly nothing.
+RIDGE = 1e-4
+_STRIPS = 8  # only a triangle of the Gram matrix is computed, in this many strips
+
+
+class Moments:
+    """The mean and covariance of a layer's activations, a batch at a time."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self._count = 0
+        self._origin = torch.zeros(width, device=device)
+        self._sum = torch.zeros(width, dtype=torch.float64, device=device)
+        self._upper = torch.zeros(width, width, dtype=torch.float64, device=device)
+
+    def add(self, activations: torch.Tensor) -> None:
+        """Shape (tokens, width), float32."""
+        if not self._count:
+            # Products in float32 are twice as fast, and accurate enough about a near mean.
+            self._origin = activations.mean(dim=0)
+        centred = activations - self._origin
+        self._count += len(centred)
+        self._sum += centred.sum(dim=0)
+        step = -(-len(self._sum) // _STRIPS)
+        for start in range(0, len(self._sum), step):
+            rows = slice(start, start + step)
+            self._upper[rows, start:] += centred[:, rows].T @ centred[:, start:]
+
+    def mean(self) -> torch.Tensor:
+        return self._origin + self._sum / self._count
+
+    def covariance(self) -> torch.Tensor:
+        products = self._upper.triu()
+        products += self._upper.triu(1).T
+        offset = self._sum / self._count
+        return products.div_(self._count).addr_(offset, offset, alpha=-1)
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    """An output projection that reads only the `kept` neurons."""
+
+    kept: torch.Tensor  # (width,)
+    weight: torch.Tensor  # (width, hidden)
+    intercept: torch.Tensor  # (hidden,)
+
+    def __call__(self, activations: torch.Tensor) -> torch.Tensor:
+        return activations[..., self.kept] @ self.weight + self.intercept
+
+
+class Refit:
+    """The narrowed projections of one layer, up to `widest` neurons.
+
+    Neurons are ranked by spread times column norm. The kept sets are thus nested, and the leading
+    blocks of one Cholesky factor solve every width.
+    """
+
+    def __init__(
+        self, moments: Moments, weight: torch.Tensor, bias: torch.Tensor | None, widest: int
+    ) -> None:
+        """`weight` has shape (hidden, width)."""
+        weight, covariance = weight.detach().double(), moments.covariance()
+        variance = covariance.diagonal().clamp(min=0)
+        strength = variance.sqrt() * weight.norm(dim=0)
+        self._order = strength.argsort(descending=True, stable=True)[:widest]
+        self._mean = moments.mean()
+        # The variance of a constant neuron is only the rounding of its mean.
+        padded = variance + RIDGE * (variance + (1e-3 * self._mean) ** 2)
+        covariance.diagonal().copy_(padded.where(padded > 0, 1))
+        rows = covariance[self._order]
+        self._factor = torch.linalg.cholesky(rows[:, self._order])
+        self._whitened = torch.linalg.solve_triangular(self._factor, rows @ weight.T, upper=False)
+        self._mean_output = weight @ self._mean + (0 if bias is None else bias.detach())
+
+    def narrowed(self, width: int) -> Narrowed:
+        kept, factor = self._order[:width], self._factor[:width, :width]
+        weight = torch.linalg.solve_triangular(factor.T, self._whitened[:width], upper=True)
+        intercept = self._mean_output - self._mean[kept] @ weight
+        return Narrowed(kept, weight.float(), intercept.float())
+
 
 SCORED_SHARE = 0.25  # of the documents; the others serve the refit
 
@@ -190,3 +273,133 @@ class Narrowing:
             self.sites[layer].linear.register_forward_hook(apply),
         ):
             yield
+
+
+def kept_neurons(width: int, share: float) -> int:
+    return max(1, min(width - 1, round(share * width)))
+
+
+class WidthCurves:
+    """Eq. 12's error at each of `calibrate.widths`, and the rise in loss that comes with it."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, texts: Sequence[str], settings: Calibrate
+    ) -> None:
+        sites = narrowable_sites(model)
+        self.widths, self._settings = ffn_widths(model, sites), settings
+        widest = kept_neurons(max(self.widths), settings.widths[-1])
+        self._narrowing = Narrowing(
+            model, tokenizer, texts, settings, widest=widest, for_check=False, sites=sites
+        )
+        self.ran = CurveSettings(**hashed_settings(settings) | vars(self._narrowing.ran))
+        self._replay = Replay(model, self._narrowing.scored, sites)
+        self.baseline = self._replay.losses()
+
+    def measure(self, layer: int) -> LayerCurve:
+        """One layer, counted from 0."""
+        shares, width = self._settings.widths, self.widths[layer]
+        kept = [kept_neurons(width, share) for share in shares]
+        refit = self._narrowing.refit(layer, kept[-1])
+        projections = [refit.narrowed(count) for count in kept]
+        self._replay.skip_to(layer)
+        rises = []
+        for share in self._settings.spliced:
+            with self._narrowing.spliced(layer, projections[shares.index(share)]):
+                rises.append((self._replay.losses() - self.baseline).tolist())
+        scores = self._scores(layer, refit.narrowed(0), projections)
+        return LayerCurve(width, kept, rises, *scores)
+
+    def _scores(
+        self, layer: int, constant: Narrowed, projections: list[Narrowed]
+    ) -> tuple[list[list[float]], list[float], list[float]]:
+        """Take the scored sequences through the intact layer, and score each projection on it."""
+        site = self._narrowing.sites[layer]
+        batches: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        calls: list[Call] = []
+        results: list[list[torch.Tensor]] = []
+
+        def keep(neurons: torch.Tensor, whole: torch.Tensor, counted: torch.Tensor) -> None:
+            batches.append((neurons, whole.clone(), counted))  # Falcon adds to it in place
+
+        with (
+            self._narrowing.hooked(layer, keep),
+            intercepting(site.block, lambda call: calls.append(call.copied()), results.append),
+        ):
+            self._replay.skip_to(layer + 1)
+        errors, cosines = [], []
+        with self._replay.computing():
+            for (neurons, whole, counted), call, outputs in zip(
+                batches, calls, results, strict=True
+            ):
+                narrowed = (each(neurons) for each in (constant, *projections))
+                misses = _misses(site, call, whole, narrowed, counted)
+                errors.append(
+                    torch.stack([_means(m.square().sum(dim=-1), counted) for m in misses])
+                )
+                ends = (site.input_state(call, outputs), site.state(outputs))
+                before, after = (by_sequence(end, counted.shape).double() for end in ends)
+                cosines.append(_means(torch.cosine_similarity(before, after, dim=-1), counted))
+        without_neurons, *by_width = torch.cat(errors, dim=1).tolist()
+        return by_width, without_neurons, torch.cat(cosines).tolist()
+
+
+def _means(values: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
+    return (values.double() * counted).sum(dim=-1) / counted.sum(dim=-1)
+
+
+def _misses(
+    site: Site,
+    call: Call,
+    whole: torch.Tensor,
+    narrowed: Iterator[torch.Tensor],
+    counted: torch.Tensor,
+) -> Iterator[torch.Tensor]:
+    """How far the block's output moves when its projection gives each of `narrowed`."""
+    projection, update = site.linear, site.ffn[0]
+
+    def moved(given: torch.Tensor) -> torch.Tensor:
+        if site.layout:  # in Gemma and OLMo 2 a norm lies between the projection and the stream
+            return given if projection in update.modules() else update(given)
+        kept = given.where(counted[..., None], whole)
+        outputs = call.again({projection: lambda output: kept.reshape(output.shape).clone()})
+        return by_sequence(site.state(outputs), counted.shape)
+
+    target = moved(whole)
+    return (moved(given) - target for given in narrowed)
+
+
+def schedule_losses(
+    model: Any,
+    tokenizer: Any,
+    texts: Sequence[str],
+    settings: Calibrate,
+    schedules: list[list[int]],
+) -> ScheduleLosses:
+    """Each sequence's loss with every FFN narrowed by each schedule, and with none narrowed.
+
+    Each schedule carries its own residual stream, so only one layer's refits exist at a time.
+    """
+    sites = narrowable_sites(model)
+    narrower = [
+        {kept for kept in column if kept < width}
+        for width, column in zip(
+            ffn_widths(model, sites), zip(*schedules, strict=True), strict=True
+        )
+    ]
+    widest = max(set().union(*narrower))
+    narrowing = Narrowing(
+        model, tokenizer, texts, settings, widest=widest, for_check=True, sites=sites
+    )
+    replays = [Replay(model, narrowing.scored, sites) for _ in schedules]
+    for layer, wanted in enumerate(tqdm(narrower, desc="Checking schedules", unit="layer")):
+        if not wanted:
+            continue
+        refit = narrowing.refit(layer, max(wanted))
+        for schedule, replay in zip(schedules, replays, strict=True):
+            if schedule[layer] in wanted:
+                with narrowing.spliced(layer, refit.narrowed(schedule[layer])):
+                    replay.skip_to(layer + 1)
+        del refit
+    baseline = Replay(model, narrowing.scored, sites).losses().tolist()
+    losses = [replay.losses().tolist() for replay in replays]
+    return ScheduleLosses(narrowing.ran, schedules, baseline, losses)

@@ -1,15 +1,162 @@
-"""The rise in held-out loss when FFNs lose the weakest part of their rank."""
+"""Held-out loss, again and again, without recomputing the layers that did not change."""
 
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
+from torch.fx.node import map_aggregate
+from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
 
-from geoalloc.probes.replay import Replay, perturbable_sites, replays_exactly
+from geoalloc.errors import require
+from geoalloc.probes.anatomy import has_experts
+from geoalloc.probes.running import observing
+from geoalloc.probes.sites import Site, ffn_sites, looks_ahead, trial_ids
+
+BATCH_TOKENS = 512  # logits exist for this many tokens at once, or for one longer sequence
+
+_NARROW = (torch.bfloat16, torch.float16)
+
+
+class _Float32(TorchFunctionMode):
+    """Widen each 16-bit tensor as it is used, so that only one weight at a time is held twice.
+
+    In bfloat16 any perturbation redraws the rounding of all that follows it, and that noise is
+    as large as the loss rises that we look for.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_aggregate((args, kwargs or {}), _widened)
+        return func(*args, **kwargs)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if torch.is_tensor(value) and value.dtype in _NARROW else value
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the block whose output was wanted."""
+
+
+class Replay:
+    """A model on fixed sequences. It holds one block's output, so rising order is fastest."""
+
+    def __init__(self, model: Any, sequences: np.ndarray, sites: Sequence[Site] = ()) -> None:
+        self._model = model
+        self._blocks = [site.block for site in sites or ffn_sites(model)]
+        self._narrow = any(weight.dtype in _NARROW for weight in model.parameters())
+        rows = max(1, BATCH_TOKENS // sequences.shape[1])
+        self._batches = torch.as_tensor(sequences, device=model.device).split(rows)
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._skipped = 0
+        self._outputs: list[Any] = [None] * len(self._batches)  # of the last skipped block
+
+    def skip_to(self, layer: int) -> None:
+        """From now on take the blocks before `layer`, counted from 0, as they are at this call."""
+        if layer < self._skipped:
+            self._rewind()
+        if layer == self._skipped:
+            return
+        outputs = []
+
+        def keep(module: nn.Module, args: Any, output: Any) -> None:
+            outputs.append(_copied(output, "cpu"))
+            raise _Reached
+
+        with self._blocks[layer - 1].register_forward_hook(keep):
+            for ids, output in zip(self._batches, self._outputs, strict=True):
+                with suppress(_Reached):
+                    self._logits(ids, output)
+        self._skipped, self._outputs = layer, outputs
+
+    def losses(self) -> np.ndarray:
+        """Each sequence's mean next-token cross-entropy, in nats."""
+        losses = np.array(
+            [
+                loss
+                for ids, output in zip(self._batches, self._outputs, strict=True)
+                for loss in map(_mean_loss, self._logits(ids, output), ids)
+            ]
+        )
+        require(np.isfinite(losses).all(), "The loss is NaN or infinite. Check the weights.")
+        return losses
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        with observing(self._model), _Float32() if self._narrow else nullcontext():
+            yield
+
+    def _logits(self, ids: torch.Tensor, output: Any) -> torch.Tensor:
+        # The model's own forward, for its masks, positions, and scaling or capping of logits.
+        replayed = _copied(output, ids.device)
+        with self.computing(), ExitStack() as stack:
+            for block in self._blocks[: self._skipped]:
+                if "forward" in vars(block):  # as accelerate's hooks leave it
+                    stack.callback(setattr, block, "forward", block.forward)
+                else:
+                    stack.callback(vars(block).pop, "forward", None)
+                block.forward = lambda *args, **kwargs: replayed
+            return self._model(input_ids=ids[:, :-1], use_cache=False).logits
+
+
+def perturbable_sites(model: Any, verb: str) -> list[Site]:
+    """The layers, if each FFN ends in a matrix of its own and the loss is one of prediction."""
+    sites, cannot = ffn_sites(model), f"Cannot {verb} {type(model).__name__}:"
+    for site in sites:
+        require(
+            not has_experts([*site.ffn]),
+            f"{cannot} the FFN of block {site.number} is a mixture of experts. It has no one "
+            "output projection, and so no one rank or width to reduce. `measure` can read it.",
+        )
+        require(
+            isinstance(site.projection, nn.Linear | Conv1D),
+            f"{cannot} the FFN of block {site.number} does not end in one plain linear map, "
+            "whose rank or width could be reduced. `measure` can read it.",
+        )
+    require(
+        len({site.projection for site in sites}) == len(sites),
+        f"{cannot} its blocks share an FFN, so no layer can be changed alone.",
+    )
+    require(
+        not looks_ahead(model, sites[-1], trial_ids(model)),
+        f"{cannot} its tokens see those after them, so a next-token loss has no meaning.",
+    )
+    return sites
+
+
+def replays_exactly(model: Any, sites: Sequence[Site]) -> bool:
+    """Whether each block's output is all that later ones need of it, and of those before it.
+
+    It is not where blocks share keys and values, for one.
+    """
+    replay = Replay(model, trial_ids(model)[None], sites)
+    whole = replay.losses()
+    try:
+        for layer in range(1, len(sites)):
+            replay.skip_to(layer)
+            if not np.allclose(replay.losses(), whole, rtol=0, atol=1e-6):
+                return False
+    except Exception:  # a later block misses what a skipped one would have left for it
+        return False
+    return True
+
+
+def _copied(output: Any, device: Any) -> Any:
+    def copy(value: Any) -> Any:
+        return value.to(device, copy=True) if torch.is_tensor(value) else value
+
+    return map_aggregate(output, copy)
+
+
+def _mean_loss(logits: torch.Tensor, ids: torch.Tensor) -> float:
+    return float(nn.functional.cross_entropy(logits, ids[1:], reduction="none").double().mean())
 
 
 class RankRemoval:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from geoalloc.errors import require
-from geoalloc.geometry.names import STATISTICS
+from geoalloc.geometry.work import STATISTICS
 from geoalloc.settings import (
     MAX_SEQUENCE,
     MAX_SEQUENCES,

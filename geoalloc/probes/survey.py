@@ -12,12 +12,12 @@ import numpy as np
 from torch import nn
 from tqdm import tqdm
 
-from geoalloc.allocation.profile import Profile, Quantities, summarise
+from geoalloc.allocation.measurements import Profile, Quantities, summarise
 from geoalloc.errors import UserError, require
 from geoalloc.geometry.dimension import twonn
-from geoalloc.geometry.names import SPACES, STATISTICS
 from geoalloc.geometry.pool import geometry_pool
-from geoalloc.geometry.work import CloudWork, cloud_work
+from geoalloc.geometry.spaces import SPACES
+from geoalloc.geometry.work import STATISTICS, CloudWork, cloud_work
 from geoalloc.probes.anatomy import unwrapped
 from geoalloc.probes.capture import FURTHER, LayerStates, capture
 from geoalloc.probes.running import Forward, device_of, dtype_of, is_transformers, same_random_state

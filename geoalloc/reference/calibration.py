@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from geoalloc.allocation.calibration import Calibration, CheckedRule, Curves, ScheduleLosses
+from geoalloc.allocation.measurements import Calibration, CheckedRule, Curves, ScheduleLosses
 from geoalloc.reference.probing import Probing
 from geoalloc.reference.profile import MeasuredProfile
 from geoalloc.reference.settings import Calibrate
@@ -26,7 +26,7 @@ class Calibrating(Probing[Calibration]):
     def build(self) -> None:
         from tqdm import tqdm
 
-        from geoalloc.probes.width_curves import WidthCurves
+        from geoalloc.probes.narrowing import WidthCurves
         from geoalloc.reference.power_laws import answers, fit_layers
 
         with self.materials() as materials:
@@ -57,7 +57,7 @@ class ScheduleCheck(Probing[ScheduleLosses]):
         return self.stored(ScheduleLosses)
 
     def build(self) -> None:
-        from geoalloc.probes.width_curves import schedule_losses
+        from geoalloc.probes.narrowing import schedule_losses
 
         with self.materials() as materials:
             check = schedule_losses(*materials, self.settings, self._schedules)

@@ -9,8 +9,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from geoalloc.allocation.calibration import Curves
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import Curves, Profile
 from geoalloc.reference.power_laws import ROUNDING, Fit, fit_layers, predicted_exponents, width_unit
 
 

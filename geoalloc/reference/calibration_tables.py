@@ -6,13 +6,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from geoalloc.allocation.calibration import (
-    CheckedRule,
-    Curves,
-    Refitting,
-    ScheduleLosses,
-)
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import CheckedRule, Curves, Profile, Refitting, ScheduleLosses
 from geoalloc.reference.diagnostics import sharing_caution, standard_error
 from geoalloc.reference.power_laws import STRAIGHT, Fit, answers, fit_layers, predicted_exponents
 from geoalloc.terminal import print_notes, print_table

@@ -4,9 +4,8 @@ import numpy as np
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from geoalloc.geometry.clouds import Array
-from geoalloc.geometry.persistence import diagram_distance
-from geoalloc.geometry.spaces import SPACE_BY_NAME, Cloud
+from geoalloc.geometry.spaces import SPACES, Array
+from geoalloc.geometry.work import Cloud, diagram_distance
 
 _STYLES = (
     {"label": "Z, before the FFN", "color": "tab:blue", "s": 9, "linewidths": 0},
@@ -35,7 +34,7 @@ def clouds_figure(z: Array, h: Array) -> Figure:
 def diagrams_figure(z: Array, h: Array) -> Figure:
     """Both clouds' loops in each space, with the topological work between them."""
     figure = Figure(figsize=(11, 3.8), layout="constrained")
-    for axes, (name, space) in zip(figure.subplots(1, 3), SPACE_BY_NAME.items(), strict=True):
+    for axes, (name, space) in zip(figure.subplots(1, 3), SPACES.items(), strict=True):
         diagrams = [space.distance(cloud.diagram) for cloud in _clouds(z, h, space.normalised)]
         for diagram, style in zip(diagrams, _STYLES, strict=True):
             axes.scatter(*diagram.T, **style)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import Profile
 from geoalloc.reference.diagnostics import Diagnosis, JointRises, LayerRises, RemovalSettings, Rises
 from geoalloc.reference.probing import Probing
 from geoalloc.reference.profile import MeasuredProfile

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import Profile
 from geoalloc.reference.settings import Diagnose
 
 MIN_POINTS = 3  # any two points correlate perfectly

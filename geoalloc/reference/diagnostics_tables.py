@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from geoalloc.geometry.names import STATISTICS
+from geoalloc.geometry.work import STATISTICS
 from geoalloc.reference.diagnostics import Diagnosis, correlations, one_per_model, sharing_caution
 from geoalloc.reporting.labels import differences, profile_labels
 from geoalloc.reporting.tables.sheets import write_sheet

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from geoalloc.allocation.calibration import Curves, LayerCurve
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import Curves, LayerCurve, Profile
 from geoalloc.allocation.settings import Allocation
-from geoalloc.geometry.names import STATISTICS
+from geoalloc.geometry.work import STATISTICS
 from geoalloc.reference.diagnostics import half_against_half, spearman
 from geoalloc.reference.settings import MIN_WIDTHS
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from geoalloc.allocation.profile import Curve, Profile, read_profile
+from geoalloc.allocation.measurements import Curve, Profile, read_profile
 from geoalloc.artefact import Artefact
 from geoalloc.data.text import Text
 from geoalloc.errors import require
@@ -84,9 +84,9 @@ class BuiltInStatistic:
         return {"entry": {"built_in": self.name}}
 
     def imported(self) -> Callable[..., float]:
-        from geoalloc.geometry.rivals import RIVAL_BY_NAME
+        from geoalloc.geometry.work import ON_DEMAND
 
-        return RIVAL_BY_NAME[self.name]
+        return ON_DEMAND[self.name]
 
 
 class MeasuredProfile(Artefact[Profile]):

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from geoalloc.allocation.profile import Profile, Quantities
+from geoalloc.allocation.measurements import Profile, Quantities
 from geoalloc.allocation.widths import relative_depth
-from geoalloc.geometry.names import SPACES
+from geoalloc.geometry.spaces import SPACES
 from geoalloc.reporting.labels import profile_labels
 
 _STATISTICS = {"shift": "Shift", "gromov": "Gromov-Wasserstein", "topo": "Topological"}

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 from rich.console import Console
 
-from geoalloc.allocation.profile import Profile, Quantities
-from geoalloc.geometry.names import STATISTICS
+from geoalloc.allocation.measurements import Profile, Quantities
+from geoalloc.geometry.work import STATISTICS
 from geoalloc.terminal import print_notes, print_table
 
 

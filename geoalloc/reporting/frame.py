@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from geoalloc.allocation.shape import coordinates
+from geoalloc.allocation.widths import coordinates
 from geoalloc.errors import require
 from geoalloc.evaluation.stored import Evaluation, find_evaluations, read_score
 from geoalloc.reporting.comparisons.series import DEFAULTS

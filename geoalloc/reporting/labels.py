@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import Profile
 from geoalloc.store import Settings
 
 

@@ -7,9 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from geoalloc.allocation.kinds import shaped_widths
-from geoalloc.allocation.shape import coordinates
-from geoalloc.allocation.widths import Budget
+from geoalloc.allocation.widths import Budget, coordinates, shaped_widths
 from geoalloc.errors import require
 from geoalloc.searches import Prediction, Shape
 from geoalloc.stats.paired import paired

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from geoalloc.allocation.shape import Coordinates, coordinates
+from geoalloc.allocation.widths import Coordinates, coordinates
 from geoalloc.stats.paired import ALPHA
 
 TERMS = Coordinates._fields

@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from torch import nn
 from transformers import PreTrainedModel
 
-from geoalloc.allocation.profile import FORMAT, Profile
+from geoalloc.allocation.measurements import FORMAT, Profile
 from geoalloc.errors import UserError, require
 from geoalloc.probes.anatomy import stacks
 from geoalloc.probes.capture import require_further

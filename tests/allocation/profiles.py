@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from geoalloc.allocation.profile import FORMAT, Profile, Quantities, summarise
-from geoalloc.geometry.names import SPACES, STATISTICS
+from geoalloc.allocation.measurements import FORMAT, Profile, Quantities, summarise
+from geoalloc.geometry.spaces import SPACES
+from geoalloc.geometry.work import STATISTICS
 from geoalloc.store import write_json
 
 WORK = [1.82, 1.15, 1.00, 1.00, 1.01, 0.86, 0.82, 0.85, 0.84, 0.95, 0.84, 0.87]

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from geoalloc import allocate as bootstrap
 from geoalloc import schedule
-from geoalloc.allocation import bootstrap
-from geoalloc.allocation.bootstrap import width_intervals
-from geoalloc.allocation.profile import Quantities
+from geoalloc.allocate import width_intervals
+from geoalloc.allocation.measurements import Quantities
 from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget

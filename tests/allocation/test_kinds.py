@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from geoalloc.allocation import kinds
+from geoalloc.allocation import rules as kinds
 from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget

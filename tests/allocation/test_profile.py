@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from geoalloc.allocation.profile import read_profile
+from geoalloc.allocation.measurements import read_profile
 from geoalloc.errors import UserError
 
 CURVES = {"format": 1, "work": {"topo": {"raw": [3, 1]}}, "dimension": [4, 5]}

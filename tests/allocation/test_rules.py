@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from geoalloc.allocation.calibration import Calibration
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import Calibration, Profile
 from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget

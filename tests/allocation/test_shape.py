@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from geoalloc.allocation.shape import basis, coordinates
+from geoalloc.allocation.widths import basis, coordinates
 
 
 @pytest.mark.parametrize("layers", [3, 6, 25])

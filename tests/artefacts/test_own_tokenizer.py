@@ -12,7 +12,7 @@ from geoalloc.evaluate import evaluate
 from geoalloc.evaluation.settings import EvaluateConfig, ScoredData
 from geoalloc.inputs import Inputs
 from geoalloc.model.saving import export_tokenizer, load_tokenizer
-from geoalloc.probes.tokenizers import vocabulary
+from geoalloc.probes.sequences import vocabulary
 from tests.data.corpora import config_for, prose, write_jsonl
 from tests.resolved import ensure_tokens
 

@@ -25,10 +25,10 @@ from scipy.special import xlogy
 from threadpoolctl import threadpool_limits
 
 from geoalloc import layer_work, machine
-from geoalloc.geometry.names import SPACES
 from geoalloc.geometry.pool import geometry_pool
+from geoalloc.geometry.spaces import SPACES
 from geoalloc.geometry.transport import entropic_transport
-from geoalloc.geometry.work import STATISTIC_BY_NAME, cloud_pairs
+from geoalloc.geometry.work import STATISTICS, cloud_pairs
 from geoalloc.probes.settings import Measure
 from tests.geometry.gpt2 import capture_gpt2
 from tests.geometry.oracles import distance_matrix
@@ -45,7 +45,7 @@ def timed(function, *arguments, **options):
 def our_row(pool, statistic, clouds):
     def row(pair):
         pairs = cloud_pairs(*pair, SPACES, Measure().epsilon)
-        return [STATISTIC_BY_NAME[statistic](pairs[space]) for space in SPACES]
+        return [STATISTICS[statistic](pairs[space]) for space in SPACES]
 
     return np.array(list(pool.map(row, clouds)))
 

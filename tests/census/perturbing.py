@@ -5,9 +5,8 @@ import copy
 import numpy as np
 import torch
 
-from geoalloc.probes.narrowing import Narrowing
+from geoalloc.probes.narrowing import Narrowing, WidthCurves
 from geoalloc.probes.sensitivity import RankRemoval
-from geoalloc.probes.width_curves import WidthCurves
 from geoalloc.reference.settings import Calibrate
 from tests.census import oracle
 from tests.census.building import VOCAB

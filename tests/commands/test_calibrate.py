@@ -18,7 +18,7 @@ from geoalloc.cli.presets import named_rules
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs
 from geoalloc.logs import warn_once
-from geoalloc.probes.width_curves import WidthCurves
+from geoalloc.probes.narrowing import WidthCurves
 from geoalloc.reference.calibration import ScheduleCheck
 from geoalloc.reference.calibration_tables import print_check
 from geoalloc.reference.profile import PROFILE

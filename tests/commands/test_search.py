@@ -8,7 +8,7 @@ import pytest
 
 from geoalloc import runs, searches
 from geoalloc.allocation.settings import Allocation
-from geoalloc.allocation.shape import coordinates
+from geoalloc.allocation.widths import coordinates
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs
 from geoalloc.search import search

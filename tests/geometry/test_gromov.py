@@ -6,9 +6,8 @@ import ot
 import pytest
 
 from geoalloc.geometry import gromov, transport
-from geoalloc.geometry.gromov import gromov_wasserstein
-from geoalloc.geometry.matching import annealed_matching
-from geoalloc.geometry.names import SPACES
+from geoalloc.geometry.gromov import annealed_matching, gromov_wasserstein
+from geoalloc.geometry.spaces import SPACES
 from geoalloc.geometry.transport import entropic_transport
 from geoalloc.geometry.work import layer_work
 from tests.geometry.gpt2 import KEPT_LAYERS, kept_clouds

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from geoalloc.geometry.names import SPACES, STATISTICS
-from geoalloc.geometry.work import cloud_work, layer_work
+from geoalloc.geometry.spaces import SPACES
+from geoalloc.geometry.work import STATISTICS, cloud_work, layer_work
 from tests.geometry.gpt2 import KEPT_LAYERS, kept_clouds
 from tests.geometry.oracles import cloud_pair, rotated
 

@@ -5,10 +5,8 @@ import numpy as np
 import pytest
 from gudhi.wasserstein import wasserstein_distance
 
-from geoalloc.geometry.clouds import pairwise_distances
-from geoalloc.geometry.names import SPACES
-from geoalloc.geometry.persistence import diagram_distance, loop_diagram
-from geoalloc.geometry.work import layer_work
+from geoalloc.geometry.spaces import SPACES, pairwise_distances
+from geoalloc.geometry.work import diagram_distance, layer_work, loop_diagram
 from tests.geometry.gpt2 import kept_clouds
 from tests.geometry.oracles import cloud_pair, distance_matrix
 

@@ -96,7 +96,7 @@ def test_workers_need_no_main_guard_or_torch_and_die_with_a_killed_parent(tmp_pa
     script = tmp_path / "unguarded.py"
     script.write_text(
         "import sys, time\n"
-        "from geoalloc.system import machine\n"
+        "from geoalloc import machine\n"
         "from geoalloc.geometry.pool import geometry_pool\n"
         "machine.cores = lambda: 2\n"
         "with geometry_pool() as pool:\n"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import spatial, stats
 
-from geoalloc.geometry.rivals import block_influence, effective_rank
+from geoalloc.geometry.work import block_influence, effective_rank
 
 
 def test_block_influence_is_the_mean_cosine_distance_across_the_block():

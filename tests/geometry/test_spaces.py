@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from geoalloc.geometry.clouds import pairwise_distances
-from geoalloc.geometry.names import SPACES
+from geoalloc.geometry.spaces import SPACES, pairwise_distances
 from geoalloc.geometry.work import layer_work
 from tests.geometry.oracles import cloud_pair, distances
 

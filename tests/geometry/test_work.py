@@ -6,9 +6,8 @@ import pytest
 
 from geoalloc import layer_work
 from geoalloc.errors import UserError
-from geoalloc.geometry.names import SPACES, STATISTICS
-from geoalloc.geometry.spaces import SPACE_BY_NAME
-from geoalloc.geometry.work import STATISTIC_BY_NAME, cloud_work
+from geoalloc.geometry.spaces import SPACES
+from geoalloc.geometry.work import STATISTICS, cloud_work
 from tests.geometry.oracles import cloud_pair
 
 Z, H = cloud_pair(0)
@@ -19,11 +18,6 @@ def with_row(value):
     cloud = H.copy()
     cloud[3] = value
     return cloud
-
-
-def test_the_config_names_what_is_implemented():
-    assert tuple(STATISTIC_BY_NAME) == STATISTICS
-    assert tuple(SPACE_BY_NAME) == SPACES
 
 
 def test_cloud_work_is_layer_work_nine_times():

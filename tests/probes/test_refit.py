@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from geoalloc.probes.refit import Moments, Refit
+from geoalloc.probes.narrowing import Moments, Refit
 
 
 def refit_of(activations, weight, bias=None):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from geoalloc.errors import UserError
-from geoalloc.probes import replay
+from geoalloc.probes import sensitivity as replay
 from geoalloc.probes.sensitivity import RankRemoval, layer_sets
 from geoalloc.probes.sites import ffn_sites
 from tests.decoders import decoder

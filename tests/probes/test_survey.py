@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from geoalloc import layer_work, machine, measure_profile, twonn
-from geoalloc.allocation.profile import read_profile
-from geoalloc.geometry.names import SPACES, STATISTICS
+from geoalloc.allocation.measurements import read_profile
+from geoalloc.geometry.spaces import SPACES
+from geoalloc.geometry.work import STATISTICS
 from geoalloc.probes import survey
 from geoalloc.probes.capture import capture
 from geoalloc.probes.sequences import draw_samples

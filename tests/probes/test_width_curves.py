@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from geoalloc.allocation.calibration import Curves
+from geoalloc.allocation.measurements import Curves
 from geoalloc.errors import UserError
-from geoalloc.probes.narrowing import Narrowing, split_documents
+from geoalloc.probes.narrowing import Narrowing, WidthCurves, schedule_losses, split_documents
 from geoalloc.probes.sites import ffn_sites
-from geoalloc.probes.width_curves import WidthCurves, schedule_losses
 from geoalloc.reference.power_laws import fit_layers
 from geoalloc.reference.settings import Calibrate
 from tests.references import FAMILIES, TEXTS, tiny_model, tiny_tokenizer

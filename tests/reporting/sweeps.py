@@ -5,8 +5,7 @@ import csv
 import numpy as np
 
 from geoalloc import runs, searches
-from geoalloc.allocation.shape import basis, coordinates
-from geoalloc.allocation.widths import Budget
+from geoalloc.allocation.widths import Budget, basis, coordinates
 from geoalloc.evaluation import stored as evaluations
 from geoalloc.runs import find_runs
 from geoalloc.store import fingerprint, write_json, write_own

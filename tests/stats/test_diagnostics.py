@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import Profile
 from geoalloc.reference.diagnostics import (
     Diagnosis,
     JointRises,

@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from geoalloc.allocation.calibration import Calibration, Curves, CurveSettings, LayerCurve
-from geoalloc.allocation.profile import Profile
+from geoalloc.allocation.measurements import Calibration, Curves, CurveSettings, LayerCurve, Profile
 from geoalloc.reference.calibration_figure import calibration_panels
 from geoalloc.reference.calibration_tables import print_calibration
 from geoalloc.reference.power_laws import answers, fit_layers

@@ -6,8 +6,7 @@ from scipy import stats
 
 from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.settings import Allocation
-from geoalloc.allocation.shape import coordinates
-from geoalloc.allocation.widths import Budget
+from geoalloc.allocation.widths import Budget, coordinates
 from geoalloc.errors import UserError
 from geoalloc.stats.search_design import Design, confirm
 

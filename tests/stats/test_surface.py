@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 
-from geoalloc.allocation.shape import coordinates
+from geoalloc.allocation.widths import coordinates
 from geoalloc.stats.surface import fit_surface
 from tests.reporting.sweeps import shaped
 

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 
 from geoalloc import GeometryCallback, machine, measure_profile
-from geoalloc.allocation.profile import read_profile
+from geoalloc.allocation.measurements import read_profile
 from geoalloc.training import geometry
 from tests.plain_models import GPT, Block
 from tests.references import SMALL, TEXTS, VOCAB, tiny_model, tiny_tokenizer

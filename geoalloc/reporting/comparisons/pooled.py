@@ -7,9 +7,8 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from geoalloc.allocation.profile import Profile
-from geoalloc.allocation.shape import Coordinates, coordinates
-from geoalloc.allocation.widths import Budget
+from geoalloc.allocation.measurements import Profile
+from geoalloc.allocation.widths import Budget, Coordinates, coordinates
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.untrained import KnownRule, known_rules
 from geoalloc.stats.surface import ROUNDING, Estimate, Surface, fit_surface

@@ -3,26 +3,15 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from geoalloc.allocation.kinds import KINDS
-from geoalloc.allocation.profile import Profile
-from geoalloc.allocation.rules import resolve_rule
+from geoalloc.allocation.measurements import Profile
+from geoalloc.allocation.rules import CONTROLS, KINDS, resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget
 from geoalloc.errors import UserError
 from geoalloc.logs import log
 from geoalloc.reporting.labels import profile_labels
-
-# The presets of conf/allocation that are more than a kind, a statistic and a space.
-_TOPO_HYPER = Allocation(kind="measured", statistic="topo", space="hyper")
-_CONTROLS = (
-    replace(_TOPO_HYPER, space="raw", reverse_work=True),
-    replace(_TOPO_HYPER, order="reversed"),
-    replace(_TOPO_HYPER, order="permuted"),
-    replace(_TOPO_HYPER, exponent="mean"),
-    replace(_TOPO_HYPER, width_unit="neurons"),
-)
 
 
 @dataclass(frozen=True)
@@ -56,7 +45,7 @@ def _options(profile: Profile | None) -> Iterator[Allocation]:
         else:
             yield Allocation(kind=name)
     if profile:
-        yield from _CONTROLS
+        yield from (Allocation(**settings) for settings in CONTROLS.values())
 
 
 @contextmanager

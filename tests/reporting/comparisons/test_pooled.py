@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 
-from geoalloc.allocation.kinds import KINDS, Kind
-from geoalloc.allocation.rules import resolve_rule
+from geoalloc.allocation.rules import KINDS, Kind, resolve_rule
 from geoalloc.allocation.settings import Allocation
-from geoalloc.allocation.shape import coordinates
-from geoalloc.allocation.widths import Budget
+from geoalloc.allocation.widths import Budget, coordinates
 from geoalloc.reporting.settings import Filters
 from tests.allocation.profiles import noisy_profile, stored
 from tests.reporting.sweeps import read_sheet, shaped, write_run, write_search, write_shape

@@ -1,9 +1,8 @@
 import pytest
 
-from geoalloc.allocation.rules import resolve_rule
+from geoalloc.allocation.rules import KINDS, resolve_rule, rule_presets
 from geoalloc.allocation.widths import Budget
 from geoalloc.reporting.comparisons.untrained import known_rules
-from geoalloc.settings import CONF
 from tests.allocation.profiles import noisy_profile
 from tests.running import make_config
 
@@ -12,7 +11,7 @@ from tests.running import make_config
 def test_every_preset_that_needs_only_a_profile_is_known_at_its_own_widths():
     budget, profile = Budget(12, 2176, 64), noisy_profile()
     known = {rule.allocation: rule.widths for rule in known_rules(budget, [profile])}
-    presets = {path.stem for path in CONF.glob("allocation/*.yaml")} - {"custom"}
+    presets = rule_presets().keys() - KINDS.keys() - {"custom"}
     assert len(presets) >= 15
     for name in presets:
         rule = resolve_rule(make_config(f"allocation={name}").allocation)

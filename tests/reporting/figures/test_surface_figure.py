@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from matplotlib.text import Text
 
-from geoalloc.allocation.shape import coordinates
+from geoalloc.allocation.widths import coordinates
 from geoalloc.reporting.comparisons.comparison import compare
 from geoalloc.reporting.comparisons.pooled import pooled_fits
 from geoalloc.reporting.figures.surface_figure import surface_maps

@@ -1,9 +1,9 @@
-"""profile.json: what was measured in each layer of a model."""
+"""The stored measurements that rules read: a model's profile, and its calibration."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, TypedDict
 
 import msgspec
 import numpy as np
@@ -48,11 +48,11 @@ class Profile:
     gromov: dict[str, dict[str, Curve]] | None = None  # converged, floor_share: [space]
 
     def as_dict(self) -> dict[str, Any]:
-        """As it is stored, and as the user's code sees it."""
+        """The content of profile.json, which is also what the user's code is given."""
         return {"format": FORMAT, **msgspec.to_builtins(self)}
 
     def with_statistics(self, own: Mapping[str, list[Curve]]) -> "Profile":
-        """With the user's own statistics, given by cloud, as `work[name]["raw"]`."""
+        """A copy that also holds `own[name][cloud][layer]`, as `work[name]["raw"]`."""
         if not own or not self.clouds:
             return self
         work = self.clouds.work | {name: {"raw": clouds} for name, clouds in own.items()}
@@ -80,6 +80,7 @@ def summarise(clouds: Quantities[Curve]) -> dict[str, Any]:
 
 
 def read_profile(path: Path) -> Profile:
+    """A profile.json that geoalloc or the user wrote, with its curves checked."""
     payload = read_json(path, format=FORMAT)
     require(
         {"work", "dimension", "residual_norm"} <= payload.keys(),
@@ -99,3 +100,81 @@ def read_profile(path: Path) -> Profile:
             f"{path}: {name} must hold one finite, non-negative number for each layer.",
         )
     return profile
+
+
+# The columns of the stored fit that a rule reads. None is a value that the data cannot give.
+_Column = list[float | None]
+Laws = TypedDict("Laws", {"a": _Column, "lambda": _Column, "lambda_C": _Column})
+
+
+@dataclass(frozen=True)
+class Refitting:
+    """The sizes that a calibration really ran with, which the model and the text may limit."""
+
+    length: int
+    dtype: str
+    fit_tokens: int
+    scored_documents: int
+
+
+@dataclass(frozen=True)
+class CurveSettings(Refitting):
+    widths: list[float]
+    spliced: list[float]
+    tokens_per_neuron: int
+    sequences: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class LayerCurve:
+    """One layer's error and loss as its FFN is narrowed. Innermost lists run over sequences."""
+
+    width: int
+    kept: list[int]  # neurons, at each width
+    rises: list[list[float]]  # at each spliced width
+    errors: list[list[float]]  # at each width
+    error_at_zero: list[float]  # with no neurons, which is the variance of the FFN's update
+    cosine: list[float]  # between the block's input and its output
+
+
+@dataclass(frozen=True)
+class Curves:
+    settings: CurveSettings
+    baseline: list[float]  # each sequence's loss with no FFN narrowed
+    layers: list[LayerCurve]
+
+
+@dataclass(frozen=True)
+class Calibration(Curves):
+    """calibrate-FP.json, which also has `format`, and `answers` from `stats.power_laws.answers`.
+
+    Its `fit` holds lists over layers: `C`, `a`, `bend`, `lambda` and `lambda_C`, each with a 95%
+    `NAME_interval`; `a_narrow` and `a_wide`, the exponents between the two narrowest widths and
+    the two widest, whose difference is the bend; `r2`, `r2_exponential` and `lambda_r2`.
+    The calibrated rule reads that stored fit. Tables and figures are fitted afresh to `layers`.
+    """
+
+    model: str
+    revision: str
+    text: str
+    fit: Laws
+
+
+@dataclass(frozen=True)
+class ScheduleLosses:
+    """Each sequence's loss with no FFN narrowed, and with all of them narrowed by a schedule.
+
+    This is check-FP.json, which also has `format`, and `rules`: a `CheckedRule` for each name.
+    """
+
+    settings: Refitting
+    schedules: list[list[int]]
+    baseline: list[float]
+    losses: list[list[float]]  # (schedules, sequences)
+
+
+@dataclass(frozen=True)
+class CheckedRule:
+    widths: list[int]
+    capped: list[int]  # the layers, from 1, that asked for more than the reference has

@@ -4,8 +4,7 @@ from dataclasses import replace
 import pytest
 
 from geoalloc import schedule
-from geoalloc.allocation.kinds import KINDS
-from geoalloc.allocation.rules import resolve_rule, rule_name
+from geoalloc.allocation.rules import resolve_rule, rule_name, rule_presets
 from geoalloc.allocation.settings import Allocation
 from geoalloc.errors import UserError
 from geoalloc.logs import warn_once
@@ -14,7 +13,7 @@ from tests.allocation.profiles import noisy_profile, stored
 from tests.resolved import ensure_widths, find_widths
 from tests.running import make_config
 
-RULES = sorted({*KINDS, *(path.stem for path in (CONF / "allocation").glob("*.yaml"))})
+RULES = sorted(rule_presets())
 PARAMETERS = {"128m": 127_126_272, "256m": 257_065_984, "440m": 440_212_608}
 PROFILE = noisy_profile(settings={"epsilon": 1e-4, "points": 256, "seed": 0})
 # Looking for this reference is an error of its own.

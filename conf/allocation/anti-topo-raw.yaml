@@ -1,3 +1,0 @@
-# The paper's spelling.
-defaults:
-  - anti_topo_raw

@@ -1,4 +1,0 @@
-defaults:
-  - topo_raw
-  - _self_
-reverse_work: true

@@ -1,2 +1,0 @@
-# Give allocation.statistic=NAME, one of your measure.statistics.
-kind: measured

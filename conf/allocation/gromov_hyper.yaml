@@ -1,3 +1,0 @@
-kind: measured
-statistic: gromov
-space: hyper

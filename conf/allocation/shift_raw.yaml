@@ -1,3 +1,0 @@
-kind: measured
-statistic: shift
-space: raw

@@ -1,4 +1,0 @@
-defaults:
-  - topo_hyper
-  - _self_
-width_unit: neurons

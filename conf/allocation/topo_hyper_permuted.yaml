@@ -1,4 +1,0 @@
-defaults:
-  - topo_hyper
-  - _self_
-order: permuted

@@ -1,3 +1,0 @@
-kind: measured
-statistic: topo
-space: raw
