@@ -5,4 +5,4 @@ set -euo pipefail
 EXTRAS=test
 source "$(dirname "$0")/environment.sh"
 
-exec python -u -m tests.machine.check "$@"
+exec python -u -m tools.machine.check "$@"

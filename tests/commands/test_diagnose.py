@@ -16,10 +16,10 @@ from geoalloc.probes.sensitivity import RankRemoval
 from geoalloc.reference.diagnosis import stored_diagnoses
 from geoalloc.reference.profile import PROFILE, stored_profiles
 from geoalloc.reference.settings import Diagnose
-from tests.census.building import build
 from tests.references import SMALL_OVERRIDES, save_reference, tiny_tokenizer
 from tests.resolved import diagnosis_of, probe_documents, profile_folder
 from tests.running import command, imported_by, make_config
+from tools.census.building import build
 
 LAYERS, FRACTIONS, SETS = 6, 5, 24
 

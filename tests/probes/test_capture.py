@@ -12,8 +12,8 @@ from geoalloc.probes.capture import capture
 from geoalloc.probes.sequences import draw_samples
 from geoalloc.probes.settings import Measure
 from geoalloc.probes.sites import ffn_sites
-from tests.census.building import build
 from tests.references import FAMILIES, SMALL, TEXTS, tiny_model, tiny_tokenizer
+from tools.census.building import build
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 

@@ -1,4 +1,4 @@
-"""One family of each kind from the census. `python -m tests.census.count` runs them all."""
+"""One family of each kind from the census. `python -m tools.census.count` runs them all."""
 
 import subprocess
 import sys
@@ -8,8 +8,8 @@ import pytest
 
 from geoalloc import machine
 from geoalloc.probes import anatomy
-from tests.census import count, oracle
-from tests.census.building import build, weightless
+from tools.census import count, oracle
+from tools.census.building import build, weightless
 
 pytestmark = pytest.mark.slow
 
@@ -73,7 +73,7 @@ def test_the_census_would_notice_a_forgotten_shared_expert(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks, and caps the address space")
 def test_the_script_gives_a_row_for_each_family():
-    command = [sys.executable, "-m", "tests.census.count", "gptj", "mamba"]
+    command = [sys.executable, "-m", "tools.census.count", "gptj", "mamba"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stderr
     rows = [line.split(",")[:2] for line in done.stdout.splitlines()[1:]]

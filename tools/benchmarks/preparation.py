@@ -1,6 +1,6 @@
 """How fast preparation is beside the tokenizer alone, and how it scales with the corpus.
 
-    python -m tests.benchmarks.preparation FOLDER [--megabytes 8] [--tokenizer ID]
+    python -m tools.benchmarks.preparation FOLDER [--megabytes 8] [--tokenizer ID]
 
 FOLDER holds text files. They are repeated, each copy marked, to make the two corpora.
 """

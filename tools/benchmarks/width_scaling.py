@@ -1,6 +1,6 @@
 """How the change in an FFN's output over one step grows with the FFN's width.
 
-    python -m tests.benchmarks.width_scaling size=study data=files data.path=outputs/study-text
+    python -m tools.benchmarks.width_scaling size=study data=files data.path=outputs/study-text
 
 Six widths take turns in the six layers. Each model trains through its warm-up and a little more.
 In each of the next steps every FFN is run on the same held-out input before and after the update.

@@ -1,6 +1,6 @@
 """Time the work statistics on GPT-2's real clouds, beside the plain way, and check their values.
 
-    python -m tests.benchmarks.geometry [--text FOLDER]
+    python -m tools.benchmarks.geometry [--text FOLDER]
 
 Ours and the plain way take turns, so both meet the same load. Imports and the workers' start are
 left out of the rows for single statistics, and counted in the whole profile.

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from tests.cli.test_cluster import stand_in
-from tests.machine import check
-from tests.machine.running_checks import FAILED, LATE, NOT_RUN, PASSED, Check, Session
 from tests.running import make_config
 from tests.toy_runs import all_gone, wait_until
+from tools.machine import check
+from tools.machine.running_checks import FAILED, LATE, NOT_RUN, PASSED, Check, Session
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -21,7 +21,7 @@ def shell(name, script, proof=""):
 
 
 def command(*arguments, **env):
-    program = check.module("tests.machine.check", *map(str, arguments))
+    program = check.module("tools.machine.check", *map(str, arguments))
     options = {"cwd": CHECKOUT, "env": {**os.environ, **env}, "text": True}
     return subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
 
@@ -31,7 +31,7 @@ def test_the_plan_for_a_gpu_has_valid_settings_at_every_size_and_recipe():
     planned = check.plan(check.SIZES, "cuda", "unused", ["size.context=512"])
     stepped = set()
     for each in planned.checks:
-        if each.command[3] in ("geoalloc.bench", "tests.benchmarks.training"):
+        if each.command[3] in ("geoalloc.bench", "tools.benchmarks.training"):
             settings = [word for word in each.command[4:] if not word.startswith("--")]
             config = make_config(*settings)
             assert (config.train.compile, config.size.context) == (True, 512)

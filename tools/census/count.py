@@ -1,6 +1,6 @@
 """Measure a tiny instance of every causal-LM family in transformers, and check each Z and H.
 
-    python -m tests.census.count [FAMILY ...] [--out census.csv]
+    python -m tools.census.count [FAMILY ...] [--out census.csv]
 
 Each family runs in a process of its own, under a memory cap. Linux only.
 """
@@ -22,8 +22,8 @@ from geoalloc import machine, measure_profile
 from geoalloc.errors import UserError
 from geoalloc.probes.anatomy import built_widths
 from geoalloc.probes.sites import ffn_sites
-from tests.census import oracle, perturbing
-from tests.census.building import FAMILIES, VARIANTS, VOCAB, build, weightless
+from tools.census import oracle, perturbing
+from tools.census.building import FAMILIES, VARIANTS, VOCAB, build, weightless
 
 MEMORY = 8 * 2**30  # of address space
 CPU_SECONDS = 120

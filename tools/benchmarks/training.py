@@ -1,6 +1,6 @@
 """Training speed beside peers, with one shape, batch, autocast, attention kernel and optimizer.
 
-    python -m tests.benchmarks.training size=small data=sample
+    python -m tools.benchmarks.training size=small data=sample
 
 Arguments that are not options below are settings of `geoalloc train`. Each contender has its own
 process, and they take turns, so that drift in the machine's speed falls on all of them alike.
@@ -29,7 +29,7 @@ def start(contender, settings, options):
     path = [options.litgpt] if contender.startswith("litgpt") and options.litgpt else []
     path += filter(None, [os.environ.get("PYTHONPATH")])
     return subprocess.Popen(
-        [sys.executable, "-m", "tests.benchmarks.contenders", contender, *settings],
+        [sys.executable, "-m", "tools.benchmarks.contenders", contender, *settings],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -1,4 +1,4 @@
-"""Wall time of the commands that must answer at once: python -m tests.benchmarks.startup"""
+"""Wall time of the commands that must answer at once: python -m tools.benchmarks.startup"""
 
 import statistics
 import subprocess

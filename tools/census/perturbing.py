@@ -9,8 +9,8 @@ from geoalloc.probes.narrowing import Narrowing
 from geoalloc.probes.sensitivity import RankRemoval
 from geoalloc.probes.width_curves import WidthCurves
 from geoalloc.reference.settings import Calibrate
-from tests.census import oracle
-from tests.census.building import VOCAB
+from tools.census import oracle
+from tools.census.building import VOCAB
 
 LAYER = 1
 DOCUMENTS = [*map(tuple, np.random.default_rng(0).integers(10, VOCAB, (40, 40)).tolist())]

@@ -1,4 +1,4 @@
-"""Time `geoalloc report` on 10,000 made-up runs: python -m tests.benchmarks.report
+"""Time `geoalloc report` on 10,000 made-up runs: python -m tools.benchmarks.report
 
 The runs take 7 GB of temporary disk. Each design is timed from them, and again from its runs.csv.
 """

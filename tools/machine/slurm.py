@@ -12,9 +12,9 @@ import tempfile
 from pathlib import Path
 
 from geoalloc import runs
-from tests.machine.one_node import CPUS, one_node_cluster, output, wait_for
 from tests.running import command, geoalloc
 from tests.toy_runs import Toy, repeatable
+from tools.machine.one_node import CPUS, one_node_cluster, output, wait_for
 
 WARNING_SECONDS = 60
 SBATCH, LAUNCHER = "launch/sweep.sbatch", "hydra/launcher=slurm"
@@ -83,7 +83,7 @@ def weights(run):
 def check(folder, minutes):
     toy = Toy(folder)
     # At three seconds a step, the first attempt cannot finish.
-    own = (f"train.steps={20 * minutes}", "train.optimizer=tests.machine.dawdling.build")
+    own = (f"train.steps={20 * minutes}", "train.optimizer=tools.machine.dawdling.build")
     with one_node_cluster(folder):
         print(f"{output('sinfo', '--version')} is up. The jobs' limit is {minutes} minutes.")
         geoalloc("train", *toy.arguments(*own))

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from tests.machine.running_checks import FAILED, PASSED, Check, Session
+from tools.machine.running_checks import FAILED, PASSED, Check, Session
 
 CONF = Path(__file__).parents[2] / "conf"
 RECIPES = sorted(path.stem for path in CONF.glob("recipe/*.yaml"))
@@ -72,10 +72,10 @@ def plan(sizes, device, root, settings=()):
     batch = ["train.batch_size=64"] * bool(large)
     timed = (*batch, "bench.seconds=10")
     contenders = ("--rounds=7", "--rules=", "--peers=stock eager")
-    peers = module("tests.benchmarks.training", *contenders, *at(least, *text, *batch))
-    resume = module("tests.machine.kill_and_resume", *hardware)
+    peers = module("tools.benchmarks.training", *contenders, *at(least, *text, *batch))
+    resume = module("tools.machine.kill_and_resume", *hardware)
     return Plan(
-        Check("the driver and torch", module("tests.machine.describe", device)),
+        Check("the driver and torch", module("tools.machine.describe", device)),
         first=[Check(f"beside stock transformers: {least}", peers, proof=r"\| stock eager \|")],
         lanes=[
             steps(large[::-1]),  # the only lane that needs much memory
