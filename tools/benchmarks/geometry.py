@@ -1,6 +1,6 @@
 """Time the work statistics on GPT-2's real clouds, beside the plain way, and check their values.
 
-    python -m tests.benchmarks.geometry [--text FOLDER]
+    python -m tools.benchmarks.geometry [--text FOLDER]
 
 Ours and the plain way take turns, so both meet the same load. Imports and the workers' start are
 left out of the rows for single statistics, and counted in the whole profile.
@@ -24,11 +24,13 @@ from ripser import ripser
 from scipy.special import xlogy
 from threadpoolctl import threadpool_limits
 
-from geoalloc import layer_work, machine
+from geoalloc import layer_work
+from geoalloc import machine
 from geoalloc.geometry.pool import geometry_pool
 from geoalloc.geometry.spaces import SPACES
 from geoalloc.geometry.transport import entropic_transport
-from geoalloc.geometry.work import STATISTICS, cloud_pairs
+from geoalloc.geometry.work import STATISTICS
+from geoalloc.geometry.work import cloud_pairs
 from geoalloc.probes.settings import Measure
 from tests.geometry.gpt2 import capture_gpt2
 from tests.geometry.oracles import distance_matrix
