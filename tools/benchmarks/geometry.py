@@ -24,13 +24,11 @@ from ripser import ripser
 from scipy.special import xlogy
 from threadpoolctl import threadpool_limits
 
-from geoalloc import layer_work
-from geoalloc import machine
+from geoalloc import layer_work, machine
 from geoalloc.geometry.pool import geometry_pool
 from geoalloc.geometry.spaces import SPACES
 from geoalloc.geometry.transport import entropic_transport
-from geoalloc.geometry.work import STATISTICS
-from geoalloc.geometry.work import cloud_pairs
+from geoalloc.geometry.work import STATISTICS, cloud_pairs
 from geoalloc.probes.settings import Measure
 from tests.geometry.gpt2 import capture_gpt2
 from tests.geometry.oracles import distance_matrix

@@ -5,8 +5,7 @@ import copy
 import numpy as np
 import torch
 
-from geoalloc.probes.narrowing import Narrowing
-from geoalloc.probes.narrowing import WidthCurves
+from geoalloc.probes.narrowing import Narrowing, WidthCurves
 from geoalloc.probes.sensitivity import RankRemoval
 from geoalloc.reference.settings import Calibrate
 from tools.census import oracle
