@@ -18,7 +18,7 @@ from geoalloc.config import Config
 from geoalloc.errors import UserError, require
 from geoalloc.inputs import Inputs
 from geoalloc.reference.calibration import ScheduleCheck
-from geoalloc.reference.purge import one_download
+from geoalloc.reference.model_files import one_download
 from geoalloc.reference.settings import Calibrate
 from geoalloc.reporting.labels import numbered
 from geoalloc.terminal import console
@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 def calibrate(config: Config, inputs: Inputs, presets: Callable[..., list[Allocation]]) -> None:
     """`presets` gives what each name means as an option of `allocation=`."""
     from geoalloc.figures import save_figure
-    from geoalloc.reference.calibration_figure import calibration_panels
-    from geoalloc.reference.calibration_tables import print_calibration, print_check
+    from geoalloc.reference.figures import calibration_panels
+    from geoalloc.reference.tables import print_calibration, print_check
 
     listed = presets("calibrate.rules", config.calibrate.rules)
     rules = [*map(resolve_rule, (Allocation(), *listed)), inputs.rule(config)]

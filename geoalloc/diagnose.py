@@ -7,16 +7,15 @@ from geoalloc.cli.app import run_verb
 from geoalloc.cli.verb import Verb
 from geoalloc.config import Config
 from geoalloc.inputs import Inputs
-from geoalloc.reference.diagnosis import Diagnosing
-from geoalloc.reference.diagnostics import Diagnosis
-from geoalloc.reference.purge import one_download
+from geoalloc.reference.diagnosis import Diagnosing, Diagnosis
+from geoalloc.reference.model_files import one_download
 
 
 @one_download()
 def diagnose(config: Config, inputs: Inputs) -> None:
     from geoalloc.figures import save_figure
-    from geoalloc.reference.diagnostics_figure import diagnostics_panels
-    from geoalloc.reference.diagnostics_tables import print_diagnosis
+    from geoalloc.reference.figures import diagnostics_panels
+    from geoalloc.reference.tables import print_diagnosis
     from geoalloc.terminal import console
 
     stored = Diagnosing(inputs.measured_profile(config), config.diagnose)

@@ -30,9 +30,8 @@ from geoalloc.geometry.work import ON_DEMAND, STATISTICS
 from geoalloc.model.size import OWN_BPE
 from geoalloc.reference.calibration import Calibrating
 from geoalloc.reference.profile import GivenProfile, MeasuredProfile
-from geoalloc.reference.reference_model import ReferenceModel
 from geoalloc.reference.settings import Reference
-from geoalloc.reference.source import is_profile_file, pin_reference
+from geoalloc.reference.source import ReferenceModel, is_profile_file, pin_reference
 from geoalloc.store import T, artefact_folder, file_digest, fingerprint
 from geoalloc.trained_run import TrainedRun
 from geoalloc.training.job import Job

@@ -16,7 +16,7 @@ from geoalloc.cli.verb import Verb
 from geoalloc.config import Config
 from geoalloc.errors import UserError, require
 from geoalloc.inputs import Inputs
-from geoalloc.reference.purge import cache_entry
+from geoalloc.reference.model_files import cache_entry
 from geoalloc.train import check_optimiser
 from geoalloc.trained_run import protocol_settings
 

@@ -18,8 +18,7 @@ from geoalloc.cli.app import run_verb
 from geoalloc.cli.verb import Verb
 from geoalloc.errors import require
 from geoalloc.evaluation.stored import RATE
-from geoalloc.reference.diagnosis import stored_diagnoses
-from geoalloc.reference.diagnostics import Diagnosis
+from geoalloc.reference.diagnosis import Diagnosis, stored_diagnoses
 from geoalloc.reference.profile import stored_profiles
 from geoalloc.reporting.comparisons.comparison import compare
 from geoalloc.reporting.comparisons.curves import delta_curves, loss_curves
@@ -178,7 +177,7 @@ def _curves(findings: Findings) -> None:
 def _draw(folder: Path, findings: Findings, profiles: Sequence[Profile]) -> list[Path]:
     # Here, so that --help need not wait for matplotlib.
     from geoalloc.figures import save_figure
-    from geoalloc.reference.profile_figure import profile_grid
+    from geoalloc.reference.figures import profile_grid
     from geoalloc.reporting.figures.forest_figure import forest
     from geoalloc.reporting.figures.series_figure import across_protocols
     from geoalloc.reporting.figures.surface_figure import surface_maps
@@ -211,8 +210,8 @@ def report_diagnoses(diagnoses: Sequence[Diagnosis], folder: Path) -> list[Path]
     if not diagnoses:
         return []
     from geoalloc.figures import save_figure
-    from geoalloc.reference.diagnostics_figure import diagnostics_panels
-    from geoalloc.reference.diagnostics_tables import print_association, write_association
+    from geoalloc.reference.figures import diagnostics_panels
+    from geoalloc.reference.tables import print_association, write_association
 
     print_association(console(), diagnoses)
     write_association(table := folder / "diagnostics.csv", diagnoses)

@@ -14,7 +14,7 @@ from geoalloc.data.tokenizer import settled
 from geoalloc.errors import UserError, require
 from geoalloc.model.decoder import variable_width_class
 from geoalloc.model.size import family_of
-from geoalloc.reference.stored_tensors import some_of
+from geoalloc.reference.weights import some_of
 from geoalloc.store import atomic_write, check_format, file_digest, read_object, write_text
 
 FORMAT = 1

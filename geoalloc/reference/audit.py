@@ -11,16 +11,9 @@ from pathlib import Path
 
 from geoalloc import hub
 from geoalloc.errors import UserError, require
-from geoalloc.reference.model_files import CONFIG, WEIGHTS, ModelFiles, weight_files
-from geoalloc.reference.purge import one_download
-from geoalloc.reference.reference_model import ReferenceModel
-from geoalloc.reference.stored_tensors import (
-    Misfit,
-    is_idle,
-    layer_of,
-    stored_tensors,
-    weight_choices,
-)
+from geoalloc.reference.model_files import CONFIG, WEIGHTS, ModelFiles, one_download, weight_files
+from geoalloc.reference.source import ReferenceModel
+from geoalloc.reference.weights import Misfit, is_idle, layer_of, stored_tensors, weight_choices
 from geoalloc.store import Settings, read_json, read_object, slug, write_json
 
 log = logging.getLogger(__name__)

@@ -2,9 +2,11 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from geoalloc.allocation.measurements import Curve, Profile, read_profile
 from geoalloc.artefact import Artefact
@@ -12,12 +14,13 @@ from geoalloc.data.text import Text
 from geoalloc.errors import require
 from geoalloc.probes.settings import Measure
 from geoalloc.reference import audit
-from geoalloc.reference.purge import one_download
-from geoalloc.reference.reference_model import ReferenceModel
+from geoalloc.reference.model_files import one_download
 from geoalloc.reference.settings import DTYPES, Reference
+from geoalloc.reference.source import ReferenceModel
 from geoalloc.settings import hashed_settings
 from geoalloc.store import (
     Settings,
+    T,
     artefact_folder,
     fingerprint,
     owner,
@@ -220,3 +223,46 @@ def stored_profiles(root: Path) -> dict[Path, Profile]:
 def _joined(profile: Profile, files: Mapping[str, Path]) -> Profile:
     own = {name: read_own(path, StoredStatistic).clouds for name, path in files.items()}
     return profile.with_statistics(own)
+
+
+class Probing(Artefact[T]):
+    """The profile's fingerprint stands for the model and the text."""
+
+    def __init__(self, profile: MeasuredProfile, kind: str, settings: Settings) -> None:
+        self.profile, self.name = profile, f"{kind}-{fingerprint(settings)}.json"
+        pattern = f"profiles/*-{profile.fingerprint}/*{self.name}*"
+        super().__init__(
+            profile.root, f"{self.name}-{profile.key}", pattern, profile.reference.files
+        )
+
+    @property
+    def path(self) -> Path:
+        return self.profile.file(self.name)
+
+    @property
+    def unfinished(self) -> Path:
+        return self.profile.file(f"unfinished-{self.name}")
+
+    def stored(self, kind: type[T]) -> T | None:
+        self.profile.require_sound()
+        path, revision = self.path, self.profile.reference.revision
+        return read_own(path, kind, revision=revision) if path.exists() else None
+
+    @contextmanager
+    def materials(self) -> Iterator[tuple[Any, Any, list[str]]]:
+        """The model, its tokenizer and the probe documents."""
+        self.profile.ensure()
+        texts = self.profile.text.ensure()
+        with self.profile.reference.loaded() as (model, tokenizer):
+            yield model, tokenizer, texts
+
+    def resumed(self, fresh: Any) -> Any:
+        """What an earlier build left of the record `fresh`, if that can be continued."""
+        if not self.unfinished.exists():
+            return fresh
+        kept = read_own(self.unfinished, type(fresh))
+        if kept.settings != fresh.settings:  # reference.dtype=auto differs on a GPU and a CPU
+            log.info("Starting again: the unfinished file had %s weights.", kept.settings.dtype)
+            return fresh
+        log.info("Resuming after %d layers.", len(kept.layers))
+        return kept

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs
 from geoalloc.reference.profile import CHECKED, stored_profiles
-from geoalloc.reference.reference_model import ReferenceModel
+from geoalloc.reference.source import ReferenceModel
 from geoalloc.store import file_digest, fingerprint
 from tests.allocation.profiles import noisy_profile
 from tests.artefacts.test_loading import BIAS, MERGE, adapted, edit_weights

@@ -15,8 +15,8 @@ from geoalloc.measure import measure
 from geoalloc.pinned import NO_FILES
 from geoalloc.probes.settings import Measure
 from geoalloc.reference.profile import MeasuredProfile
-from geoalloc.reference.reference_model import ReferenceModel
 from geoalloc.reference.settings import Reference
+from geoalloc.reference.source import ReferenceModel
 from geoalloc.runs import find_runs
 from tests.references import SMALL, measuring, save_reference, tiny_model, tiny_tokenizer
 from tests.resolved import (

@@ -20,9 +20,9 @@ from geoalloc.inputs import Inputs
 from geoalloc.logs import warn_once
 from geoalloc.probes.narrowing import WidthCurves
 from geoalloc.reference.calibration import ScheduleCheck
-from geoalloc.reference.calibration_tables import print_check
 from geoalloc.reference.profile import PROFILE
 from geoalloc.reference.settings import Calibrate
+from geoalloc.reference.tables import print_check
 from geoalloc.terminal import console
 from tests.references import SMALL_OVERRIDES, measuring, save_reference
 from tests.resolved import (

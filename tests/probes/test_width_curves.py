@@ -9,7 +9,7 @@ from geoalloc.allocation.measurements import Curves
 from geoalloc.errors import UserError
 from geoalloc.probes.narrowing import Narrowing, WidthCurves, schedule_losses, split_documents
 from geoalloc.probes.sites import ffn_sites
-from geoalloc.reference.power_laws import fit_layers
+from geoalloc.reference.calibration import fit_layers
 from geoalloc.reference.settings import Calibrate
 from tests.references import FAMILIES, TEXTS, tiny_model, tiny_tokenizer
 

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from geoalloc.allocation.measurements import Profile
-from geoalloc.reference.diagnostics import (
+from geoalloc.reference.diagnosis import (
     Diagnosis,
     JointRises,
     LayerRises,
@@ -14,12 +14,8 @@ from geoalloc.reference.diagnostics import (
     Rises,
     correlate,
 )
-from geoalloc.reference.diagnostics_figure import diagnostics_panels
-from geoalloc.reference.diagnostics_tables import (
-    print_association,
-    print_diagnosis,
-    write_association,
-)
+from geoalloc.reference.figures import diagnostics_panels
+from geoalloc.reference.tables import print_association, print_diagnosis, write_association
 from geoalloc.terminal import console
 
 SHARES = np.array([0.05, 0.1, 0.2, 0.5])

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from geoalloc.allocation.measurements import Calibration, Curves, CurveSettings, LayerCurve, Profile
-from geoalloc.reference.calibration_figure import calibration_panels
-from geoalloc.reference.calibration_tables import print_calibration
-from geoalloc.reference.power_laws import answers, fit_layers
+from geoalloc.reference.calibration import answers, fit_layers
+from geoalloc.reference.figures import calibration_panels
+from geoalloc.reference.tables import print_calibration
 from geoalloc.terminal import console
 
 SHARES = np.array([1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from geoalloc.errors import UserError
-from geoalloc.reference.diagnostics import standard_error
+from geoalloc.reference.diagnosis import standard_error
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.variants import Variant
 from geoalloc.stats.paired import ALPHA

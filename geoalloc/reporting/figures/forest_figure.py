@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from geoalloc.figures import plain_text, short_name, short_titles
-from geoalloc.reference.profile_figure import curve_style
+from geoalloc.reference.figures import curve_style
 from geoalloc.reporting.comparisons.comparison import Comparison, Row
 from geoalloc.reporting.comparisons.notes import DIVERGED, MISMATCHED, UNSCORED, marks
 from geoalloc.reporting.comparisons.verdicts import verdict

@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from geoalloc.figures import plain_text, short_name, short_titles, stack
-from geoalloc.reference.profile_figure import curve_style
+from geoalloc.reference.figures import curve_style
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.curves import Curve
 

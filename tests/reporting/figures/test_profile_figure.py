@@ -3,7 +3,7 @@ import pytest
 from matplotlib.image import imread
 
 from geoalloc.figures import save_figure
-from geoalloc.reference.profile_figure import profile_grid
+from geoalloc.reference.figures import profile_grid
 from geoalloc.reporting.labels import profile_labels
 from tests.allocation.profiles import noisy_profile, profile_of
 

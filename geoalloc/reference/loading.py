@@ -2,20 +2,31 @@
 
 import json
 import logging
-from collections.abc import Iterator
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers
+from peft import PeftConfig, PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.pytorch_utils import Conv1D
 
 from geoalloc.errors import UserError, require
-from geoalloc.reference.model_files import ADAPTER_CONFIG, CONFIG, read_config, weight_files
-from geoalloc.reference.pruned import pruned_tensors, resize
-from geoalloc.reference.stored_tensors import (
+from geoalloc.reference.model_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    read_config,
+    weight_files,
+)
+from geoalloc.reference.weights import (
     Misfit,
     StoredTensor,
     is_idle,
@@ -179,3 +190,118 @@ def _require_given(model: Any, invented: set[str], label: str, head: bool) -> No
             f"{label} has no output layer ({min(invented)} is missing or has another shape), so "
             "it has no loss. It can be measured, but not diagnosed or calibrated."
         )
+
+
+def merged(model: Any, folder: Path, label: str) -> Any:
+    require(
+        not getattr(model, "is_quantized", False),
+        f"The base of the adapter {label} is quantised, and merging would round the adapter away. "
+        "Name an unquantised base in its adapter_config.json.",
+    )
+    try:
+        config = PeftConfig.from_pretrained(str(folder))
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of missing keys and tied layers, both handled here
+            return _merged(model, config, folder, label)
+    except UserError:
+        raise
+    except (ValueError, RuntimeError, TypeError, KeyError, AttributeError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise UserError(
+            f"Cannot merge the adapter {label} into its base ({type(error).__name__}: {cause}). "
+            "Check that the base is the one that it was trained on."
+        ) from error
+
+
+def _merged(model: Any, config: Any, folder: Path, label: str) -> Any:
+    require(
+        not (config.is_prompt_learning or config.is_adaption_prompt),
+        f"The adapter {label} is a learnt prompt, which cannot be merged into weights. "
+        "Name its base model, or an adapter such as a LoRA.",
+    )
+    config.task_type = None  # a head for another task has no place in this model
+    _grow_vocabulary(model, folder)
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    adapted = PeftModel.from_pretrained(model, folder, config=config, torch_device="cpu")
+    # Only this call says what did not fit.
+    report = adapted.load_adapter(folder, "default", torch_device="cpu")
+    unfit = [name for name in (*report.missing_keys, *report.unexpected_keys) if not is_idle(name)]
+    if unfit:
+        raise Misfit(
+            f"The adapter {label} does not fit its base or its adapter_config.json: these tensors "
+            f"are missing or would be left unused: {some_of(unfit)}."
+        )
+    if head.weight is embedding.weight and (
+        model.get_output_embeddings() is not head or model.get_input_embeddings() is not embedding
+    ):  # merging into either of two tied layers would change both
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    return adapted.merge_and_unload(safe_merge=True).requires_grad_()
+
+
+def _grow_vocabulary(model: Any, folder: Path) -> None:
+    """An adapter that was trained with added tokens holds the whole embedding, enlarged."""
+    embedding = model.get_input_embeddings()
+    path = next(path for path, module in model.named_modules() if module is embedding)
+    names = (f"{path}.weight", f"{path}.base_layer.weight")
+    tensors = stored_tensors(weight_files(folder, ADAPTER_WEIGHTS))
+    for each in tensors:
+        if each.name.endswith(names) and each.shape[0] != len(embedding.weight):
+            head = model.get_output_embeddings()
+            require(
+                head.weight is embedding.weight
+                or sum(other.shape == each.shape for other in tensors) > 1,
+                f"The adapter in {folder} adds tokens, and holds no output layer for them.",
+            )
+            model.resize_token_embeddings(each.shape[0], mean_resizing=False)
+            return
+
+
+_FFN = re.compile(r"\.\d+\.(mlp|ffn|feed_forward|fc1|fc2)\.")
+
+
+def pruned_tensors(
+    model: Any,
+    tensors: list[StoredTensor],
+    names: Iterable[str] | None = None,
+    *,
+    evenly: bool = False,
+) -> dict[str, StoredTensor]:
+    """Those of `names` (by default of all) that are stored for an FFN of another width.
+
+    Empty unless each FFN has one width and the FFNs differ, or `evenly` lets them be alike.
+    Anything else is a wrong config or a damaged file.
+    """
+    found, shares = {}, defaultdict(set)
+    hidden = getattr(model.config.get_text_config(), "hidden_size", None)
+    wanted = None if names is None else set(names)
+    for name, parameter in model.named_parameters():
+        if not _FFN.search(name) or is_idle(name):
+            continue
+        stored = stored_as(name, tensors) if wanted is None or name in wanted else None
+        shape = stored.shape if stored else tuple(parameter.shape)
+        if len(shape) != parameter.ndim:
+            return {}
+        pairs = zip(shape, parameter.shape, strict=True)
+        changes = [Fraction(real, built) for real, built in pairs if real != built]
+        if len(changes) > 1:
+            return {}
+        if stored and changes:
+            found[name] = stored
+        if changes or shape not in ((hidden,), (1,), ()):  # a last bias or a gain keeps its size
+            shares[layer_of(name)].add(changes[0] if changes else 1)
+    whole = all(len(share) == 1 for share in shares.values())
+    return found if whole and (evenly or len(set().union(*shares.values())) > 1) else {}
+
+
+def resize(model: Any, pruned: dict[str, StoredTensor]) -> None:
+    """Put the stored tensors in the model's place. A weightless model takes only their shapes."""
+    for name, stored in pruned.items():
+        old = model.get_parameter(name)
+        new = old.new_empty(stored.shape) if old.is_meta else stored.read().to(old.dtype)
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        setattr(module, attribute, torch.nn.Parameter(new))
+        if isinstance(module, Conv1D):
+            module.nx, module.nf = module.weight.shape
+        elif isinstance(module, torch.nn.Linear):
+            module.out_features, module.in_features = module.weight.shape
