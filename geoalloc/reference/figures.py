@@ -47,8 +47,8 @@ def profile_grid(profiles: Sequence[Profile]) -> Figure:
     for index, (statistic, space) in enumerate(panels):
         axes = figure.add_subplot(rows, len(SPACES), index + 1)
         title = statistic if statistic in own else f"{_STATISTICS[statistic]}, {_SPACES[space]}"
-        for number, profile in enumerate(profiles):
-            _draw_curve(axes, profile, statistic, space, curve_style(number))
+        for order, profile in enumerate(profiles):
+            _draw_curve(axes, profile, statistic, space, curve_style(order))
         axes.set_title(title + _choose_scale(axes), fontsize="medium", parse_math=False)
         axes.axhline(1, color="0.8", linewidth=0.8, zorder=0)
         axes.set_xlim(0, 1.02)

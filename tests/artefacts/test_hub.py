@@ -20,9 +20,9 @@ from geoalloc.errors import UserError
 from geoalloc.hub import revision
 from geoalloc.inputs import Inputs
 from geoalloc.prepare import prepare
-from tests.artefacts.test_loading import assert_loads_as, saved
 from tests.data.corpora import read_all, write_jsonl
 from tests.data.loopback_hub import HANG_UP
+from tests.reference.test_loading import assert_loads_as, saved
 from tests.references import save_reference, tiny_model
 from tests.resolved import ensure_profile, ensure_tokens, probe_documents, reference_of
 

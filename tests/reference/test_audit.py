@@ -13,8 +13,8 @@ from geoalloc.reference.profile import CHECKED, stored_profiles
 from geoalloc.reference.source import ReferenceModel
 from geoalloc.store import file_digest, fingerprint
 from tests.allocation.profiles import noisy_profile
-from tests.artefacts.test_loading import BIAS, MERGE, adapted, edit_weights
-from tests.artefacts.test_reference import edit_config
+from tests.reference.test_loading import BIAS, MERGE, adapted, edit_weights
+from tests.reference.test_source import edit_config
 from tests.references import FAMILIES, save_reference, tiny_model
 from tests.resolved import calibration_of, diagnosis_of, ensure_profile, find_profile
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from geoalloc import load_run
 from geoalloc.errors import UserError
-from tests.artefacts.test_reference import edit_config
+from tests.reference.test_source import edit_config
 from tests.references import VOCAB, save_reference, tiny_model, tiny_tokenizer
 from tests.resolved import ensure_profile, reference_of
 
