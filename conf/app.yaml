@@ -8,6 +8,3 @@ hydra:
   output_subdir: null
   job:
     chdir: false
-  callbacks:
-    preflight:
-      _target_: geoalloc.cli.app.Preflight

@@ -1,6 +1,5 @@
 """`geoalloc VERB` is `python -m geoalloc.VERB`."""
 
-import runpy
 import sys
 
 from geoalloc.logs import outlive_readers
@@ -30,8 +29,9 @@ def main() -> None:
             print(f"  {name:<11}{about}")
         print("\n`geoalloc VERB --help` lists the settings.")
     elif verb in VERBS:
-        del sys.argv[1]
-        runpy.run_module(f"geoalloc.{verb}", run_name="__main__", alter_sys=True)
+        from geoalloc.cli.command import run_verb
+
+        run_verb(verb, sys.argv[2:])
     else:
         sys.exit(f"Error: Unknown verb {verb!r}. Choose from {', '.join(VERBS)}.")
 

@@ -21,11 +21,11 @@ from geoalloc.allocation.measurements import Profile
 from geoalloc.allocation.rules import Rule, read_settings, resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget, share_moved, solve_schedule
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.config import Config
 from geoalloc.errors import UserError, require
 from geoalloc.inputs import Inputs
+from geoalloc.launch import launch
 from geoalloc.model.size import Size
 from geoalloc.settings import CONF
 from geoalloc.store import read_json, write_json
@@ -192,7 +192,9 @@ def _bar(share: float) -> str:
     return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
 
 
-VERB = Verb("allocate", __doc__, job=allocate)
+def main(command: Command) -> None:
+    launch(command, allocate)
+
 
 if __name__ == "__main__":
     run_verb("allocate")

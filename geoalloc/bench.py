@@ -4,39 +4,38 @@ geoalloc bench size=440m
 geoalloc bench experiment=paper_440m
 """
 
-import logging
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
-from geoalloc import hub
+from geoalloc import hub, processes
 from geoalloc.allocation.widths import share_moved
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.isolation import run_isolated
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.config import Config
 from geoalloc.inputs import Inputs
+from geoalloc.logs import log
 from geoalloc.terminal import duration
-from geoalloc.train import Apart, check_machine, measured_widths
+from geoalloc.train import check_machine, measured_widths
 from geoalloc.training.job import Job, Timing
 from geoalloc.widths import Widths
 
-log = logging.getLogger(__name__)
+
+def main(command: Command) -> None:
+    bench(command.configs(), command.inputs)
 
 
-def bench(configs: list[Config], inputs: Inputs, apart: Apart) -> None:
+def bench(configs: list[Config], inputs: Inputs) -> None:
     alike: dict[str, list[Config]] = {}
     for config in configs:
         alike.setdefault(_speed_key(config), []).append(config)
     hours = 0.0
     for group in alike.values():
         rules = {repr(config.allocation): config for config in group}.values()
-        candidates = [_widths(config, inputs, apart) for config in rules]
+        candidates = [_widths(config, inputs) for config in rules]
         widest = max(max(each.values) for each in candidates)
         job = replace(inputs.job(group[0]), widest_ffn=widest)
         widths = max(candidates, key=lambda each: share_moved(each.values))
         log.info("Warming up %s, timing it, then checking the fast path.", widths.name)
-        timing = apart(bench_here, job, widths.values, group[0].bench.seconds)
+        timing = processes.in_subprocess(bench_here, job, widths.values, group[0].bench.seconds)
         _show(job, widths.name, timing)
         hours += len(group) * timing.run_hours
     if len(configs) > 1:
@@ -49,12 +48,12 @@ def _speed_key(config: Config) -> str:
     return repr((rule, config.size, replace(config.train, lr=1), config.trainer))
 
 
-def _widths(config: Config, inputs: Inputs, apart: Apart) -> Widths:
+def _widths(config: Config, inputs: Inputs) -> Widths:
     with suppress(hub.NotRecorded), hub.recorded_only():
         if widths := inputs.widths(config).find():
             return widths
-    apart(check_machine, inputs.job(config))
-    return measured_widths(inputs.widths(config), apart)
+    processes.in_subprocess(check_machine, inputs.job(config))
+    return measured_widths(inputs.widths(config))
 
 
 def bench_here(job: Job, widths: list[int], seconds: float) -> Timing:
@@ -85,8 +84,6 @@ def _show(job: Job, rule: str, timing: Timing) -> None:
     for label, value in lines.items():
         print(f"  {label:<18}{value}")
 
-
-VERB = Verb("bench", __doc__, all_jobs=partial(bench, apart=run_isolated))
 
 if __name__ == "__main__":
     run_verb("bench")

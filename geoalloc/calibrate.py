@@ -4,19 +4,18 @@ Example: python -m geoalloc.calibrate reference=gpt2 data=sample
 """
 
 import logging
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from geoalloc.allocation.measurements import Calibration, CheckedRule, Profile
 from geoalloc.allocation.rules import Rule, resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget
-from geoalloc.cli.app import run_verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.cli.presets import named_rules
-from geoalloc.cli.verb import Verb
 from geoalloc.config import Config
 from geoalloc.errors import UserError, require
 from geoalloc.inputs import Inputs
+from geoalloc.launch import launch
 from geoalloc.reference.calibration import ScheduleCheck
 from geoalloc.reference.model_files import one_download
 from geoalloc.reference.settings import Calibrate
@@ -27,13 +26,13 @@ log = logging.getLogger(__name__)
 
 
 @one_download()
-def calibrate(config: Config, inputs: Inputs, presets: Callable[..., list[Allocation]]) -> None:
-    """`presets` gives what each name means as an option of `allocation=`."""
+def calibrate(config: Config, inputs: Inputs) -> None:
+
     from geoalloc.figures import save_figure
     from geoalloc.reference.figures import calibration_panels
     from geoalloc.reference.tables import print_calibration, print_check
 
-    listed = presets("calibrate.rules", config.calibrate.rules)
+    listed = named_rules("calibrate.rules", config.calibrate.rules)
     rules = [*map(resolve_rule, (Allocation(), *listed)), inputs.rule(config)]
     stored, out = inputs.calibration(config, *listed), console()
     profile, calibration = stored.profile.ensure(), stored.ensure()
@@ -79,7 +78,9 @@ def rules_to_check(
     return checked
 
 
-VERB = Verb("calibrate", __doc__, job=partial(calibrate, presets=named_rules))
+def main(command: Command) -> None:
+    launch(command, calibrate)
+
 
 if __name__ == "__main__":
     run_verb("calibrate")

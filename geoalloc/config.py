@@ -9,8 +9,8 @@ from geoalloc.errors import require
 from geoalloc.model.size import FAMILIES, Size
 from geoalloc.probes.settings import Measure
 from geoalloc.reference.settings import Calibrate, Diagnose, Reference
-from geoalloc.searches import SearchSettings
-from geoalloc.settings import MAX_STEPS, MAX_TOKENS, at_least, at_most, unhashed
+from geoalloc.searching.stored import SearchSettings
+from geoalloc.settings import MAX_STEPS, MAX_TOKENS, check_bounds, unhashed
 from geoalloc.store import Settings
 from geoalloc.training import settings as trainer
 from geoalloc.training.settings import Bench, Logger, Train, check_trainer
@@ -21,10 +21,16 @@ class Config:
     root: str = unhashed("outputs", "The folder under which everything is stored.")
     # Names the run's folder, as `replicate` does.
     seed: int = unhashed(
-        0, "Chooses the initial weights and the order of batches. Runs of one seed are paired."
+        0,
+        "Chooses the initial weights and the order of batches. Runs of one seed are paired.",
+        ge=0,
+        le=2**128,
     )
     replicate: int = unhashed(
-        0, "Above 0, trains the same seed again, to measure the noise of the hardware."
+        0,
+        "Above 0, trains the same seed again, to measure the noise of the hardware.",
+        ge=0,
+        le=2**128,
     )
     dry_run: bool = unhashed(
         False,
@@ -53,14 +59,14 @@ class Config:
     logger: Logger = field(default_factory=Logger)
 
     def __post_init__(self) -> None:
-        for key in ("seed", "replicate"):
-            at_least(key, getattr(self, key), 0)
-            at_most(key, getattr(self, key), 2**128)  # they name a folder
+        check_bounds(self)
         per_step = self.train.batch_size * self.size.context
-        if self.train.steps:
-            at_most("The budget in tokens", self.train.steps * per_step, MAX_TOKENS)
-        else:
-            at_most("train.tokens, counted in steps,", self.train.tokens // per_step, MAX_STEPS)
+        steps = self.train.steps or self.train.tokens // per_step
+        require(
+            steps <= MAX_STEPS and steps * per_step <= MAX_TOKENS,
+            f"The budget of {steps:,.0f} steps of {per_step:,} tokens must be at most "
+            f"{MAX_STEPS:,} steps and {MAX_TOKENS:,} tokens.",
+        )
         check_trainer(self.trainer)
         require(
             not (self.train.zero_init and FAMILIES[self.size.family].normed_updates),

@@ -3,10 +3,10 @@
 Example: python -m geoalloc.diagnose reference=smollm2_135m data=sample
 """
 
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.config import Config
 from geoalloc.inputs import Inputs
+from geoalloc.launch import launch
 from geoalloc.reference.diagnosis import Diagnosing, Diagnosis
 from geoalloc.reference.model_files import one_download
 
@@ -26,7 +26,9 @@ def diagnose(config: Config, inputs: Inputs) -> None:
     out.print(f"\nDiagnosis: {stored.path}\nFigure: {figure}", soft_wrap=True)
 
 
-VERB = Verb("diagnose", __doc__, job=diagnose)
+def main(command: Command) -> None:
+    launch(command, diagnose)
+
 
 if __name__ == "__main__":
     run_verb("diagnose")

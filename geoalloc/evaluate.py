@@ -13,15 +13,14 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from filelock import Timeout
 from rich.console import Console
 
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.data.documents import VALIDATION, Source
 from geoalloc.data.markers import own_marker
 from geoalloc.data.saved import saved_splits
@@ -32,12 +31,12 @@ from geoalloc.errors import UserError, require
 from geoalloc.evaluation.settings import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
 from geoalloc.evaluation.stored import Evaluating, Evaluation, Score, ScoredRun, SharedFault
 from geoalloc.inputs import Inputs
+from geoalloc.launch import launch
 from geoalloc.machine import cores
 from geoalloc.reporting.comparisons.filters import select
 from geoalloc.reporting.comparisons.metric import digits_for
 from geoalloc.reporting.comparisons.variants import variants_by_protocol
 from geoalloc.reporting.frame import RUN_COLUMNS
-from geoalloc.reporting.settings import Filters
 from geoalloc.reporting.tables.section import Section, Table, print_section
 from geoalloc.runs import Run, find_runs
 from geoalloc.store import slug
@@ -222,8 +221,12 @@ def _mean(scores: list[Score], key: str) -> str:
     return format(mean := statistics.fmean(values), digits_for(mean))
 
 
-_keys = [key.name for key in fields(Filters)]
-VERB = Verb("evaluate", __doc__, evaluate, schema=EvaluateConfig, groups=["data"], filters=_keys)
+SCHEMA = EvaluateConfig
+
+
+def main(command: Command) -> None:
+    launch(command, evaluate)
+
 
 if __name__ == "__main__":
     run_verb("evaluate")

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from geoalloc import runs
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.errors import require
 from geoalloc.exporting.card import model_card
 from geoalloc.exporting.settings import ExportConfig
 from geoalloc.exporting.staging import staged
+from geoalloc.launch import launch
 from geoalloc.store import read_object, write_text
 
 
@@ -113,7 +113,12 @@ def _padding_cost(run: runs.Run, padded: int, folder: Path) -> str:
     )
 
 
-VERB = Verb("export", __doc__, job=export, schema=ExportConfig)
+SCHEMA = ExportConfig
+
+
+def main(command: Command) -> None:
+    launch(command, export)
+
 
 if __name__ == "__main__":
     run_verb("export")

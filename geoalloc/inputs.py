@@ -4,14 +4,14 @@ Files are listed and hashed, and revisions pinned, once for a whole command. So 
 sweep mean the same corpus, tokenizer, reference and code, whatever happens to them meanwhile.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from geoalloc import hub
+from geoalloc import hub, runs
 from geoalloc.allocation.measurements import read_profile
 from geoalloc.allocation.rules import Rule, resolve_rule, statistic_of
 from geoalloc.allocation.settings import Allocation
@@ -32,11 +32,14 @@ from geoalloc.reference.calibration import Calibrating
 from geoalloc.reference.profile import GivenProfile, MeasuredProfile
 from geoalloc.reference.settings import Reference
 from geoalloc.reference.source import ReferenceModel, is_profile_file, pin_reference
-from geoalloc.store import T, artefact_folder, file_digest, fingerprint
-from geoalloc.trained_run import TrainedRun
+from geoalloc.settings import hashed_settings
+from geoalloc.store import Settings, T, artefact_folder, file_digest, fingerprint
 from geoalloc.training.job import Job
+from geoalloc.training.settings import asked_precision
 from geoalloc.user_code import UserFunction, pin_function
-from geoalloc.widths import Allocating
+from geoalloc.widths import Allocating, Widths
+
+RECIPE = 1  # raise it when a correction changes what a run computes
 
 
 def job_of(config: Config, pin: Callable[..., UserFunction] = pin_function) -> Job:
@@ -49,6 +52,42 @@ def job_of(config: Config, pin: Callable[..., UserFunction] = pin_function) -> J
     return Job(config.root_path, *parts, *rest, statistics=statistics)
 
 
+def protocol_settings(job: Job, tokens: Tokens) -> Settings:
+    """All that a fair comparison holds fixed."""
+    own = job.own_optimizer
+    return {
+        "recipe": RECIPE,
+        **tokens.settings,
+        "data.max_tokens": tokens.limit,
+        **{f"size.{key}": value for key, value in hashed_settings(job.size).items()},
+        **{f"train.{key}": value for key, value in hashed_settings(job.train).items()},
+        **({"train.optimizer.source": fingerprint(own.identity)} if own else {}),
+        "train.steps": job.steps,
+        "trainer.precision": asked_precision(job.trainer),
+    }
+
+
+def name_run(job: Job, tokens: Tokens, widths: Widths) -> runs.Run:
+    """A run is named by its protocol, its widths and its seed."""
+    settings = protocol_settings(job, tokens)
+    # Even widths are the same run under any scaling, so every variant has one partner.
+    scaled = job.train.width_scaling != "none" and len(set(widths.values)) > 1
+    scaling = {runs.WIDTH_SCALING: job.train.width_scaling} if scaled else {}
+    identity = runs.Identity(
+        allocation=widths.name,
+        variant=runs.variant_of(widths.values, scaling),
+        rule=widths.rule | scaling,
+        size=job.size.name,
+        seed=job.seed,
+        replicate=job.replicate,
+        widths=widths.values,
+        parameters=job.size.parameters(widths.values),
+        protocol=fingerprint(settings),
+        protocol_settings=settings,
+    )
+    return runs.locate(job.root, identity)
+
+
 class Inputs:
     """Its methods build nothing and import no torch. At most they ask the hub for a revision."""
 
@@ -56,6 +95,9 @@ class Inputs:
         self._resolved: dict[str, Any] = {}
         # The rules of the sweep in hand, so that a job can allow for the widest of them.
         self.sweep_rules: list[Allocation] = []
+
+    def share(self, configs: Iterable[Config]) -> None:
+        self.sweep_rules = list({repr(c.allocation): c.allocation for c in configs}.values())
 
     def _once(self, resolve: Callable[..., T], *arguments: object) -> T:
         key = f"{resolve.__name__}{arguments!r}"
@@ -157,12 +199,23 @@ class Inputs:
         resolve = self.calibration if rule.needs == "calibration" else self.profile
         return Allocating(rule, budget, resolve(config) if rule.needs else None)
 
-    def known_run(self, config: Config) -> TrainedRun | None:
-        """None if naming the run takes a measurement or the network: then it has not begun."""
-        with suppress(hub.NotRecorded), hub.recorded_only():
-            if widths := self.widths(config).find():
-                return TrainedRun(self.job(config), self.tokens(config), widths)
-        return None
+    def run(self, config: Config) -> runs.Run:
+        """The run that `config` asks for, named as far as is possible offline and unmeasured."""
+        job, name, widths = self.job(config), self.rule(config).name, None
+        settings: Settings = {"train.steps": job.steps}
+        with hub.recorded_only():
+            with suppress(hub.NotRecorded):
+                widths = self.widths(config).find()
+            try:
+                tokens = self.tokens(config)
+            except hub.NotRecorded:
+                protocol = ""
+            else:
+                if widths:
+                    return name_run(job, tokens, widths)
+                protocol = fingerprint(settings := protocol_settings(job, tokens))
+        names = (name, "", {}, job.size.name, job.seed, job.replicate)
+        return runs.locate(job.root, runs.Identity(*names, [], 0, protocol, settings))
 
     def pin(self, config: Config) -> None:
         """Resolve now what a job on another machine would resolve later. Faults wait for it."""

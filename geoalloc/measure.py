@@ -3,10 +3,10 @@
 Example: python -m geoalloc.measure reference=smollm2_135m data=sample
 """
 
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.config import Config
 from geoalloc.inputs import Inputs
+from geoalloc.launch import launch
 from geoalloc.reference.tables import print_profile
 from geoalloc.terminal import console
 
@@ -23,7 +23,9 @@ def measure(config: Config, inputs: Inputs) -> None:
         out.print(f"{name}: {path}", soft_wrap=True)
 
 
-VERB = Verb("measure", __doc__, job=measure)
+def main(command: Command) -> None:
+    launch(command, measure)
+
 
 if __name__ == "__main__":
     run_verb("measure")

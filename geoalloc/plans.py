@@ -2,12 +2,14 @@
 
 import os
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from geoalloc.errors import UserError
+from geoalloc.runs import Halt, Identity, Run
 from geoalloc.store import (
     Settings,
     as_record,
@@ -16,6 +18,7 @@ from geoalloc.store import (
     lock_file,
     locked,
     read_json,
+    slug,
     write_json,
 )
 
@@ -25,6 +28,8 @@ OUTCOME = "outcome.json"  # in a job's folder of logs
 
 @dataclass(frozen=True)
 class PlannedRun:
+    """A run as a plan's file holds it."""
+
     size: str
     protocol: str | None  # None if its data could not be resolved
     allocation: str
@@ -49,7 +54,7 @@ class Plan:
 
     @property
     def name(self) -> str:
-        return _name(self.command)
+        return fingerprint({"command": self.command})
 
     def write(self, root: Path) -> None:
         write_json(self.path(root), vars(self), format=FORMAT)
@@ -73,9 +78,11 @@ class Outcome:
     log: str
 
 
-def record_outcome(job_folder: Path, number: int, status: str, detail: str = "") -> None:
-    outcome = Outcome(number, status, detail, str(job_folder))
-    write_json(job_folder / OUTCOME, vars(outcome), format=FORMAT)
+def record_outcome(job_folder: Path, number: int | None, status: str, detail: str = "") -> None:
+    """A job that is in no sweep has no number, and nobody to report to."""
+    if number is not None:
+        outcome = Outcome(number, status, detail, str(job_folder))
+        write_json(job_folder / OUTCOME, vars(outcome), format=FORMAT)
 
 
 def read_outcome(job_folder: Path) -> Outcome | None:
@@ -86,9 +93,90 @@ def read_outcome(job_folder: Path) -> Outcome | None:
 
 
 @contextmanager
-def at_work(root: Path, command: str) -> Iterator[None]:
-    with locked(root, f"sweep-{_name(command)}-{fingerprint({platform.node(): os.getpid()})}"):
+def announced(command: str, logs: Path, runs: Sequence[tuple[Run, int | None]]) -> Iterator[None]:
+    """Tell `geoalloc status` which runs `command` is at work on, each with its job's number."""
+    holder = fingerprint({platform.node(): os.getpid()})
+    with ExitStack() as held:
+        for root in {run.root for run, _ in runs}:
+            own = [(run, job) for run, job in runs if run.root == root]
+            names = [run.identity for run, _ in own if run.identity.protocol]
+            protocols = {each.protocol: each.protocol_settings for each in names}
+            plan = Plan(command, str(logs.absolute()), [_planned(*each) for each in own], protocols)
+            with suppress(OSError):  # the jobs themselves say why they cannot write there
+                held.enter_context(locked(root, f"sweep-{plan.name}-{holder}"))
+                plan.write(root)
         yield
+
+
+def _planned(run: Run, job: int | None) -> PlannedRun:
+    own = run.identity
+    namesakes = run.root.glob(f"runs/*-{own.protocol}/{slug(own.allocation)}-*")
+    earlier = [] if own.variant else sorted({f.name.rpartition("-")[2] for f in namesakes})
+    names = (own.size, own.protocol or None, own.allocation, own.variant or None)
+    return PlannedRun(*names, own.seed, own.replicate, own.steps_asked, job, own.rule, earlier)
+
+
+def with_planned(root: Path, begun: list[Run]) -> tuple[list[Run], list[Plan]]:
+    """The runs that have begun and those only planned, and the plans with runs still to train."""
+    by_seed = defaultdict(list)
+    for run in begun:
+        by_seed[_seed_key(run.identity)].append(run)
+    waiting: list[tuple[Run, PlannedRun]] = []
+    unfinished = []
+    for plan in find_plans(root):
+        taken: dict[int, Run] = {}
+        for planned in plan.runs:
+            namesakes = by_seed[_seed_key(planned)]
+            # Runs that wait for their widths differ in their reference, so each takes its own.
+            free = (run for run in namesakes if planned.variant or id(run) not in taken)
+            run = next((run for run in free if _may_be(planned, run.identity.variant)), None)
+            if run is None:
+                logs = Path(plan.logs, str(planned.job))
+                outcome = None if planned.job is None else read_outcome(logs)
+                has_ended = outcome and outcome.status in ("finished", "diverged")
+                if has_ended and namesakes and not planned.variant:
+                    continue  # its measurement gave the widths of another
+                namesakes.append(run := _not_begun(root, plan, planned, outcome))
+                waiting.append((run, planned))
+            taken[id(run)] = run
+        unfinished += [plan] * any(not run.result for run in taken.values())
+    return begun + [_with_likely_widths(*each, begun) for each in waiting], unfinished
+
+
+def _seed_key(run: PlannedRun | Identity) -> tuple[object, ...]:
+    return (run.protocol or run.size, run.allocation, run.seed, run.replicate)
+
+
+def _may_be(planned: PlannedRun, variant: str) -> bool:
+    if planned.variant and variant:
+        return planned.variant == variant
+    return variant not in planned.earlier
+
+
+def _not_begun(root: Path, plan: Plan, planned: PlannedRun, outcome: Outcome | None) -> Run:
+    protocol = planned.protocol or ""
+    settings = plan.protocols.get(protocol, {}) | {"train.steps": planned.steps}
+    names = (planned.allocation, planned.variant or "", planned.rule, planned.size)
+    identity = Identity(*names, planned.seed, planned.replicate, [], 0, protocol, settings)
+    halt = None
+    if outcome and outcome.status == "failed":
+        halt = Halt("failed", f"{outcome.detail} (log in {outcome.log})", "", identity)
+    return Run(root / "runs" / identity.place, identity, halt=halt)
+
+
+def _with_likely_widths(run: Run, planned: PlannedRun, begun: list[Run]) -> Run:
+    """A run that was planned before its measurement joins the one variant that came of it."""
+    if planned.variant:
+        return run
+    new = {
+        own.variant: own.rule
+        for own in (each.identity for each in begun)
+        if _seed_key(own)[:2] == _seed_key(planned)[:2] and _may_be(planned, own.variant)
+    }
+    if len(new) != 1:
+        return run
+    ((variant, rule),) = new.items()
+    return replace(run, identity=replace(run.identity, variant=variant, rule=rule))
 
 
 def find_plans(root: Path) -> list[Plan]:
@@ -103,7 +191,3 @@ def find_plans(root: Path) -> list[Plan]:
 
 def _folder(root: Path) -> Path:
     return root / "cache" / "plans"
-
-
-def _name(command: str) -> str:
-    return fingerprint({"command": command})

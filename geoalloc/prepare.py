@@ -11,14 +11,12 @@ from dataclasses import replace
 
 from rich.filesize import decimal
 
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.config import Config
 from geoalloc.errors import UserError, require
-from geoalloc.inputs import Inputs
+from geoalloc.inputs import Inputs, protocol_settings
 from geoalloc.reference.model_files import cache_entry
 from geoalloc.train import check_optimiser
-from geoalloc.trained_run import protocol_settings
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +75,9 @@ def _fetch_references(configs: list[Config], inputs: Inputs) -> None:
         model.fetch()
 
 
-VERB = Verb("prepare", __doc__, all_jobs=prepare)
+def main(command: Command) -> None:
+    prepare(command.configs(), command.inputs)
+
 
 if __name__ == "__main__":
     run_verb("prepare")

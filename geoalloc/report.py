@@ -10,14 +10,13 @@ With it, metric= names a column, and ignore=[COLUMN,...] those that may differ w
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import fields
 from pathlib import Path
 
 from geoalloc.allocation.measurements import Profile
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.errors import require
 from geoalloc.evaluation.stored import RATE
+from geoalloc.launch import launch
 from geoalloc.reference.diagnosis import Diagnosis, stored_diagnoses
 from geoalloc.reference.profile import stored_profiles
 from geoalloc.reporting.comparisons.comparison import compare
@@ -30,14 +29,14 @@ from geoalloc.reporting.elsewhere.table import column_name, read_table
 from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.page import FIGURES, page
 from geoalloc.reporting.publish import publish
-from geoalloc.reporting.settings import Filters, ReportConfig
+from geoalloc.reporting.settings import ReportConfig
 from geoalloc.reporting.tables.delta_table import legend, print_comparison
 from geoalloc.reporting.tables.fit_section import fit_legend
 from geoalloc.reporting.tables.markup import latex, markdown
 from geoalloc.reporting.tables.section import print_section
 from geoalloc.reporting.tables.sheets import reported_metric, result_sheets, runs_sheet, write_sheet
 from geoalloc.runs import Run, find_runs
-from geoalloc.searches import find_choices
+from geoalloc.searching.stored import find_choices
 from geoalloc.store import write_text
 from geoalloc.terminal import console, print_notes
 
@@ -218,8 +217,12 @@ def report_diagnoses(diagnoses: Sequence[Diagnosis], folder: Path) -> list[Path]
     return [table, save_figure(diagnostics_panels(diagnoses), folder / "diagnostics")]
 
 
-_filters = [key.name for key in fields(Filters)]
-VERB = Verb("report", __doc__, report, schema=ReportConfig, groups=["logger"], filters=_filters)
+SCHEMA = ReportConfig
+
+
+def main(command: Command) -> None:
+    launch(command, report)
+
 
 if __name__ == "__main__":
     run_verb("report")

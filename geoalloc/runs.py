@@ -1,8 +1,12 @@
-"""The one reader of run folders: `root/runs/SIZE-PROTOCOL/RULE-FP/seedN/`."""
+"""A run: its name, its folder `root/runs/SIZE-PROTOCOL/RULE-FP/seedN/`, and its state."""
 
 import io
 import math
+import pickletools
 import re
+import statistics
+import zipfile
+import zlib
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,12 +19,14 @@ import numpy as np
 import yaml
 
 from geoalloc.errors import UserError, require
+from geoalloc.logs import log
 from geoalloc.store import (
     Settings,
     T,
     artefact_folder,
     as_record,
     fingerprint,
+    is_locked,
     read_json,
     require_own,
     slug,
@@ -31,6 +37,7 @@ FORMAT = 1
 RUN = "run.json"
 SETTINGS = "config.yaml"
 RESULT = "result.json"
+HALT = "halt.json"
 METRICS = "metrics.csv"
 WANDB = "wandb.json"  # the id of its W&B run, if it has one
 CHECKPOINT = "checkpoint.ckpt"
@@ -38,12 +45,19 @@ WEIGHTS = "model.safetensors"  # with config.json and the tokenizer's files besi
 
 WIDTH_SCALING = "train.width_scaling"  # in a run's `rule`, if it was in effect
 
+State = Literal["new", "running", "stopped", "failed", "finished", "diverged", "damaged"]
+
+_RECENT_STEPS = 20
 _LABELS = re.compile(r"[^/]*-(?=\w+/)")
 
 
 @dataclass(frozen=True)
 class Identity:
-    """run.json, written before the first step."""
+    """run.json, written before the first step.
+
+    A run that is only planned may wait for a measurement or a download. It then has no `variant`
+    or `widths`, and perhaps no `protocol`.
+    """
 
     allocation: str  # the rule's name
     variant: str  # the fingerprint of the widths, and of their scaling if they have one
@@ -55,6 +69,10 @@ class Identity:
     parameters: int
     protocol: str  # the fingerprint of `protocol_settings`
     protocol_settings: Settings  # flat, by dotted key
+
+    @property
+    def steps_asked(self) -> int:
+        return int(self.protocol_settings["train.steps"])
 
     @property
     def width_scaling(self) -> str:
@@ -118,24 +136,78 @@ class Result(Identity):
 
 
 @dataclass(frozen=True)
+class Halt:
+    """halt.json: why a run's last attempt ended early. A run that never began has only this."""
+
+    status: Literal["failed", "stopped"]
+    reason: str
+    time: str  # ISO 8601
+    identity: Identity
+
+
+@dataclass(frozen=True)
 class Run:
+    """A run as its files were when it was read. Its folder need not exist yet."""
+
     folder: Path
     identity: Identity
-    result: Result | None
+    result: Result | None = None
+    halt: Halt | None = field(default=None, kw_only=True)
+
+    @cached_property
+    def state(self) -> State:
+        """A stopped or failed run resumes. A damaged one finished, but its files disagree."""
+        if self.result:
+            is_damaged = self.result.status == "finished" and self.disagreement
+            return "damaged" if is_damaged else self.result.status
+        if self.folder.exists() and is_locked(self.root, self.lock):
+            return "running"
+        if self.halt:
+            return self.halt.status
+        return "stopped" if is_run(self.folder) else "new"
+
+    @property
+    def root(self) -> Path:
+        return self.folder.parents[3]
+
+    @property
+    def lock(self) -> str:
+        """The key of the lock that is held while it trains."""
+        return f"run-{self.identity.protocol}-{self.identity.subfolder.replace('/', '-')}"
+
+    def again(self) -> "Run":
+        """The run as its files are now."""
+        return locate(self.root, self.identity)
+
+    @cached_property
+    def step(self) -> int:
+        """The step that it has reached, or from which it will resume."""
+        if self.result:
+            return self.result.steps
+        return self.metrics.steps if self.state == "running" else checkpoint_step(self.folder)
+
+    @property
+    def steps_left(self) -> int:
+        return 0 if self.result else self.identity.steps_asked - self.step
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        if self.result:
+            return self.result.seconds / self.result.steps if self.result.steps else None
+        return self.metrics.seconds_per_step
 
     @property
     def status(self) -> str:
-        """finished, diverged or unfinished."""
+        """What result.json says, or "unfinished"."""
         return self.result.status if self.result else "unfinished"
+
+    @property
+    def outcome(self) -> str:
+        return self.state if self.result else "unfinished"
 
     @property
     def final_loss(self) -> float | None:
         return self.result.val_loss if self.result and self.status == "finished" else None
-
-    @property
-    def outcome(self) -> str:
-        """Its status, or "damaged" if its files contradict each other on a finished run."""
-        return "damaged" if self.status == "finished" and self.disagreement else self.status
 
     @property
     def value(self) -> float | None:
@@ -233,6 +305,7 @@ class Metrics:
     steps: int
     checks: dict[int, float]  # the finite losses of the checks during training, by tokens
     final_loss: float | None  # NaN until the last step
+    seconds_per_step: float | None = None  # of late, without validation and checkpoints
 
 
 def read_metrics(folder: Path) -> Metrics:
@@ -244,9 +317,9 @@ def read_metrics(folder: Path) -> Metrics:
         return Metrics(0, {}, None)
     try:
         content = path.read_bytes()
-        # A copy may have been cut down to its curve.
-        final = ["final_val_loss"] * (b"final_val_loss" in io.BytesIO(content).readline())
-        types = dict.fromkeys(("tokens", "val_loss", *final), pyarrow.float64())
+        header = io.BytesIO(content).readline()  # a copy may have been cut down to its curve
+        more = [name for name in ("final_val_loss", "tokens_per_second") if name.encode() in header]
+        types = dict.fromkeys(("tokens", "val_loss", *more), pyarrow.float64())
         table = pyarrow.csv.read_csv(
             pyarrow.BufferReader(content),
             read_options=pyarrow.csv.ReadOptions(use_threads=False),
@@ -256,10 +329,27 @@ def read_metrics(folder: Path) -> Metrics:
         )
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} cannot be read ({error}).") from error
-    tokens, losses, *finals = (table[column].to_numpy() for column in types)
+    columns = {name: table[name].to_numpy() for name in types}
+    tokens, losses = columns["tokens"], columns["val_loss"]
     made = np.isfinite(tokens + losses)
     checks = dict(zip(map(int, tokens[made]), losses[made].tolist(), strict=True))
-    return Metrics(len(tokens), checks, float(finals[0][-1]) if finals and len(tokens) else None)
+    finals = columns.get("final_val_loss", [])
+    speeds = [speed for speed in columns.get("tokens_per_second", [])[-_RECENT_STEPS:] if speed > 0]
+    pace = float(tokens[0] / statistics.median(speeds)) if speeds else None
+    return Metrics(len(tokens), checks, float(finals[-1]) if len(finals) else None, pace)
+
+
+def checkpoint_step(folder: Path) -> int:
+    """0 without a readable checkpoint. It scans the pickle's first values, and needs no torch."""
+    with (
+        suppress(OSError, zipfile.BadZipFile, zlib.error, ValueError, StopIteration),
+        zipfile.ZipFile(folder / CHECKPOINT) as archive,
+        archive.open(next(n for n in archive.namelist() if n.endswith("/data.pkl"))) as file,
+    ):
+        operations = pickletools.genops(file)
+        next(value for _, value, _ in operations if value == "global_step")
+        return next(value or 0 for code, value, _ in operations if code.name.startswith("BININT"))
+    return 0
 
 
 def preload_metrics(runs: Sequence[Run]) -> None:
@@ -305,8 +395,48 @@ def read_run(folder: Path) -> Run:
     return Run(folder, result or _read(folder / RUN, Identity), result)
 
 
+def read_attempt(folder: Path) -> Run | None:
+    """The run in `folder` with its halt, even if it failed before it began."""
+    run = read_run(folder) if is_run(folder) else None
+    if run and run.result:
+        return run
+    with suppress(FileNotFoundError):
+        halt = _read(folder / HALT, Halt)
+        return Run(folder, (run or halt).identity, halt=halt)
+    return run
+
+
+def locate(root: Path, identity: Identity) -> Run:
+    """The run of this name, whether or not it has begun."""
+    folder = folder_of(root, identity)
+    if (folder / RESULT).exists():
+        run = read_run(folder)
+        identity.require_own(folder / RESULT, run.identity.place)
+        return run
+    with suppress(UserError, OSError):  # the next attempt replaces what this one left
+        return Run(folder, identity, halt=_read(folder / HALT, Halt))
+    return Run(folder, identity)
+
+
 def find_runs(root: Path) -> list[Run]:
     return [read_run(folder) for folder in sorted(root.glob("runs/*/*/seed*")) if is_run(folder)]
+
+
+def note_new_protocol(root: Path, size: str, settings: Settings) -> None:
+    """If these settings open a protocol beside others of their size, say how they differ."""
+    protocol = fingerprint(settings)
+    if any(map(is_run, root.glob(f"runs/*-{protocol}/*/seed*"))):
+        return
+    for folder in sorted(root.glob(f"runs/{slug(size)}-{'?' * len(protocol)}")):
+        example = next(filter(is_run, sorted(folder.glob("*/seed*"))), None)
+        if example:
+            old = read_run(example).identity.protocol_settings
+            changes = ", ".join(
+                f"{key}={settings.get(key, 'default')} (there {old.get(key, 'default')})"
+                for key in sorted(old.keys() | settings.keys())
+                if old.get(key) != settings.get(key)
+            )
+            log.info("New protocol %s, not paired with %s: %s.", protocol, folder.name, changes)
 
 
 def _read(path: Path, kind: type[T]) -> T:

@@ -7,124 +7,129 @@
 Running a command again resumes it. Copies of it on several cards share the work.
 """
 
-import logging
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Protocol
+from dataclasses import replace
+from pathlib import Path
 
+from geoalloc import runs
 from geoalloc.allocation.rules import resolve_rule, rule_name
 from geoalloc.allocation.settings import Allocation
-from geoalloc.allocation.widths import Budget
-from geoalloc.choosing import Choosing, Confirming, ended
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.isolation import run_isolated
+from geoalloc.allocation.widths import Budget, coordinates
+from geoalloc.cli.arguments import key_of
+from geoalloc.cli.command import Command, distinguishing, require_few_enough, run_verb
 from geoalloc.cli.presets import named_rules
-from geoalloc.cli.verb import Verb
 from geoalloc.config import Config
-from geoalloc.dry_run import Planned, list_and_price, plan
+from geoalloc.dry_run import Listed, dry_run
 from geoalloc.errors import UserError, require
 from geoalloc.geometry.work import ON_DEMAND
 from geoalloc.inputs import Inputs
+from geoalloc.logs import log
 from geoalloc.reference.profile import GivenProfile
-from geoalloc.reporting.tables.search_tables import print_search
-from geoalloc.runs import why_unlike
-from geoalloc.searches import Choice, SearchSettings, Shape
-from geoalloc.stats.search_design import Design, Losses
-from geoalloc.store import Settings, locked
-from geoalloc.terminal import console
-from geoalloc.train import Apart, check_machine, measured_widths, train
-from geoalloc.trained_run import TrainedRun
+from geoalloc.searching import stored
+from geoalloc.searching.design import Design, Losses, confirm
+from geoalloc.searching.output import print_search
+from geoalloc.searching.stored import Choice, Explored, Search, SearchSettings, Shape
+from geoalloc.searching.trainer import Overrides, Trainer
+from geoalloc.settings import hashed_settings
+from geoalloc.store import (
+    Settings,
+    T,
+    artefact_folder,
+    cached,
+    fingerprint,
+    read_own,
+    write_own,
+)
+from geoalloc.train import measured_widths
 from geoalloc.widths import Allocating, Widths
 
-log = logging.getLogger(__name__)
-
-Presets = Callable[[str, Sequence[str]], list[Allocation]]  # what `allocation=NAME` gives
+RECIPE = 1  # raise it when a correction changes what a search chooses
 
 
-class Launcher(Protocol):
-    """Trains runs that differ from the command's own settings by some overrides."""
-
-    @property
-    def local(self) -> bool:
-        """Whether they train on this machine."""
-
-    @property
-    def swept(self) -> str:
-        """The settings that tell this search from the others of its command."""
-
-    def announce(self, planned: Sequence[Planned]) -> None:
-        """Tell `geoalloc status` which runs are to come."""
-
-    def launch(self, jobs: list[list[str]]) -> list[str]:
-        """The status of each, once all have returned. If one failed, that is an error."""
-
-    def command(self, overrides: list[str]) -> str:
-        """The `geoalloc train` command of such a job."""
-
-
-@dataclass(frozen=True)
-class _Trial:
-    """One run of a search."""
-
-    base: Config
-    shape: Shape
-    seed: int
-
-    @property
-    def config(self) -> Config:
-        rule = Allocation() if self.shape.is_uniform else Allocation(kind="shape", **self._options)
-        return replace(self.base, allocation=rule, seed=self.seed)
-
-    @property
-    def rule(self) -> list[str]:
-        """The overrides that give `config` its allocation."""
-        if self.shape.is_uniform:
-            return ["allocation=uniform"]
-        return ["allocation=shape", *(f"allocation.{k}={v}" for k, v in self._options.items())]
-
-    @property
-    def _options(self) -> Settings:
-        floor = self.base.allocation.floor
-        own = {"floor": floor} if floor != Allocation().floor else {}
-        return {"tilt": self.shape.asked_tilt, "bow": self.shape.asked_bow, **own}
+def main(command: Command) -> None:
+    configs = command.configs()
+    require(
+        not command.composed.experiment and len({config.seed for config in configs}) == 1,
+        "search plans its own runs, so it takes no experiment and one seed, its first. "
+        "search.explore_seeds and search.confirm_seeds say how many it uses.",
+    )
+    sizes = (config.search for config in configs)
+    count = sum((s.shapes + 1) * s.explore_seeds + 2 * s.confirm_seeds for s in sizes)
+    require_few_enough(count, "This search")
+    trainer = Trainer(command)
+    for given, swept in zip(command.jobs, distinguishing(command.jobs, ["size"]), strict=True):
+        config = command.config(given)
+        named_rules("search.rules", config.search.rules)
+        if config.dry_run:
+            dry_run(_listed(trainer, given, swept), command.inputs, config.search.confirm_seeds)
+        else:
+            result = search(trainer, given)
+            (job,) = shape_jobs(given, [result], [config.seed])
+            path = _folder(config, result.settings) / stored.SEARCH
+            others = len(_other_choices(config, result.settings))
+            print_search(result, command.to_repeat("train", job[:-1]), others, path)
 
 
-def search(
-    config: Config, inputs: Inputs, launcher: Launcher, apart: Apart, presets: Presets
-) -> None:
-    design, rules = _design(config), presets("search.rules", config.search.rules)
-    planned = partial(_planned, config, inputs, design, launcher.swept)
-    if config.dry_run:
-        return list_and_price(planned(), confirm_seeds=config.search.confirm_seeds)
-    uniform = design.explored[0]
-    first = _named(_Trial(config, uniform, config.seed), inputs)
-    choosing = Choosing(first.identity, first.root, design, config.search)
-    confirming = Confirming(choosing)
+def search(trainer: Trainer, given: Overrides) -> Search:
+    """The search that the overrides `given` ask for. What it has stored is never done again."""
+    config, inputs = trainer.command.config(given), trainer.command.inputs
+    design = _design(config)
+    uniform, seeds = design.explored[0], _exploration_seeds(config)
+    (first,) = shape_jobs(given, [uniform], [config.seed])
+    settings = _settings(config, design, trainer.protocol(first))
+    # The searches of a protocol share one lock, so that no two of them take the same seeds.
+    root, lock = config.root_path, f"search-{settings['protocol']}"
 
-    if (result := confirming.find()) is None:
-        if launcher.local and not (first.tokens.find() and choosing.find()):
-            apart(check_machine, first.job)  # one that cannot train must fail before any download
+    def find(name: str, kind: type[T]) -> T | None:
+        path = _folder(config, settings) / name
+        return read_own(path, kind) if path.exists() else None
 
-        # 1. Explore, and 2. choose. A choice that is stored is never made again.
-        if (choice := choosing.find()) is None:
-            rivals = _rule_widths(config, inputs, rules, design.budget, apart)
-            launcher.announce(planned())
-            log.info("Exploring %d shapes on seeds %s.", len(design.explored), choosing.seeds)
-            losses = _train(config, design.explored, choosing.seeds, inputs, launcher)
-            choice = choosing.ensure(losses, rivals)
+    def keep(name: str, kind: type[T], make: Callable[[], T]) -> T:
+        path = _folder(config, settings) / name
+        return cached(root, lock, lambda: find(name, kind), lambda: write_own(path, vars(make())))
 
-        # 3. Confirm, on seeds that had no part in the choice.
-        launcher.announce(planned())
-        if seeds := choice.confirmation_seeds:
-            log.info("\nConfirming widths %s on seeds %s.", choice.widths, seeds)
-        result = confirming.ensure(
-            choice, *_train(config, [uniform, choice], seeds, inputs, launcher)
-        )
+    def losses(shapes: Sequence[Shape], seeds: list[int]) -> list[Losses]:
+        jobs = shape_jobs(given, shapes, seeds)
+        found = trainer.losses(jobs, [each.run for each in _listed(trainer, given)])
+        return [found[index :: len(shapes)] for index in range(len(shapes))]
 
-    command = launcher.command(_Trial(config, result, config.seed).rule)
-    print_search(console(), result, command, len(choosing.others()), confirming.path)
-    return None
+    if result := find(stored.SEARCH, Search):
+        return result
+
+    # 1. Explore, and 2. choose.
+    if not (choice := find(stored.CHOICE, Choice)):
+        trainer.check(first)
+        rules = named_rules("search.rules", config.search.rules)
+        rivals = _rule_widths(config, inputs, rules, design.budget)
+        log.info("Exploring %d shapes on seeds %s.", len(design.explored), seeds)
+        explored = losses(design.explored, seeds)
+
+        def choose() -> Choice:
+            fresh = _fresh_seeds(config, settings, trainer.seeds_taken(first))
+            return _choose(config, design, settings, explored, rivals, fresh)
+
+        choice = keep(stored.CHOICE, Choice, choose)
+
+    # 3. Confirm, on seeds that had no part in the choice.
+    if choice.confirmation_seeds:
+        log.info("\nConfirming widths %s on seeds %s.", choice.widths, choice.confirmation_seeds)
+    base, chosen = losses([uniform, choice], choice.confirmation_seeds)
+    verdict = vars(choice) | vars(confirm(chosen, base))
+    return keep(stored.SEARCH, Search, lambda: Search(**verdict))
+
+
+def shape_jobs(given: Overrides, shapes: Sequence[Shape], seeds: Sequence[int]) -> list[Overrides]:
+    """A job for each seed and shape, seed by seed, with the user's settings for training."""
+    own = ("allocation", "search", "seed", "dry_run")
+    model = [each for each in given if key_of(each).partition(".")[0] not in own]
+    floor = [each for each in given if key_of(each) == "allocation.floor"]
+
+    def rule(shape: Shape) -> Overrides:
+        asked = [f"allocation.tilt={shape.asked_tilt}", f"allocation.bow={shape.asked_bow}", *floor]
+        return ["allocation=uniform"] if shape.is_uniform else ["allocation=shape", *asked]
+
+    return [[*model, *rule(shape), f"seed={seed}"] for seed in seeds for shape in shapes]
 
 
 def _design(config: Config) -> Design:
@@ -144,48 +149,76 @@ def _design(config: Config) -> Design:
     )
 
 
-def _named(trial: _Trial, inputs: Inputs) -> TrainedRun:
-    inputs.tokens(trial.config)  # which may have to ask the hub for revisions
-    run = inputs.known_run(trial.config)
-    assert run and run.widths.values == trial.shape.widths
-    return run
+def _settings(config: Config, design: Design, protocol: str) -> Settings:
+    """All that names a search."""
+    return {
+        "recipe": RECIPE,
+        "protocol": protocol,
+        "seed": config.seed,
+        "replicate": config.replicate,
+        "size.multiple": design.budget.multiple,
+        "least width": design.budget.floor(design.floor),
+        **{f"search.{key}": value for key, value in hashed_settings(config.search).items()},
+    }
 
 
-def _train(
-    config: Config, shapes: Sequence[Shape], seeds: list[int], inputs: Inputs, launcher: Launcher
-) -> list[Losses]:
-    """Each shape's losses by seed. Other processes may be training some of the same runs."""
-    trials = [_Trial(config, shape, seed) for seed in seeds for shape in shapes]
-    named = [(trial, _named(trial, inputs)) for trial in trials]
-    inputs.sweep_rules = [trial.config.allocation for trial in trials[: len(shapes)]]
-    _require_alike([run for _, run in named])
-    while waiting := [(trial, run) for trial, run in named if not ended(run)]:
-        free = [(trial, run) for trial, run in waiting if run.status() != "running"]
-        jobs = [[*trial.rule, f"seed={trial.seed}"] for trial, _ in free]
-        for (_, run), status in zip(free, launcher.launch(jobs) if jobs else [], strict=True):
-            require(
-                status == "running" or ended(run),
-                f"A job ended without writing {run.path}. The jobs must share this root, and no "
-                "setting may depend on the seed or the allocation.",
-            )
-        if held := next((run for _, run in waiting if not ended(run)), None):
-            with locked(held.root, held.key):
-                pass  # it has ended by now, or its process has died and left it to us
-    _require_alike([run for _, run in named])
-    losses = [found.final_loss for _, run in named if (found := ended(run))]
-    return [losses[index :: len(shapes)] for index in range(len(shapes))]
+def _folder(config: Config, settings: Settings) -> Path:
+    name, wanted = config.size.name, (stored.SEARCH, stored.CHOICE)
+    return artefact_folder(config.root_path / "searches", name, fingerprint(settings), *wanted)
 
 
-def _require_alike(named: list[TrainedRun]) -> None:
-    if fault := why_unlike(filter(None, map(ended, named))):
-        raise UserError(
-            f"The search cannot pair its runs: {fault}. Delete the odd run's folder and repeat "
-            "the command. Setting trainer.precision starts afresh in one precision."
-        )
+def _other_choices(config: Config, settings: Settings) -> list[Choice]:
+    found = stored.find_choices(config.root_path).values()
+    return [c for c in found if c.protocol == settings["protocol"] and c.settings != settings]
+
+
+def _exploration_seeds(config: Config) -> list[int]:
+    return list(range(config.seed, config.seed + config.search.explore_seeds))
+
+
+def _fresh_seeds(config: Config, settings: Settings, taken: set[str]) -> list[int]:
+    """The first ones after its own that no run or search of the protocol has taken."""
+    for other in _other_choices(config, settings):
+        taken |= set(map(str, other.exploration_seeds + other.confirmation_seeds))
+    after = itertools.count(config.seed + config.search.explore_seeds)
+    free = (seed for seed in after if str(seed) not in taken)
+    return list(itertools.islice(free, config.search.confirm_seeds))
+
+
+def _choose(
+    config: Config,
+    design: Design,
+    settings: Settings,
+    losses: Sequence[Losses],
+    rules: Sequence[Widths],
+    fresh_seeds: list[int],
+) -> Choice:
+    pick = design.choose(losses)
+    surface, shape = pick.surface, pick.shape
+    fitted = surface.predict(coordinates(shape.widths)) if surface else None
+    return Choice(
+        **vars(shape),
+        size=config.size.name,
+        protocol=settings["protocol"],
+        settings=settings,
+        radius=design.radius,
+        exploration_seeds=_exploration_seeds(config),
+        confirmation_seeds=[] if shape.is_uniform else fresh_seeds,
+        explored=[
+            Explored(**vars(each), delta=delta)
+            for each, delta in zip(design.explored, pick.deltas, strict=True)
+        ],
+        basis="fit" if surface else "observed",
+        fit_fault=pick.fault,
+        fit_delta=fitted.value if fitted else None,
+        on_rim=design.on_rim(shape),
+        predictions=[design.predict(surface, r.name, r.values) for r in rules if surface],
+        reference=next((r.rule["reference"] for r in rules if "reference" in r.rule), None),
+    )
 
 
 def _rule_widths(
-    config: Config, inputs: Inputs, given: list[Allocation], budget: Budget, apart: Apart
+    config: Config, inputs: Inputs, given: list[Allocation], budget: Budget
 ) -> list[Widths]:
     """The widths of `search.rules`. A choice is stored for ever, so none may be missing from it."""
     resolvers = {"profile": inputs.profile, "calibration": inputs.calibration}
@@ -200,7 +233,7 @@ def _rule_widths(
                 and rule.statistic in {*ON_DEMAND} - measurement.profile.work.keys()
             ):
                 continue  # by default, the rules that a profile's file can serve
-            widths.append(measured_widths(Allocating(rule, budget, measurement), apart))
+            widths.append(measured_widths(Allocating(rule, budget, measurement)))
         except UserError as fault:
             raise UserError(
                 f"Cannot predict the gain of {rule_name(options)}. {fault} To search without it, "
@@ -209,33 +242,29 @@ def _rule_widths(
     return widths
 
 
-def _planned(config: Config, inputs: Inputs, design: Design, swept: str) -> list[Planned]:
-    own, uniform = config.search, design.explored[0]
-    seeds = list(range(config.seed, config.seed + own.explore_seeds + own.confirm_seeds))
-    explore, fresh = seeds[: own.explore_seeds], seeds[own.explore_seeds :]
-    choice: Choice | None = None
-    if first := inputs.known_run(_Trial(config, uniform, config.seed).config):
-        choosing = Choosing(first.identity, first.root, design, own)
-        choice = choosing.find()
-        fresh = choice.confirmation_seeds if choice else choosing.fresh_seeds()
+def _listed(trainer: Trainer, given: Overrides, swept: str = "") -> list[Listed]:
+    """All the runs of a search. Until it has chosen, those of its choice have no widths."""
+    config = trainer.command.config(given)
+    design = _design(config)
+    uniform = design.explored[0]
+    jobs = shape_jobs(given, design.explored, _exploration_seeds(config))
+    settings = _settings(config, design, trainer.run(jobs[0]).identity.protocol)
+    choice = stored.find_choices(config.root_path).get(_folder(config, settings))
+    fresh = _fresh_seeds(config, settings, trainer.seeds_taken(jobs[0]))
 
-    def planned(shape: Shape, seed: int) -> Planned:
-        trial = _Trial(config, shape, seed)
-        row = plan(trial.config, inputs, " ".join([*trial.rule[1:], *filter(None, [swept])]))
-        found = row.run and ended(row.run)
-        return replace(row, status=found.status, place=str(found.folder)) if found else row
+    def listed(job: Overrides) -> Listed:
+        label = [each for each in job if key_of(each).startswith("allocation.")] + [swept]
+        return Listed(trainer.command.config(job), trainer.run(job), " ".join(label).strip())
 
-    rows = [planned(shape, seed) for seed in explore for shape in design.explored]
-    for seed in fresh:
-        rows.append(base := planned(uniform, seed))
-        unchosen = replace(base, rule="shape", run=None, status="new", place="(not chosen yet)")
-        rows.append(planned(choice, seed) if choice else unchosen)
+    if choice:
+        jobs += shape_jobs(given, [uniform, choice], choice.confirmation_seeds)
+        return list(map(listed, jobs))
+    rows = list(map(listed, jobs))
+    for base in map(listed, shape_jobs(given, [uniform], fresh)):
+        unchosen = replace(base.run.identity, allocation="shape", variant="", widths=[])
+        rows += [base, base._replace(run=runs.locate(config.root_path, unchosen))]
     return rows
 
-
-_job = partial(train, apart=run_isolated, wait=False)
-_stages = partial(search, apart=run_isolated, presets=named_rules)
-VERB = Verb("search", __doc__, _job, stages=_stages)
 
 if __name__ == "__main__":
     run_verb("search")

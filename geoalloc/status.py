@@ -6,22 +6,23 @@ size=, protocol=, allocation= and seed= choose the runs. It writes nothing, and 
 """
 
 import shutil
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rich.filesize import decimal as size_on_disk
 
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.disk import disk_use
-from geoalloc.errors import require
-from geoalloc.plans import PlannedRun
+from geoalloc.errors import UserError, require
+from geoalloc.plans import Plan, with_planned
 from geoalloc.reporting.labels import differences
 from geoalloc.reporting.settings import Filters
+from geoalloc.runs import Identity, Run, read_attempt
 from geoalloc.settings import unhashed
-from geoalloc.standing import Standing, Survey, seconds_left, survey
+from geoalloc.terminal import duration
 
 
 @dataclass
@@ -44,109 +45,110 @@ _SEEDS_ACROSS = 6
 _LONGEST_LABEL = 40
 
 
-def status(configs: list[StatusConfig], _: object = None) -> None:
-    for config in configs:
-        root, found = config.root_path, survey(config.root_path)
-        left = zip(found.standings, seconds_left(found.standings), strict=True)
-        timed = _chosen(list(left), config)
-        shown = [standing for standing, _ in timed]
-        parts = (
-            _tables(shown, found),
-            _troubles(shown, found),
-            _time_left(timed) if shown else [f"There are no runs under {root}."],
-            _commands(root, found),
-            _disk(root),
-        )
-        print(*filter(None, ("\n".join(part).strip("\n") for part in parts)), sep="\n\n")
+SCHEMA = StatusConfig
 
 
-Timed = tuple[Standing, float | None]  # with its seconds left
+def main(command: Command) -> None:
+    for config in command.configs():
+        status(config)
 
 
-def _chosen(timed: list[Timed], config: StatusConfig) -> list[Timed]:
+def status(config: StatusConfig) -> None:
+    root, begun, unreadable = config.root_path, [], []
+    for folder in sorted(root.glob("runs/*/*/seed*")):
+        try:
+            if run := read_attempt(folder):
+                _ = run.state, run.seconds_per_step  # reads its files
+                begun.append(run)
+        except (UserError, OSError) as fault:
+            unreadable.append(f"Unreadable: {fault}")
+    runs, unfinished = with_planned(root, begun)
+    shown = _chosen(runs, config)
+    parts = (
+        _tables(shown),
+        [*_troubles(shown), *unreadable],
+        _time_left(shown, runs) if shown else [f"There are no runs under {root}."],
+        _commands(root, unfinished),
+        _disk(root),
+    )
+    print(*filter(None, ("\n".join(part).strip("\n") for part in parts)), sep="\n\n")
+
+
+def _chosen(runs: list[Run], config: StatusConfig) -> list[Run]:
+    def names(run: Run, key: str) -> list[str]:
+        own = run.identity
+        full = {"protocol": f"{own.size}-{own.protocol}", "allocation": _full_rule(own)}
+        return [str(getattr(own, key)), full.get(key, "")]
+
     for key, values in config.only.chosen.items():
-        known = {name for each, _ in timed for name in _names(each.run, key)[:1]}
+        known = ", ".join(sorted({names(run, key)[0] for run in runs})) or "none"
         for value in values:
-            require(
-                any(value in _names(each.run, key) for each, _ in timed),
-                f"No run has {key}={value}. Choose from: {', '.join(sorted(known)) or 'none'}.",
-            )
-        timed = [pair for pair in timed if set(values) & set(_names(pair[0].run, key))]
-    return timed
+            found = any(value in names(run, key) for run in runs)
+            require(found, f"No run has {key}={value}. Choose from: {known}.")
+        runs = [run for run in runs if set(values) & set(names(run, key))]
+    return runs
 
 
-def _names(run: PlannedRun, key: str) -> list[str]:
-    """What the filter `key` may call this run, the plainest first."""
-    full = {"protocol": f"{run.size}-{run.protocol}", "allocation": _full_rule(run)}
-    return [str(getattr(run, key)), *([full[key]] if key in full else [])]
-
-
-def _full_rule(run: PlannedRun) -> str:
-    return f"{run.allocation}-{run.variant}" if run.variant else run.allocation
-
-
-def _tables(standings: list[Standing], found: Survey) -> Iterator[str]:
-    groups: dict[tuple[str, str], list[Standing]] = defaultdict(list)
-    for each in standings:
-        groups[each.run.size, each.run.protocol or ""].append(each)
+def _tables(runs: list[Run]) -> Iterator[str]:
+    groups: dict[tuple[str, str], list[Run]] = defaultdict(list)
+    for run in runs:
+        groups[run.identity.size, run.identity.protocol].append(run)
     keys = sorted(groups)
-    labels = differences([size for size, _ in keys], [found.protocols.get(p, {}) for _, p in keys])
+    settings = [groups[key][0].identity.protocol_settings for key in keys]
+    labels = differences([size for size, _ in keys], settings)
     for (size, protocol), label in zip(keys, labels, strict=True):
         name = f"protocol {protocol}" if protocol else "data not resolved"
-        yield f"\nsize={size}, {name}{f' ({label})' * bool(label)}"
+        yield f"\nsize={size}, {name}{f' ({label})' * bool(label and protocol)}"
         yield from _table(groups[size, protocol])
 
 
-def _table(standings: list[Standing]) -> Iterator[str]:
-    cells: dict[tuple[str, tuple[int, int]], str] = {}
-    for each, rule in zip(standings, _row_names([each.run for each in standings]), strict=True):
-        place = rule, (each.run.seed, each.run.replicate)  # runs without widths may share one
-        cells[place] = f"{cells[place]}, {_cell(each)}" if place in cells else _cell(each)
-    rules = sorted({rule for rule, _ in cells}, key=lambda rule: (rule != "uniform", rule))
+def _table(runs: list[Run]) -> Iterator[str]:
+    rows = _row_names([run.identity for run in runs])
+    cells = defaultdict(list)  # runs that wait for their widths may share one
+    for run in runs:
+        own = run.identity
+        cells[rows[_full_rule(own)], (own.seed, own.replicate)].append(_cell(run))
+    rules = sorted(rows.values(), key=lambda rule: (rule != "uniform", rule))
     seeds = sorted({seed for _, seed in cells})
     for start in range(0, len(seeds), _SEEDS_ACROSS):
         block = seeds[start : start + _SEEDS_ACROSS]
-        rows = [[rule, *(cells.get((rule, seed), "") for seed in block)] for rule in rules]
+        lines = [[rule, *(", ".join(cells[rule, seed]) for seed in block)] for rule in rules]
         headings = ["", *(_seed_name(*seed) for seed in block)]
-        yield from _aligned([headings, *(row for row in rows if any(row[1:]))])
+        yield from _aligned([headings, *(line for line in lines if any(line[1:]))])
 
 
-def _row_names(runs: list[PlannedRun]) -> list[str]:
-    """A rule's name, and if it has several rows, what tells them apart."""
-    known = {_full_rule(run): run for run in runs if run.variant}
-    rules = [run.allocation for run in known.values()]
-    labels = dict(zip(known, differences(rules, [run.rule for run in known.values()]), strict=True))
+def _row_names(runs: list[Identity]) -> dict[str, str]:
+    """By RULE-FP: the rule's name, and if it has several rows, what tells them apart."""
+    rows = {_full_rule(own): own for own in runs}
+    counts = Counter(own.allocation for own in rows.values())
+    known = {key: own for key, own in rows.items() if own.variant}
+    labels = differences([o.allocation for o in known.values()], [o.rule for o in known.values()])
+    long = {key: f"{key} (widths to come)" for key in rows}
+    for key, label in zip(known, labels, strict=True):
+        long[key] = f"{key} ({label})" if 0 < len(label) <= _LONGEST_LABEL else key
+    return {
+        k: own.allocation if counts[own.allocation] == 1 else long[k] for k, own in rows.items()
+    }
 
-    def row(run: PlannedRun) -> str | None:
-        """A run that was planned before its measurement joins the one variant that came of it."""
-        if run.variant:
-            return _full_rule(run)
-        namesakes = (each for each in known.values() if each.allocation == run.allocation)
-        new = [_full_rule(each) for each in namesakes if each.variant not in run.earlier]
-        return new[0] if len(new) == 1 else None
 
-    rows = [(run.allocation, row(run)) for run in runs]
-    counts = Counter(rule for rule, _ in set(rows))
-
-    def name(rule: str, own: str | None) -> str:
-        if counts[rule] == 1:
-            return rule
-        if own is None:
-            return f"{rule} (widths to come)"
-        return f"{own} ({labels[own]})" if 0 < len(labels[own]) <= _LONGEST_LABEL else own
-
-    return [name(*each) for each in rows]
+def _full_rule(own: Identity) -> str:
+    return f"{own.allocation}-{own.variant}" if own.variant else own.allocation
 
 
 def _seed_name(seed: int, replicate: int) -> str:
     return f"seed {seed}, replicate {replicate}" if replicate else f"seed {seed}"
 
 
-def _cell(each: Standing) -> str:
-    if each.state == "done":
-        return f"done {each.loss:.4f}"
-    begun = each.state == "running" or (each.step and each.steps_left)
-    return f"{each.state} {100 * each.step // each.run.steps}%" if begun else each.state
+def _word(run: Run) -> str:
+    return {"finished": "done", "new": "waiting"}.get(run.state, run.state)
+
+
+def _cell(run: Run) -> str:
+    if run.state == "finished":
+        return f"done {run.final_loss:.4f}"
+    if run.state == "running" or (run.step and run.steps_left):
+        return f"{run.state} {100 * run.step // run.identity.steps_asked}%"
+    return _word(run)
 
 
 def _aligned(rows: list[list[str]]) -> Iterator[str]:
@@ -156,42 +158,53 @@ def _aligned(rows: list[list[str]]) -> Iterator[str]:
         yield "  ".join(["", *map(str.ljust, row, widths)]).rstrip()
 
 
-def _troubles(standings: list[Standing], found: Survey) -> Iterator[str]:
-    for each in (each for each in standings if each.why):
-        run = each.run
-        name = f"size={run.size} {run.allocation} {_seed_name(run.seed, run.replicate)}"
-        yield f"{each.state.capitalize()}: {name}. {each.why}"
-        if each.folder:
-            yield f"  {each.folder}"
-    for fault in found.unreadable:
-        yield f"Unreadable: {fault}"
+def _troubles(runs: list[Run]) -> Iterator[str]:
+    for run in runs:
+        own = run.identity
+        if run.state == "diverged":
+            why = f"The loss was not finite at step {run.step:,}."
+        elif run.state == "damaged":
+            why = f"{run.disagreement}."
+        elif run.state in ("stopped", "failed"):
+            why = run.halt.reason if run.halt else "It was killed, or its machine went down."
+            resumes = f"It resumes from step {run.step:,} of {own.steps_asked:,}."
+            why += f" {resumes if run.step else 'It has no checkpoint.'}"
+        else:
+            continue
+        name = f"size={own.size} {own.allocation} {_seed_name(own.seed, own.replicate)}"
+        yield f"{run.state.capitalize()}: {name}. {why}"
+        if run.folder.exists():
+            yield f"  {run.folder}"
 
 
-def _time_left(timed: list[Timed]) -> Iterator[str]:
-    counts = Counter(each.state for each, _ in timed)
-    yield f"Runs: {', '.join(f'{count} {state}' for state, count in counts.most_common())}."
-    known = [seconds for each, seconds in timed if each.steps_left and seconds is not None]
+def _time_left(shown: list[Run], runs: list[Run]) -> Iterator[str]:
+    """Each run counts at its own pace, or else at the usual one of its protocol among `runs`."""
+    counts = Counter(map(_word, shown))
+    yield f"Runs: {', '.join(f'{count} {word}' for word, count in counts.most_common())}."
+    paces = defaultdict(list)
+    for run in filter(lambda run: run.seconds_per_step, runs):
+        paces[run.identity.protocol].append(run.seconds_per_step or 0)
+    usual = {protocol: statistics.median(known) for protocol, known in paces.items()}
+    left = [run for run in shown if not run.result]
+    known = [
+        run.steps_left * (run.seconds_per_step or usual[run.identity.protocol])
+        for run in left
+        if run.identity.protocol in usual
+    ]
     if known:
         at_once = max(1, counts["running"])
-        seconds = max(sum(known) / at_once, max(known))
+        hours = max(sum(known) / at_once, *known) / 3600
         how = f"{at_once} at a time" if counts["running"] else "one at a time; none is training now"
-        yield f"Time left: about {_duration(seconds)} of training steps, {how}."
-    if unknown := sum(seconds is None for _, seconds in timed):
+        yield f"Time left: about {duration(hours)} of training steps, {how}."
+    if unknown := len(left) - len(known):
         yield (
             f"The time of {unknown} {'more ' * bool(known)}is not known before a run of their "
             "protocol has begun. dry_run=true estimates it."
         )
 
 
-def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds:.0f} seconds"
-
-
-def _commands(root: Path, found: Survey) -> Iterator[str]:
-    for plan in found.unfinished:
+def _commands(root: Path, unfinished: list[Plan]) -> Iterator[str]:
+    for plan in unfinished:
         if plan.is_at_work(root):
             yield f"At work: {plan.command}"
         else:
@@ -210,9 +223,6 @@ def _disk(root: Path) -> Iterator[str]:
         [[f"{size_on_disk(size):>9}", kind.name, kind.advice] for kind, size in use.most_common()]
     )
 
-
-_filters = [key.name for key in fields(Filters)]
-VERB = Verb("status", __doc__, all_jobs=status, schema=StatusConfig, filters=_filters)
 
 if __name__ == "__main__":
     run_verb("status")

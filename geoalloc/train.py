@@ -8,143 +8,166 @@ Running a command again resumes it, and skips what has finished.
 """
 
 import itertools
-import logging
+import math
 import shlex
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import Timeout
+from omegaconf import OmegaConf
 
-from geoalloc import runs
+from geoalloc import plans, processes, runs
 from geoalloc.allocation.measurements import read_profile
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.isolation import run_isolated
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, distinguishing, run_verb
 from geoalloc.config import Config
-from geoalloc.dry_run import list_and_price, plan
+from geoalloc.data.corpus import Corpus
+from geoalloc.data.tokens import Tokens
+from geoalloc.dry_run import Listed, dry_run
 from geoalloc.errors import Stopped, UserError, require
-from geoalloc.inputs import Inputs
+from geoalloc.inputs import Inputs, name_run
+from geoalloc.launch import launch
+from geoalloc.logs import log
 from geoalloc.machine import is_leader
 from geoalloc.reference.profile import load_statistic
-from geoalloc.trained_run import TrainedRun
+from geoalloc.runs import Run
+from geoalloc.settings import hashed_settings
+from geoalloc.store import cached, clear_partials, locked, write_json, write_text
 from geoalloc.training.job import Job
-from geoalloc.training.progress import checkpoint_step
 from geoalloc.widths import Allocating, Widths
 
 if TYPE_CHECKING:
     from geoalloc.training.hardware import Hardware
 
-log = logging.getLogger(__name__)
 
-# Calls a function with some arguments in a fresh process. Only such a process imports torch, so
-# no memory or compiled code passes from one job of a sweep to the next.
-Apart = Callable[..., Any]
+def main(command: Command) -> None:
+    inputs = command.inputs
+    if command.composed.dry_run:
+        labels = distinguishing(command.jobs, but=("size", "allocation", "seed"))
+        jobs = zip(command.configs(), labels, strict=True)
+        dry_run([Listed(config, inputs.run(config), label) for config, label in jobs], inputs)
+    elif command.is_sweep:
+        inputs.share(command.sound_configs(command.jobs).values())
+        with plans.announced(command.text, command.logs, _planned(command)):
+            train_all(command, command.jobs)
+    else:
+        launch(command, train)
 
 
-def train(config: Config, inputs: Inputs, apart: Apart, wait: bool = True) -> str:
-    """Return the run's status. Without `wait`, leave a run that another process has to it."""
-    # 1. Name the run, by its protocol, its widths and its seed.
-    run = inputs.known_run(config) or _name_new_run(config, inputs, apart)
+def train_all(command: Command, jobs: list[list[str]]) -> list[str]:
+    """Train the jobs of a sweep or a search, and return their states."""
+    configs = command.sound_configs(jobs).values()
+    sharing = [config.train.runs_per_card for config in configs] or [1]
+    require(
+        command.is_local or max(sharing) == 1,
+        "This launcher gives each run a card of its own, so train.runs_per_card must be 1. To "
+        "share a card on Slurm, use launch/sweep.sbatch.",
+    )
+    # Sweeps on several cards may share a root. Each takes the next run that is free.
+    return launch(command, partial(train, wait=False), jobs, at_once=min(sharing))
+
+
+def train(config: Config, inputs: Inputs, wait: bool = True) -> str:
+    """Return the run's state. Without `wait`, leave a run that another process has to it."""
+    # 1. Name the run. That may take the hub's revisions, or a measurement of the reference.
+    job, run = inputs.job(config), inputs.run(config)
+    if not run.identity.variant:
+        processes.in_subprocess(check_machine, job)  # it must fail before any download
+        run = name_run(job, inputs.tokens(config), measured_widths(inputs.widths(config)))
     if run.identity.width_scaling != config.train.width_scaling:
         log.info("At even widths train.width_scaling changes nothing: this is the unscaled run.")
 
-    # 2. Stop here if it is done, or in other hands.
-    if ended := run.find():
-        require(
-            ended.outcome != "damaged",
-            f"The files of {ended.folder} disagree: {ended.disagreement}. Restore them, or delete "
-            "the folder to train the run again.",
-        )
+    # 2. Train it, from its checkpoint if it has one, unless it has ended or is in other hands.
+    if run.result:
         log.info("Skipping a run that has ended.")
-        return _conclude(run.job, ended)
-    if not wait and run.status() == "running":
-        return _leave(run)
+    elif wait or run.state != "running":
+        widths = inputs.widths(config).ensure()
+        log.info("%s\nWidths: %s", widths.headline(job.size), " ".join(map(str, widths.values)))
+        if job.train.runs_per_card > 1 and not wait:  # their bars would share one line
+            job = replace(job, trainer={"enable_progress_bar": False, **job.trainer})
+        with _halt_noted(run):
+            if job.train.microbatch == "auto" and job.trainer["accelerator"] != "cpu":
+                job = replace(job, widest_ffn=_widest_ffn(config, inputs))
+            processes.in_subprocess(_train_here, job, inputs.tokens(config), run, wait)
+        run = run.again()
 
-    # 3. Train it, from its checkpoint if it has one.
-    log.info(
-        "%s\nWidths: %s", run.widths.headline(config.size), " ".join(map(str, run.widths.values))
-    )
-    with _halt_noted(run):
-        if config.train.microbatch == "auto" and config.trainer["accelerator"] != "cpu":
-            run.job = replace(run.job, widest_ffn=_widest_ffn(config, inputs, apart))
-        return apart(train_here, run, wait)
-
-
-def _require_extras(job: Job, run: runs.Run) -> None:
-    """These two settings are no part of a run's name, so they cannot make it train again."""
-    free = (n for n in itertools.count(1) if not _replicate_folder(run, n).exists())
-    advice = f"Leave that setting out, or train the run again with replicate={next(free)}."
-    if job.train.geometry:
-        last = run.folder / f"geometry/step-{job.steps}.json"
-        require(
-            last.exists() and job.statistics.keys() <= read_profile(last).work.keys(),
-            f"The run has finished without all that train.geometry=true asks for. {advice} For the "
-            "final model alone: geoalloc measure "
-            + shlex.quote(f"reference.source='{run.folder}'"),
-        )
+    # 3. Say how it ended.
+    if not run.result:
+        log.info("Another process is training %s.", run.folder)
+        return "running"
     require(
-        not job.train.keep_optimizer or checkpoint_step(run.folder) == job.steps,
-        f"The run has finished, and the state for train.keep_optimizer=true is gone. {advice}",
+        run.state != "damaged",
+        f"The files of {run.folder} disagree: {run.disagreement}. Restore them, or delete the "
+        "folder to train the run again.",
+    )
+    path = run.folder / runs.RESULT
+    if run.state == "diverged":
+        log.warning("Diverged at step %d: the loss is not finite. See %s", run.step, path)
+    else:
+        log.info("Validation loss %.4f. See %s", run.final_loss, path)
+        _require_extras(job, run)
+    return run.state
+
+
+def _train_here(job: Job, tokens: Tokens, run: Run, wait: bool) -> None:
+    """In the run's own process. Under DDP the first rank holds the lock and writes the files."""
+    hardware, corpus = check_machine(job), tokens.corpus(job)
+
+    def fit() -> None:
+        from geoalloc.training import fit
+
+        if is_leader():
+            _begin(job, run, hardware)
+        callbacks = [_geometry_callback(job, tokens, corpus, run)] if job.train.geometry else []
+        fit.fit(job, run.identity, run.folder, corpus, hardware, callbacks)
+
+    if not is_leader():
+        return fit()
+    with suppress(Timeout):
+        cached(run.root, run.lock, lambda: run.again().result, fit, wait=wait)
+    return None
+
+
+def _begin(job: Job, run: Run, hardware: "Hardware") -> None:
+    """Write run.json and config.yaml, and clear what earlier attempts left."""
+    folder, identity = run.folder, run.identity
+    runs.note_new_protocol(run.root, identity.size, identity.protocol_settings)
+    clear_partials(folder)
+    resumes = (folder / runs.CHECKPOINT).exists()
+    earlier = (runs.precision_so_far(folder) or "") if resumes else ""
+    used = dict.fromkeys(filter(None, [*earlier.split(" + "), hardware.precision]))
+    begun = vars(identity) | {"precision": " + ".join(used)}  # for a partner's live Δ
+    write_json(folder / runs.RUN, begun, format=runs.FORMAT)
+    (folder / runs.HALT).unlink(missing_ok=True)
+    write_text(folder / runs.SETTINGS, OmegaConf.to_yaml({"format": runs.FORMAT, **job.command}))
+    log.info(
+        f"{'Resuming' if resumes else 'Training'} {folder}: {job.steps:,} steps of "
+        f"{job.tokens_per_step:,} tokens on {hardware.name}, {hardware.precision}"
+        f"{', compiled (the first step is slow)' * hardware.compile}."
     )
 
 
-def _replicate_folder(run: runs.Run, replicate: int) -> Path:
-    return run.folder.with_name(runs.seed_folder_name(run.identity.seed, replicate))
+def _geometry_callback(job: Job, tokens: Tokens, corpus: Corpus, run: Run) -> Any:
+    from transformers import AutoTokenizer
+
+    from geoalloc.training.geometry import GeometryCallback
+
+    return GeometryCallback(
+        AutoTokenizer.from_pretrained(corpus.tokenizer_folder),
+        tokens.text.ensure(),
+        every_n_steps=job.train.geometry_every or math.ceil(job.steps / 4),
+        folder=run.folder,
+        statistics={name: load_statistic(each) for name, each in job.statistics.items()},
+        **hashed_settings(job.measure),
+    )
 
 
-@contextmanager
-def _halt_noted(run: TrainedRun) -> Iterator[None]:
-    """Leave word in the run's folder, for `geoalloc status`, of why it did not end."""
-    run.forget_halt()
-    try:
-        yield
-    except Exception as error:
-        run.note_halt("failed", " ".join(str(error).split()) or type(error).__name__)
-        raise
-    except (SystemExit, KeyboardInterrupt) as stop:
-        cause = (
-            signal.Signals(int(stop.code or 0) - 128).name if isinstance(stop, Stopped) else None
-        )
-        run.note_halt("stopped", f"Stopped by {cause or 'a signal'}.")
-        raise
-
-
-def _widest_ffn(config: Config, inputs: Inputs, apart: Apart) -> int:
-    """Of all the sweep's rules, measured now if need be, so that its first job is like the rest."""
-    widest = 0
-    for rule in inputs.sweep_rules:
-        with suppress(UserError):  # that rule's own job will fail, and say why
-            allocating = inputs.widths(replace(config, allocation=rule))
-            if (widths := allocating.find()) is None:
-                apart(check_machine, inputs.job(config))
-                widths = measured_widths(allocating, apart)
-            widest = max(widest, *widths.values)
-    return widest
-
-
-def _name_new_run(config: Config, inputs: Inputs, apart: Apart) -> TrainedRun:
-    """Naming it takes the hub's revisions, or a measurement of the reference."""
-    job = inputs.job(config)
-    apart(check_machine, job)  # one that cannot train must fail before any download
-    return TrainedRun(job, inputs.tokens(config), measured_widths(inputs.widths(config), apart))
-
-
-def measured_widths(allocating: Allocating, apart: Apart) -> Widths:
-    if allocating.measurement and not allocating.measurement.find():
-        apart(allocating.measurement.ensure)
-    return allocating.ensure()
-
-
-def check_machine(job: Job) -> None:
-    _checked_hardware(job)
-
-
-def _checked_hardware(job: Job) -> "Hardware":
+def check_machine(job: Job) -> "Hardware":
+    """Require that the job can train here. It starts CUDA, so call it in a subprocess."""
     from geoalloc.training.hardware import choose_hardware
     from geoalloc.training.memory import require_room
 
@@ -166,43 +189,78 @@ def check_optimiser(job: Job) -> None:
         own_optimiser(job.own_optimizer, model, job.train)
 
 
-def train_here(run: TrainedRun, wait: bool = True) -> str:
-    hardware = _checked_hardware(run.job)
-    corpus = run.tokens.corpus(run.job)
-    if not is_leader():  # under DDP, the first process holds the lock and writes the files
-        run.fit(corpus, hardware)
-        return "helped"
+def measured_widths(allocating: Allocating) -> Widths:
+    """A rule's widths. If the reference must be measured for them, a subprocess does that."""
+    if allocating.measurement and not allocating.measurement.find():
+        processes.in_subprocess(allocating.measurement.ensure)
+    return allocating.ensure()
+
+
+def _widest_ffn(config: Config, inputs: Inputs) -> int:
+    """Of all the sweep's rules, measured now if need be, so that its first job is like the rest."""
+    widest = 0
+    for rule in inputs.sweep_rules:
+        with suppress(UserError):  # that rule's own job will fail, and say why
+            allocating = inputs.widths(replace(config, allocation=rule))
+            if not allocating.find():
+                processes.in_subprocess(check_machine, inputs.job(config))
+            widest = max(widest, *measured_widths(allocating).values)
+    return widest
+
+
+def _planned(command: Command) -> list[tuple[Run, int | None]]:
+    """Each run of a sweep, with its job's number. A job's fault waits for its turn."""
+    configs = command.sound_configs(command.jobs)
+    with suppress(UserError, OSError):  # after one, the rest would only ask the hub again
+        for config in configs.values():
+            command.inputs.tokens(config)  # whose revisions name the protocol
+    planned: list[tuple[Run, int | None]] = []
+    for number, config in configs.items():
+        with suppress(UserError, OSError):
+            planned.append((command.inputs.run(config), number))
+    return planned
+
+
+@contextmanager
+def _halt_noted(run: Run) -> Iterator[None]:
+    """Leave word in the run's folder, for `geoalloc status`, of why it did not end."""
+    (run.folder / runs.HALT).unlink(missing_ok=True)
     try:
-        return _conclude(run.job, run.ensure(corpus, hardware, wait=wait))
-    except Timeout:
-        return _leave(run)
+        yield
+    except BaseException as error:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        if isinstance(error, Exception):
+            cause = " ".join(str(error).split()) or type(error).__name__
+            halt = runs.Halt("failed", cause, now, run.identity)
+        else:
+            cause = signal.Signals(error.signal).name if isinstance(error, Stopped) else "a signal"
+            halt = runs.Halt("stopped", f"Stopped by {cause}.", now, run.identity)
+        # Not if another process has the run. And a full disk must not hide the cause.
+        with suppress(Timeout, OSError), locked(run.root, run.lock, wait=False):
+            clear_partials(run.folder)
+            if not (run.folder / runs.RESULT).exists():
+                write_json(run.folder / runs.HALT, vars(halt), format=runs.FORMAT)
+        raise
 
 
-def _leave(run: TrainedRun) -> str:
-    log.info("Another process is training %s.", run.path)
-    return "running"
+def _require_extras(job: Job, run: Run) -> None:
+    """These two settings are no part of a run's name, so they cannot make it train again."""
+    names = ((n, runs.seed_folder_name(job.seed, n)) for n in itertools.count(1))
+    free = next(n for n, name in names if not run.folder.with_name(name).exists())
+    advice = f"Leave that setting out, or train the run again with replicate={free}."
+    if job.train.geometry:
+        last = run.folder / f"geometry/step-{job.steps}.json"
+        require(
+            last.exists() and job.statistics.keys() <= read_profile(last).work.keys(),
+            f"The run has finished without all that train.geometry=true asks for. {advice} For the "
+            "final model alone: geoalloc measure "
+            + shlex.quote(f"reference.source='{run.folder}'"),
+        )
+    require(
+        not job.train.keep_optimizer or runs.checkpoint_step(run.folder) == job.steps,
+        f"The run has finished, and the state for train.keep_optimizer=true is gone. {advice}",
+    )
 
-
-def _conclude(job: Job, run: runs.Run) -> str:
-    assert run.result
-    path = run.folder / runs.RESULT
-    if run.status == "diverged":
-        log.warning("Diverged at step %d: the loss is not finite. See %s", run.result.steps, path)
-    else:
-        log.info("Validation loss %.4f. See %s", run.final_loss, path)
-        _require_extras(job, run)
-    return run.status
-
-
-def preview(configs: list[Config], inputs: Inputs, swept: Sequence[str] = ()) -> None:
-    """List each job as finished, diverged, running, resumable or new, and build nothing."""
-    labelled = zip(configs, swept or [""] * len(configs), strict=True)
-    list_and_price([plan(config, inputs, label) for config, label in labelled])
-
-
-_job = partial(train, apart=run_isolated)
-# Sweeps on several cards may share a root. Each takes the next run that is free.
-VERB = Verb("train", __doc__, _job, sweep_job=partial(_job, wait=False), preview=preview)
 
 if __name__ == "__main__":
     run_verb("train")

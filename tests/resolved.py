@@ -1,9 +1,8 @@
 """From a config to each artefact, as a fresh command would resolve it."""
 
-from geoalloc.inputs import Inputs, job_of
+from geoalloc.inputs import Inputs, job_of, protocol_settings
 from geoalloc.reference.diagnosis import Diagnosing
 from geoalloc.train import train
-from geoalloc.trained_run import protocol_settings
 
 
 def in_this_process(function, *arguments):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from hydra import compose, initialize_config_dir
 
-from geoalloc.cli import app
-from geoalloc.cli.settings import checked
+from geoalloc.cli import command as app
+from geoalloc.cli.schema import checked
 from geoalloc.config import Config
 
 CHECKOUT = Path(__file__).parents[1]

@@ -1,7 +1,6 @@
 """Arguments as people type them, rewritten so that Hydra's grammar reads what they mean."""
 
 import re
-from collections.abc import Collection
 from decimal import Decimal
 from types import NoneType
 from typing import Any, get_args, get_origin
@@ -10,18 +9,22 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from geoalloc.cli.settings import declared_keys, key_of
+from geoalloc.cli.schema import declared_keys
 
 _FLOAT = re.compile(r"(?<![\w.])\d+(\.\d*(e\+?\d{1,2})?|e\+?\d{1,2})(?![\w.])", re.I)
 
 
-def for_hydra(argument: str, schema: type, filters: Collection[str] = ()) -> str:
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
+def for_hydra(argument: str, schema: type) -> str:
     name, equals, value = argument.partition("=")
-    if not equals or name.startswith("-"):
+    if not equals:
         return argument
-    if (key := name.removeprefix("only.")) in filters:
+    if (key := f"only.{name.removeprefix('only.')}") in declared_keys(schema):
         # Hydra would take `size=` for a config group, `a,b` for a sweep and `12e34` for a number.
-        return f"only.{key}={_quoted(value)}"
+        return f"{key}={_quoted(value)}"
     key = key_of(name)
     if key.startswith("allocation.function.") and not name.startswith("~"):
         name = f"++{key}"  # the user's own options, so Hydra must not ask whether they exist

@@ -1,22 +1,27 @@
 """`--help`. Hydra's own takes seconds, since it copies every config once for each option."""
 
 import textwrap
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import is_dataclass
+from importlib import import_module
 from pathlib import Path
 
 import yaml
 
 from geoalloc.allocation.rules import rule_presets
-from geoalloc.cli.settings import declared_keys
+from geoalloc.cli.schema import declared_keys
+from geoalloc.config import Config
+from geoalloc.settings import CONF
 from geoalloc.store import Settings
 
 _WIDTH, _COLUMN = 100, 30  # of a line, and where its comment starts
 
 
-def help_text(about: str, groups: Collection[Path], schema: type, values: Settings) -> str:
+def help_text(verb: str, schema: type, values: Settings) -> str:
     """The verb, its groups, and then YAML: each key's value, with its meaning as a comment."""
-    lines = [about.strip(), ""]
+    lines = [(import_module(f"geoalloc.{verb}").__doc__ or "").strip(), ""]
+    every = {CONF / "allocation", *(path.parent for path in CONF.glob("*/*.yaml"))}
+    groups = [group for group in every if schema is Config or group.name in declared_keys(schema)]
     if groups:
         lines += ["Choose with GROUP=OPTION:\n", *map(_options, sorted(groups)), ""]
     lines.append("Set with KEY=VALUE or SECTION.KEY=VALUE. With -m, KEY=A,B sweeps over both.")

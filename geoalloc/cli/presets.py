@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from geoalloc.allocation.rules import read_settings, rule_name
 from geoalloc.allocation.settings import Allocation
-from geoalloc.cli.settings import key_of
+from geoalloc.cli.arguments import key_of
 from geoalloc.config import Config
 from geoalloc.errors import require
 from geoalloc.geometry.work import ON_DEMAND, STATISTICS

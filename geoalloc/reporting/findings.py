@@ -16,7 +16,7 @@ from geoalloc.reporting.tables.search_section import search_section, search_verd
 from geoalloc.reporting.tables.section import Section
 from geoalloc.reporting.tables.series_section import series_section
 from geoalloc.runs import why_unlike
-from geoalloc.searches import Choice
+from geoalloc.searching.stored import Choice
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 from operator import attrgetter
 
 import pytest
+from geoalloc.cli.settings import JobConfigs
 from hydra import compose, initialize_config_dir
 
-from geoalloc.cli import app
+from geoalloc.cli import command as app
 from geoalloc.cli.arguments import for_hydra
-from geoalloc.cli.settings import JobConfigs, checked
+from geoalloc.cli.schema import checked
 from geoalloc.config import Config
 from tests.running import make_config
 

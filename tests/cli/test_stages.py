@@ -7,7 +7,8 @@ import signal
 
 import pytest
 
-from geoalloc import runs, searches
+from geoalloc import runs
+from geoalloc.searching import stored as searches
 from geoalloc.store import locked
 from tests.commands.test_search import MadeUp
 from tests.resolved import known_run, train_now

@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from geoalloc import runs, searches
+from geoalloc import runs
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import coordinates
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs
 from geoalloc.search import search
-from geoalloc.searches import SearchSettings
+from geoalloc.searching import stored as searches
+from geoalloc.searching.stored import SearchSettings
 from tests.allocation.profiles import noisy_profile, stored
 from tests.made_up_runs import write_result
 from tests.references import save_reference

@@ -5,7 +5,7 @@ from dataclasses import dataclass, is_dataclass
 import pytest
 
 from geoalloc.__main__ import VERBS
-from geoalloc.cli.settings import declared_keys
+from geoalloc.cli.schema import declared_keys
 from geoalloc.settings import check_bounds, hashed
 
 

@@ -13,7 +13,7 @@ from geoalloc.allocate import allocate
 from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.calibrate import calibrate, rules_to_check
-from geoalloc.cli import app
+from geoalloc.cli import command as app
 from geoalloc.cli.presets import named_rules
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs

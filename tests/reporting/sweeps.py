@@ -4,10 +4,11 @@ import csv
 
 import numpy as np
 
-from geoalloc import runs, searches
+from geoalloc import runs
 from geoalloc.allocation.widths import Budget, basis, coordinates
 from geoalloc.evaluation import stored as evaluations
 from geoalloc.runs import find_runs
+from geoalloc.searching import stored as searches
 from geoalloc.store import fingerprint, write_json, write_own
 
 ACCURACY = ("acc", "acc", "", True)

@@ -8,7 +8,7 @@ from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget, coordinates
 from geoalloc.errors import UserError
-from geoalloc.stats.search_design import Design, confirm
+from geoalloc.searching.design import Design, confirm
 
 STUDY = Design(Budget(6, 128, 4), floor=0.25, radius=0.4, shapes=6)
 

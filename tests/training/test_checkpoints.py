@@ -6,13 +6,14 @@ import signal
 
 import pytest
 import torch
+from geoalloc.training.progress import read_halt
 
 from geoalloc import runs
 from geoalloc.errors import Stopped
 from geoalloc.machine import STOP_SIGNALS
 from geoalloc.model.saving import save_model
+from geoalloc.runs import checkpoint_step
 from geoalloc.training.module import PairedTraining
-from geoalloc.training.progress import checkpoint_step, read_halt
 from tests.toy_runs import repeatable
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from geoalloc.training.progress import read_halt, read_progress
 
 from geoalloc import runs
-from geoalloc.training.progress import checkpoint_step, read_halt, read_progress
+from geoalloc.runs import checkpoint_step
 from tests.resolved import known_run
 from tests.toy_runs import metric_rows, steps_logged, wait_until
 from tests.training.test_checkpoints import at_step, stop_at

@@ -19,7 +19,7 @@ from geoalloc.reporting.comparisons.protocols import Description, describe
 from geoalloc.reporting.comparisons.variants import Variant, variants_by_protocol
 from geoalloc.reporting.settings import ReportConfig
 from geoalloc.runs import Identity, Run
-from geoalloc.searches import Choice
+from geoalloc.searching.stored import Choice
 from geoalloc.stats.paired import ALPHA, Paired, holm, paired, seeds_needed
 from geoalloc.store import Settings, slug
 

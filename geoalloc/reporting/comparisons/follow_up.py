@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from geoalloc.reporting.comparisons.comparison import Comparison
 from geoalloc.reporting.comparisons.variants import Variant
-from geoalloc.searches import Choice, Prediction
+from geoalloc.searching.stored import Choice, Prediction
 from geoalloc.stats.paired import ALPHA, Paired, paired
 
 _SLOPES = 3  # of the fit: tilt, bow and unevenness

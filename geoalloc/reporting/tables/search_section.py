@@ -5,7 +5,7 @@ from pathlib import Path
 
 from geoalloc.reporting.comparisons.follow_up import FollowUp
 from geoalloc.reporting.tables.section import Section, interval
-from geoalloc.searches import Choice, Search
+from geoalloc.searching.stored import Choice, Search
 from geoalloc.stats.paired import Paired
 
 

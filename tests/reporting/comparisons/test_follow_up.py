@@ -6,9 +6,9 @@ from scipy import stats
 
 from geoalloc.allocation.widths import Budget
 from geoalloc.reporting.comparisons.follow_up import _miss
-from geoalloc.searches import Explored, find_choices
+from geoalloc.searching.design import Design
+from geoalloc.searching.stored import Explored, find_choices
 from geoalloc.stats.paired import paired
-from geoalloc.stats.search_design import Design
 from tests.reporting.sweeps import read_sheet, shaped, write_search, write_shape
 
 VERDICT = {"confirmed": True, "delta": -0.016, "t_low": -0.02, "t_high": -0.012, "diverged": 0}

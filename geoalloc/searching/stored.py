@@ -1,4 +1,4 @@
-"""The one reader of search folders: `root/searches/SIZE-FP/`."""
+"""`search.*`, and the files of a search in `root/searches/SIZE-FP/`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Literal
 
 from geoalloc.geometry.spaces import SPACES
 from geoalloc.geometry.work import STATISTICS
-from geoalloc.settings import between, hashed, unhashed
+from geoalloc.settings import check_bounds, hashed, unhashed
 from geoalloc.store import Settings, read_own
 
 CHOICE = "choice.json"
@@ -99,15 +99,19 @@ _RULES = [
 @dataclass
 class SearchSettings:
     radius: float = hashed(
-        0.4, "The radius of the circle of shapes in tilt and bow, as a share of the uniform width."
+        0.4,
+        "The radius of the circle of shapes in tilt and bow, as a share of the uniform width.",
+        ge=0.01,
+        le=2,
     )
-    shapes: int = hashed(6, "How many shapes on that circle are trained.")
-    explore_seeds: int = hashed(4, "How many seeds train each of them, counted up from seed.")
-    confirm_seeds: int = hashed(6, "How many fresh seeds test the chosen shape against uniform.")
+    shapes: int = hashed(6, "How many shapes on that circle are trained.", ge=3, le=100)
+    explore_seeds: int = hashed(
+        4, "How many seeds train each of them, counted up from seed.", ge=1, le=1000
+    )
+    confirm_seeds: int = hashed(
+        6, "How many fresh seeds test the chosen shape against uniform.", ge=2, le=1000
+    )
     rules: list[str] = unhashed(_RULES, "The options of allocation= whose gain is predicted.")
 
     def __post_init__(self) -> None:
-        between("search.radius", self.radius, 0.01, 2)
-        between("search.shapes", self.shapes, 3, 100)
-        between("search.explore_seeds", self.explore_seeds, 1, 1000)
-        between("search.confirm_seeds", self.confirm_seeds, 2, 1000)
+        check_bounds(self, "search")

@@ -1,18 +1,17 @@
-"""What `geoalloc search` prints, and the units of a dry run's price."""
+"""What `geoalloc search` prints."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from rich.console import Console
-
-from geoalloc.searches import Prediction, Search
-from geoalloc.terminal import print_notes, print_table
+from geoalloc.searching.stored import Prediction, Search
+from geoalloc.terminal import console, print_notes, print_table
 
 _DESCRIBED = 0.8  # the least share of a rule's unevenness that tilt and bow should hold
 
 
-def print_search(out: Console, search: Search, command: str, others: int, path: Path) -> None:
+def print_search(search: Search, command: str, others: int, path: Path) -> None:
     """`others` is the number of further searches in its protocol."""
+    out = console()
     out.print(f"Search of size {search.size}, protocol {search.protocol}. Δ is the loss minus")
     out.print("uniform's, in nats, so a gain is negative.\n")
     out.print(f"Explored on seeds {_listed(search.exploration_seeds)}:")

@@ -9,7 +9,7 @@ import numpy as np
 
 from geoalloc.allocation.widths import Budget, coordinates, shaped_widths
 from geoalloc.errors import require
-from geoalloc.searches import Prediction, Shape
+from geoalloc.searching.stored import Prediction, Shape
 from geoalloc.stats.paired import paired
 from geoalloc.stats.surface import Surface, fit_surface
 
