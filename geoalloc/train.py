@@ -159,8 +159,8 @@ def _checked_hardware(job: Job) -> "Hardware":
 def check_optimiser(job: Job) -> None:
     """Build the user's own once, so that a fault in it does not wait for the data."""
     if job.own_optimizer:
-        from geoalloc.model.own_optimiser import own_optimiser
         from geoalloc.training.fit import initial_model
+        from geoalloc.training.optimisers import own_optimiser
 
         model = initial_model(job, [job.size.width] * job.size.layers)
         own_optimiser(job.own_optimizer, model, job.train)

@@ -16,15 +16,14 @@ log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 30
 
 
-def keep_wandb_under(root: Path) -> None:
-    for variable, folder in (("WANDB_CACHE_DIR", "cache"), ("WANDB_DATA_DIR", "staging")):
-        os.environ.setdefault(variable, str(root.resolve() / "wandb" / folder))
-
-
 @contextmanager
 def wandb_run(root: Path, new_id: Callable[[], str] | None = None, **options: Any) -> Iterator[Any]:
-    """`options` are those of `wandb.init`. `new_id` replaces an `id` whose run was deleted."""
-    keep_wandb_under(root)
+    """A W&B run that keeps its files under `root`.
+
+    `options` are those of `wandb.init`. `new_id` replaces an `id` whose run was deleted.
+    """
+    for variable, folder in (("WANDB_CACHE_DIR", "cache"), ("WANDB_DATA_DIR", "staging")):
+        os.environ.setdefault(variable, str(root.resolve() / "wandb" / folder))
     run, exit_code = _start(root, options, new_id), 1
     try:
         yield run
@@ -36,7 +35,7 @@ def wandb_run(root: Path, new_id: Callable[[], str] | None = None, **options: An
 
 @contextmanager
 def survived() -> Iterator[None]:
-    """W&B works through a process of its own, whose death is no reason to lose a run."""
+    """Turn a failure of W&B into a warning. Its own process may die while training goes on."""
     try:
         yield
     except Exception as error:  # its failures share no class
@@ -88,7 +87,7 @@ def _mention_unsynced(root: Path, run_id: str) -> None:
 
 
 def _cause(error: Exception, options: dict[str, Any]) -> str:
-    """W&B raises one class for nearly everything, so only its words tell the causes apart."""
+    """Why W&B refused, and the fix. It raises one class for nearly all, so we read its words."""
     said = str(error).partition("Consider increasing")[0]
     if quoted := re.search(r'"message":"([^"]*)', said):
         said = f"{said.partition('{')[0]}{quoted[1]}"

@@ -1,29 +1,38 @@
-"""A run as one float32 GGUF file, which llama.cpp loads."""
+"""A run as one float32 GGUF file, which llama.cpp loads.
 
+The file holds the tokens and the merges, but only the name of the rule that cuts text into words.
+So the tokenizer must follow one of the rules that are built into llama.cpp.
+"""
+
+import json
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+from gguf import GGUFWriter, TokenType
+from tokenizers import Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 
 from geoalloc import runs
 from geoalloc.errors import require
 from geoalloc.exporting.gguf_architectures import BLOCK, Draft, architecture_for
-from geoalloc.exporting.gguf_vocabulary import add_vocabulary
-from geoalloc.model.padding import padded_weights
+from geoalloc.model.decoder import padded_weights
 from geoalloc.model.saving import TOKENIZER
 
 _MAX_LAYERS = 512
 _SUFFIXES = {"ssm_a": "", "ssm_dt": ".bias"}  # of the tensors that are not called weights
 
-
-@dataclass(frozen=True)
-class Written:
-    architecture: str  # llama.cpp's name for it
-    values: int  # in all its tensors
-    additions: list[str]  # what those hold besides the trained weights
+_GPT2_WORDS = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
+_RULES = {  # by llama.cpp's name: the steps of the pre-tokenizer
+    "gpt-2": [_GPT2_WORDS],
+    "smollm": [{"type": "Digits", "individual_digits": True}, _GPT2_WORDS],
+}
+# It has every byte that a visible character, a tab or a line break can have in UTF-8.
+_PRINTABLE = "\t\r\n" + "".join(filter(str.isprintable, map(chr, range(0x10100))))
+_BPE_OPTIONS = ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
+_MATCHING_OPTIONS = ("lstrip", "rstrip", "single_word")
 
 
 class _Tensor(np.ndarray):
@@ -32,10 +41,11 @@ class _Tensor(np.ndarray):
         file.write(self.data)
 
 
-def save_gguf(model: Any, run: runs.Run, path: Path) -> Written:
+def write_gguf(run: runs.Run, model: Any, path: Path) -> list[str]:
+    """Write the file, and return the notes for the user."""
     config, identity = model.config, run.identity
     architecture = architecture_for(config)
-    writer = gguf.GGUFWriter(path, architecture.name)
+    writer = GGUFWriter(path, architecture.name)
     # llama.cpp changes a tokenizer's rules if it finds certain words in the name.
     writer.add_name("geoalloc")
     writer.add_description(
@@ -58,8 +68,25 @@ def save_gguf(model: Any, run: runs.Run, path: Path) -> Written:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
-    values = sum(weight.size for weight in draft.weights.values())
-    return Written(architecture.name, values, draft.additions)
+    return _notes(draft, model, identity.parameters, path)
+
+
+def _notes(draft: Draft, model: Any, trained: int, path: Path) -> list[str]:
+    notes = [
+        f"{trained:,} trained parameters, in {path.stat().st_size / 1e6:,.1f} MB.",
+        f"llama.cpp runs it as {draft.writer.arch}.",
+    ]
+    if extra := sum(weight.size for weight in draft.weights.values()) - trained:
+        notes.append(
+            f"The file adds {extra:,} values (+{extra / trained:.1%}), which change no result: "
+            f"{', and '.join(draft.additions)}."
+        )
+    if unowned := model.generation_config.suppress_tokens:
+        notes.append(
+            f"{len(unowned):,} rows of the vocabulary belong to no token. llama.cpp does not bar "
+            "them, and prints nothing if it samples one."
+        )
+    return notes
 
 
 def _add_tensors(draft: Draft) -> None:
@@ -89,3 +116,55 @@ def _add_shape(draft: Draft) -> None:
     writer.add_vocab_size(config.vocab_size)
     rope = config.rope_parameters
     writer.add_rope_freq_base(rope.get("full_attention", rope)["rope_theta"])
+
+
+def add_vocabulary(writer: GGUFWriter, path: Path, rows: int, end_of_text: int) -> None:
+    """Rows that no token owns stay, so that every probability is the one that was trained."""
+    tokenizer = Tokenizer.from_file(str(path))
+    described = json.loads(tokenizer.to_str())  # in today's layout, whatever wrote the file
+    rule = _rule(described)
+    texts = {index: text for text, index in tokenizer.get_vocab().items()}
+    kinds = dict.fromkeys(texts, TokenType.NORMAL)
+    kinds |= dict.fromkeys([end_of_text, *tokenizer.get_added_tokens_decoder()], TokenType.CONTROL)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(rule)
+    writer.add_token_list([texts.get(row, f"[PAD{row}]") for row in range(rows)])
+    writer.add_token_types([kinds.get(row, TokenType.UNUSED) for row in range(rows)])
+    writer.add_token_merges([" ".join(pair) for pair in described["model"]["merges"]])
+    writer.add_bos_token_id(end_of_text)
+    writer.add_eos_token_id(end_of_text)
+    writer.add_add_bos_token(False)  # training puts nothing before a document
+
+
+def _rule(described: dict[str, Any]) -> str:
+    """llama.cpp's name for the pre-tokenizer. It refuses a tokenizer whose ids would differ."""
+
+    def need(condition: object, otherwise: str) -> None:
+        require(
+            condition,
+            f"llama.cpp would not give the ids of this run's tokenizer, which {otherwise}. "
+            "Use format=compact.",
+        )
+
+    model, cutter = described["model"], described["pre_tokenizer"] or {}
+    need(model["type"] == "BPE", f"is a {model['type']} model and not a byte-level BPE")
+    normaliser = described["normalizer"]
+    need(not normaliser, f"first normalises the text ({normaliser and normaliser['type']})")
+    steps = [
+        {key: value for key, value in step.items() if key != "trim_offsets"}  # it moves no id
+        for step in cutter.get("pretokenizers", [cutter])
+    ]
+    names = [name for name, known in _RULES.items() if known == steps]
+    need(names, "cuts text into words by another rule than GPT-2's or SmolLM's")
+    need(model["merges"], "has no merges")
+    # Both drop a byte that has no token, but only `tokenizers` then merges across the gap.
+    spelt = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(_PRINTABLE)[0][0]
+    need(set(spelt) <= model["vocab"].keys(), "lacks a token for some bytes of printable text")
+    for option in _BPE_OPTIONS:
+        need(not model[option], f"sets {option}")
+    for token in described["added_tokens"]:
+        # The two settle differently which of two overlapping tokens wins.
+        need(token["special"], f"finds {token['content']!r} in the text before it merges")
+        for option in _MATCHING_OPTIONS:
+            need(not token[option], f"sets {option} on the token {token['content']!r}")
+    return names[0]

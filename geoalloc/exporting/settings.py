@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from geoalloc.errors import require
-from geoalloc.settings import one_of, unhashed
+from geoalloc.settings import check_bounds, unhashed
 
 FORMATS = ("padded", "compact", "gguf")
 _FILES = (".gguf", ".safetensors", ".onnx", ".pt", ".pth", ".bin", ".ckpt", ".zip", ".tar", ".gz")
@@ -20,13 +20,14 @@ class ExportConfig:
         "What to write: padded (a stock transformers model, every FFN at the widest width), "
         "compact (transformers at the trained widths, with its own modelling file) or gguf "
         "(for llama.cpp). auto means gguf if out ends in .gguf, and otherwise padded.",
+        choices=FORMATS,
     )
 
     def __post_init__(self) -> None:
         suffix = Path(self.out).suffix.lower()
         if self.format == "auto":
             self.format = "gguf" if suffix == ".gguf" else "padded"
-        one_of("format", self.format, FORMATS)
+        check_bounds(self)
         require(
             self.format == "gguf" or suffix not in _FILES,
             f"out={self.out} names a file, and format={self.format} writes a folder. Drop the "

@@ -1,4 +1,4 @@
-"""Make a file or a folder of the user's naming: whole or not at all, and never over another."""
+"""Write an export whole or not at all, and never over something else."""
 
 import errno
 import os
@@ -19,9 +19,10 @@ _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{6}-\d+-[0-9a-f]{4}\.partial")  # as `pa
 def staged(target: Path, *, folder: bool) -> Iterator[Path]:
     """Yield a path to fill, which then becomes `target`. A folder may replace an empty one."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    # `partial_of` clears what killed writers left for one name. They may have chosen any.
     for left in target.parent.glob(".*.partial"):
         if named := _PARTIAL.fullmatch(left.name):
-            partial_of(target.with_name(named[1]))  # a killed writer's name may not be used again
+            partial_of(target.with_name(named[1]))
     partial = partial_of(target)
     try:
         (partial.mkdir if folder else partial.touch)()

@@ -1,1 +1,1 @@
-"""The variable-width decoder: construction, initialisation, loss and saving."""
+"""The decoder with an FFN width for each layer: its shape, initial weights, loss and files."""

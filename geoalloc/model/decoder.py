@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.initialization import no_init_weights
 
@@ -23,7 +24,7 @@ def stock_class(family: Family) -> Any:
 
 @functools.cache
 def variable_width_class(family: Family) -> Any:
-    """The family's causal LM, with block l's MLP at `config.ffn_widths[l]`."""
+    """A subclass of the family's causal LM whose FFN l has width `config.ffn_widths[l]`."""
     stock = stock_class(family)
 
     def __init__(self: Any, config: Any) -> None:
@@ -37,7 +38,7 @@ def variable_width_class(family: Family) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    """pickle looks a model's class up by name."""
+    """Let pickle find the classes that `variable_width_class` makes."""
     if name.startswith(_PREFIX):
         for family in FAMILIES.values():
             if variable_width_class(family).__name__ == name:
@@ -90,6 +91,18 @@ def _family_settings(size: Size, family: Family) -> dict[str, Any]:
     if hasattr(CONFIG_MAPPING[family.model_type], "query_pre_attn_scalar"):
         settings["query_pre_attn_scalar"] = head  # its default suits heads of 256 only
     return settings
+
+
+def padded_weights(model: Any, widths: Sequence[int]) -> dict[str, Tensor]:
+    """The model's weights by name, with FFN l padded to `widths[l]` by neurons of zeros."""
+    weights = {}
+    for name, weight in model.named_parameters():
+        if ".mlp." in name:
+            layer = int(name.split(".")[2])
+            more = widths[layer] - model.config.ffn_widths[layer]
+            weight = pad(weight, (0, more) if "down_proj" in name else (0, 0, 0, more))
+        weights[name] = weight.detach()
+    return weights
 
 
 def run_block(block: Any, states: Tensor, rotation: Any, mask: Tensor | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""The one place where a command chooses its device, and learns why a GPU cannot be used."""
+"""Choose a command's device, and explain why a GPU that is present cannot be used."""
 
 import os
 import platform
@@ -62,7 +62,7 @@ def device_name(device: torch.device, threads: int | None = None) -> str:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Older cards and most CPUs only emulate it, slowly."""
+    """Whether bfloat16 is native. Older cards and most CPUs only emulate it, slowly."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device.index)[0] >= 8
 
 
@@ -72,7 +72,7 @@ def _build() -> str:
 
 
 def _lack_of_kernels(card: int) -> str | None:
-    """torch calls a card available even if the build has no code for one so old, or so new."""
+    """Why this build of torch has no code for the card, or None. torch still calls it usable."""
     targets = " ".join(torch.cuda.get_arch_list()) if torch.version.cuda else ""
     if not (built := [int(each) for each in re.findall(r"_(\d+)", targets)]):
         return None
@@ -117,7 +117,7 @@ def _nvidia_card() -> _Card | None:
 
 
 def _why_no_gpu() -> str | None:
-    """None if there is no card, or if the user has hidden them all."""
+    """Why torch sees no GPU, and the fix. None if there is no card, or the user hid them all."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible in ("", "-1", "NoDevFiles") or not (card := _nvidia_card()):  # the last is Slurm's
         return None

@@ -1,6 +1,5 @@
 """A run's final model on disk: safetensors under stock names, its config and its tokenizer."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,6 @@ from geoalloc.store import atomic_write, check_format, file_digest, read_object,
 
 FORMAT = 1
 TOKENIZER = "tokenizer.json"
-TOKENIZER_SETTINGS = "tokenizer_config.json"
 
 
 def save_model(model: Any, tokenizer_folder: Path, folder: Path) -> str:
@@ -63,7 +61,7 @@ def load_run(folder: str | os.PathLike[str]) -> Any:
     require("geoalloc_format" in settings, no_model)
     check_format(path / "config.json", settings["geoalloc_format"], FORMAT)
     model_class = variable_width_class(family_of(settings["model_type"]))
-    model = load_whole(model_class, path, use_safetensors=True)
+    model = _load_strictly(model_class, path)
     if runs.is_run(path):  # save_pretrained keeps these settings in a file of their own
         model.generation_config = _generation_settings(model.config, path / TOKENIZER)
     return model
@@ -80,19 +78,10 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
-def export_tokenizer(run_folder: Path, folder: Path) -> None:
-    """Write the files from which `AutoTokenizer` loads what `load_tokenizer` gives."""
-    path = run_folder / TOKENIZER_SETTINGS
-    require(path.exists(), f"{path} is missing. Restore it.")
-    settings = read_object(path) | {"split_special_tokens": False}
-    write_text(folder / TOKENIZER_SETTINGS, json.dumps(settings, indent=1))
-    (folder / TOKENIZER).write_bytes(settled(run_folder / TOKENIZER))
-
-
-def load_whole(model_class: Any, source: str | Path, **options: Any) -> Any:
+def _load_strictly(model_class: Any, source: Path) -> Any:
     """`from_pretrained`, but a weight that it would drop or fill at random is an error."""
     model, report = model_class.from_pretrained(
-        source, ignore_mismatched_sizes=True, output_loading_info=True, **options
+        source, ignore_mismatched_sizes=True, output_loading_info=True, use_safetensors=True
     )
     if absent := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         raise UserError(

@@ -1,4 +1,8 @@
-"""`size.*`: the decoder's shape at uniform width."""
+"""The families of decoder that can be trained, and `size.*`: a decoder's shape at uniform width.
+
+To add a family, add its entry to `FAMILIES`. Any transformers model will do that has Llama's
+module names and no biases. Nothing here imports torch, so a dry run can count parameters.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,134 +10,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from geoalloc.errors import UserError, require
-from geoalloc.settings import MAX_SEQUENCE, at_least, at_most, hashed, one_of, positive, unhashed
+from geoalloc.settings import MAX_SEQUENCE, check_bounds, hashed, unhashed
 
 OWN_BPE = "bpe"
-_LIMITS = {
-    "layers": 2**10,
-    "hidden": 2**16,
-    "heads": 2**12,
-    "width": 2**20,
-    "context": MAX_SEQUENCE,
-    "vocab": 2**22,
-}
 _STOCK_WINDOW = 4096  # transformers' default for both Mistral and Gemma 3
-
-
-@dataclass
-class Size:
-    name: str = unhashed("128m", "A label for folders and reports.")
-    family: str = hashed(
-        "llama", "The transformers architecture to train, such as llama or qwen3.", added=True
-    )
-    layers: int = hashed(12, "Transformer blocks.")
-    hidden: int = hashed(768, "The width of the residual stream, in features.")
-    heads: int = hashed(12, "Attention heads in each block.")
-    kv_heads: int | None = hashed(
-        None, "Heads of keys and values. By default as many as heads.", added=True
-    )
-    width: int = hashed(
-        2176, "The uniform FFN width, in neurons. Every rule spends layers × width."
-    )
-    # Shapes the widths, which have their own fingerprint.
-    multiple: int = unhashed(64, "Each FFN width is rounded to a multiple of this many neurons.")
-    context: int = hashed(1024, "Tokens in a training sequence.")
-    vocab: int = hashed(50304, "Rows of the embedding, padding included.")
-    tied: bool = hashed(
-        True, "Whether the output layer shares the embedding's weights.", added=True
-    )
-    # Counts through the token files.
-    tokenizer: str = unhashed(
-        "openai-community/gpt2", "A hub id, a folder, or bpe to train one on the corpus."
-    )
-    rope_theta: float = hashed(10000.0, "The base of the rotary position embedding.")
-    norm_eps: float = hashed(1e-5, "The ε inside each norm.")
-    window: int = hashed(
-        _STOCK_WINDOW,
-        "Tokens that a sliding-window layer sees, in families that have one.",
-        added=True,
-    )
-    logit_cap: float | None = hashed(
-        None, "If set, logits become cap × tanh(logits / cap).", added=True
-    )
-    needs_gpu: bool = unhashed(
-        True, "Refuse to train on a CPU, unless trainer.accelerator=cpu asks for it."
-    )
-    like: str | None = unhashed(
-        None,
-        "For allocate: a transformers model or config, whose depth and FFN widths give the budget.",
-    )
-
-    def __post_init__(self) -> None:
-        one_of("size.family", self.family, FAMILIES)
-        for key in ("layers", "hidden", "heads", "width", "multiple"):
-            at_least(f"size.{key}", getattr(self, key), 1)
-        for key, limit in _LIMITS.items():
-            at_most(f"size.{key}", getattr(self, key), limit)
-        at_least("size.context", self.context, 2)
-        at_least("size.vocab", self.vocab, 257)
-        positive("size.rope_theta", self.rope_theta)
-        positive("size.norm_eps", self.norm_eps)
-        at_least("size.window", self.window, 2)
-        positive("size.logit_cap", self.logit_cap)
-        family = FAMILIES[self.family]
-        require(
-            family.windowed or self.window == _STOCK_WINDOW,
-            f"size.family={self.family} has no sliding window. Leave size.window out.",
-        )
-        require(
-            family.can_cap_logits or self.logit_cap is None,
-            f"size.family={self.family} cannot cap its logits. Leave size.logit_cap out.",
-        )
-        require(
-            self.hidden % (2 * self.heads) == 0,
-            f"size.hidden={self.hidden} must split into {self.heads} heads of even size.",
-        )
-        at_least("size.kv_heads", self.kv_heads, 1)
-        require(
-            self.heads % (self.kv_heads or self.heads) == 0,
-            f"size.kv_heads={self.kv_heads} must divide size.heads={self.heads}.",
-        )
-        if self.kv_heads == self.heads:
-            self.kv_heads = None  # one model, so one fingerprint
-        require(
-            self.like or self.width % self.multiple == 0,
-            f"size.width={self.width} must be a multiple of size.multiple={self.multiple}. "
-            f"Change the width, or set size.multiple={math.gcd(self.width, self.multiple)}.",
-        )
-
-    def require_own_shape(self) -> None:
-        require(
-            not self.like,
-            "size.like is for allocate only. To train another shape, set size.family, "
-            "size.layers, size.hidden, size.heads and size.width.",
-        )
-
-    @property
-    def _kv_width(self) -> int:
-        """The outputs of the key projection, and of the value projection."""
-        return self.hidden // self.heads * (self.kv_heads or self.heads)
-
-    def parameters(self, widths: Sequence[int]) -> int:
-        """Embedding, output layer, final norm, and per layer: attention, norms and an FFN."""
-        self.require_own_shape()
-        family = FAMILIES[self.family]
-        both = self.hidden + self._kv_width
-        qk_norms = {None: 0, "head": 2 * self.hidden // self.heads, "hidden": both}
-        per_layer = self.hidden * (2 * both + family.block_norms) + qk_norms[family.qk_norm]
-        rows = self.vocab * (1 if self.tied else 2) + 1 + family.ffn_matrices * sum(widths)
-        return self.hidden * rows + self.layers * per_layer
-
-    @property
-    def flops_per_token(self) -> int:
-        """Of a forward and backward pass: the matrix products, with attention counted as causal."""
-        ffn = FAMILIES[self.family].ffn_matrices * self.width
-        per_layer = 2 * (self.hidden + self._kv_width) + ffn + self.context
-        return 6 * self.hidden * (self.vocab + self.layers * per_layer)
 
 
 @dataclass(frozen=True)
 class Family:
+    """How one of transformers' architectures differs from Llama."""
+
     model_type: str  # transformers' name for it
     block_norms: int = 2  # on the residual stream, in each block
     qk_norm: Literal["head", "hidden"] | None = None  # the span of the query and key norms
@@ -171,3 +57,110 @@ def family_of(model_type: str) -> Family:
         if family.model_type == model_type:
             return family
     raise UserError(f"This geoalloc has no family for {model_type!r} models. Upgrade geoalloc.")
+
+
+@dataclass
+class Size:
+    name: str = unhashed("128m", "A label for folders and reports.")
+    family: str = hashed(
+        "llama",
+        "The transformers architecture to train, such as llama or qwen3.",
+        added=True,
+        choices=FAMILIES,
+    )
+    layers: int = hashed(12, "Transformer blocks.", ge=1, le=2**10)
+    hidden: int = hashed(768, "The width of the residual stream, in features.", ge=1, le=2**16)
+    heads: int = hashed(12, "Attention heads in each block.", ge=1, le=2**12)
+    kv_heads: int | None = hashed(
+        None, "Heads of keys and values. By default as many as heads.", added=True, ge=1
+    )
+    width: int = hashed(
+        2176, "The uniform FFN width, in neurons. Every rule spends layers × width.", ge=1, le=2**20
+    )
+    # Unhashed, since the widths that it rounds have their own fingerprint.
+    multiple: int = unhashed(
+        64, "Each FFN width is rounded to a multiple of this many neurons.", ge=1
+    )
+    context: int = hashed(1024, "Tokens in a training sequence.", ge=2, le=MAX_SEQUENCE)
+    vocab: int = hashed(50304, "Rows of the embedding, padding included.", ge=257, le=2**22)
+    tied: bool = hashed(
+        True, "Whether the output layer shares the embedding's weights.", added=True
+    )
+    # Unhashed, since the token files' fingerprint holds the tokenizer itself.
+    tokenizer: str = unhashed(
+        "openai-community/gpt2", "A hub id, a folder, or bpe to train one on the corpus."
+    )
+    rope_theta: float = hashed(10000.0, "The base of the rotary position embedding.", gt=0)
+    norm_eps: float = hashed(1e-5, "The ε inside each norm.", gt=0)
+    window: int = hashed(
+        _STOCK_WINDOW,
+        "Tokens that a sliding-window layer sees, in families that have one.",
+        added=True,
+        ge=2,
+    )
+    logit_cap: float | None = hashed(
+        None, "If set, logits become cap × tanh(logits / cap).", added=True, gt=0
+    )
+    needs_gpu: bool = unhashed(
+        True, "Refuse to train on a CPU, unless trainer.accelerator=cpu asks for it."
+    )
+    like: str | None = unhashed(
+        None,
+        "For allocate: a transformers model or config, whose depth and FFN widths give the budget.",
+    )
+
+    def __post_init__(self) -> None:
+        check_bounds(self, "size")
+        family = FAMILIES[self.family]
+        require(
+            family.windowed or self.window == _STOCK_WINDOW,
+            f"size.family={self.family} has no sliding window. Leave size.window out.",
+        )
+        require(
+            family.can_cap_logits or self.logit_cap is None,
+            f"size.family={self.family} cannot cap its logits. Leave size.logit_cap out.",
+        )
+        require(
+            self.hidden % (2 * self.heads) == 0,
+            f"size.hidden={self.hidden} must split into {self.heads} heads of even size.",
+        )
+        require(
+            self.heads % (self.kv_heads or self.heads) == 0,
+            f"size.kv_heads={self.kv_heads} must divide size.heads={self.heads}.",
+        )
+        if self.kv_heads == self.heads:
+            self.kv_heads = None  # one model, so one fingerprint
+        require(
+            self.like or self.width % self.multiple == 0,
+            f"size.width={self.width} must be a multiple of size.multiple={self.multiple}. "
+            f"Change the width, or set size.multiple={math.gcd(self.width, self.multiple)}.",
+        )
+
+    def require_own_shape(self) -> None:
+        require(
+            not self.like,
+            "size.like is for allocate only. To train another shape, set size.family, "
+            "size.layers, size.hidden, size.heads and size.width.",
+        )
+
+    @property
+    def kv_width(self) -> int:
+        """The outputs of the key projection, and of the value projection."""
+        return self.hidden // self.heads * (self.kv_heads or self.heads)
+
+    def parameters(self, widths: Sequence[int]) -> int:
+        """The parameter count of the decoder with these FFN widths."""
+        self.require_own_shape()
+        family = FAMILIES[self.family]
+        both = self.hidden + self.kv_width
+        qk_norms = {None: 0, "head": 2 * self.hidden // self.heads, "hidden": both}
+        per_layer = self.hidden * (2 * both + family.block_norms) + qk_norms[family.qk_norm]
+        rows = self.vocab * (1 if self.tied else 2) + 1 + family.ffn_matrices * sum(widths)
+        return self.hidden * rows + self.layers * per_layer
+
+    @property
+    def flops_per_token(self) -> int:
+        """Of a forward and backward pass: the matrix products, with attention counted as causal."""
+        ffn = FAMILIES[self.family].ffn_matrices * self.width
+        per_layer = 2 * (self.hidden + self.kv_width) + ffn + self.context
+        return 6 * self.hidden * (self.vocab + self.layers * per_layer)

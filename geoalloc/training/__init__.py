@@ -1,1 +1,1 @@
-"""The Lightning loop and its callbacks."""
+"""Training with Lightning. Start at fit.py, which is the run itself."""

@@ -14,14 +14,12 @@ import numpy as np
 import torch
 
 from geoalloc.errors import require
-from geoalloc.training.batches import StepBatches
-from geoalloc.training.fit import build_module, build_trainer
+from geoalloc.training.fit import build_trainer, initial_model
 from geoalloc.training.hardware import choose_hardware
 from geoalloc.training.job import Job, Timing
 from geoalloc.training.memory import require_room
-from geoalloc.training.module import PairedTraining
-from geoalloc.training.record import Record
-from geoalloc.training.throughput import speed_figures
+from geoalloc.training.module import PairedTraining, StepBatches
+from geoalloc.training.record import Record, speed_figures
 
 _WARM_UP_STEPS = 2  # the first compiles, and the second is the first beside the optimizer's state
 _ENDLESS = 10**6
@@ -61,7 +59,7 @@ def check_fast_path(module: PairedTraining, rows: torch.Tensor) -> tuple[float, 
 
 
 def _optimizer_seconds(module: PairedTraining) -> float:
-    """Timed apart, on random gradients: within a step, a GPU would have to be waited for."""
+    """The time of one optimizer step alone, on random gradients. Training never waits for it."""
     for weight in module.parameters():
         weight.grad = torch.randn_like(weight)
     ends = []
@@ -74,6 +72,8 @@ def _optimizer_seconds(module: PairedTraining) -> float:
 
 
 class _Stopwatch(lightning.Callback):
+    """Stops training after `seconds` of warm steps, and leaves what it found in `timing`."""
+
     def __init__(self, job: Job, record: Record, rows: np.ndarray, seconds: float) -> None:
         self.seconds = seconds
         self.job = job
@@ -114,6 +114,7 @@ class _Stopwatch(lightning.Callback):
 
 
 def time_training(job: Job, widths: list[int], seconds: float) -> Timing:
+    """Train at these widths for about `seconds`, and store nothing."""
     hardware = choose_hardware(job)
     require_room(job, hardware)
     endless = replace(
@@ -131,5 +132,6 @@ def time_training(job: Job, widths: list[int], seconds: float) -> Timing:
         record = Record(endless, hardware, rows_at(0), Path(scratch, "metrics.csv"))
         stopwatch = _Stopwatch(job, record, rows_at(_ENDLESS), seconds)
         trainer = build_trainer(endless, hardware, Path(scratch), [record, stopwatch])
-        trainer.fit(build_module(endless, widths, hardware), StepBatches(rows_at, _ENDLESS))
+        module = PairedTraining(initial_model(endless, widths), endless, hardware)
+        trainer.fit(module, StepBatches(rows_at, trainer))
     return stopwatch.timing

@@ -27,7 +27,10 @@ FORMAT = 1
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
-    """Lightning's own writer stages the file on another disk, and swallows some errors."""
+    """Writes a checkpoint atomically, and refuses one that is damaged or is another run's.
+
+    Lightning's own writer stages the file on another disk, and swallows some errors.
+    """
 
     def __init__(self, run: Identity | None) -> None:
         self.run = run
@@ -87,7 +90,7 @@ class Checkpoints(lightning.Callback):
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Around the whole run, so that no signal falls between the last step and its result."""
+        """Defer stop signals to the end of a step. After the last step, the run simply finishes."""
         before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         self._listen()
         try:
@@ -117,11 +120,9 @@ class Checkpoints(lightning.Callback):
             if settings.keep_optimizer:
                 trainer.save_checkpoint(self.path, weights_only=False)
             return
-        stop, due = (
-            self.signal,
-            time.monotonic() - self.saved_at >= 60 * settings.checkpoint_minutes,
-        )
-        if trainer.world_size > 1:
+        stop = self.signal
+        due = time.monotonic() - self.saved_at >= 60 * settings.checkpoint_minutes
+        if trainer.world_size > 1:  # all processes must save at the same step
             wishes = torch.tensor([stop, due], device=module.device)
             stop, due = trainer.strategy.reduce(wishes, reduce_op="max").tolist()
         if stop or due:

@@ -29,7 +29,6 @@ from geoalloc.probes.survey import (
     survey,
     survey_statistics,
 )
-from geoalloc.settings import at_least
 from geoalloc.store import write_json
 
 log = logging.getLogger(__name__)
@@ -72,7 +71,7 @@ class GeometryCallback(Callback):
         ffn: str | Sequence[str] | None = None,
         forward: Forward | None = None,
     ) -> None:
-        at_least("every_n_steps", every_n_steps, 1)
+        require(every_n_steps >= 1, f"every_n_steps must be at least 1, not {every_n_steps}.")
         self._settings = Measure(sequences, length, points, epsilon, distinct_tokens, seed)
         self._tokenizer = tokenizer
         self._texts = documents_of(texts)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from geoalloc.errors import require
-from geoalloc.machine import cores
+from geoalloc.machine import cores, keep_freed_memory
 from geoalloc.model.device import choose_device, device_name, has_bfloat16, usable_gpus
 from geoalloc.training.job import Job
 from geoalloc.training.settings import asked_precision
@@ -50,14 +50,22 @@ class Hardware:
         device = device_name(self.first_device, self.threads)
         return device if self.processes == 1 else f"{self.processes} x {device}"
 
+    def autocast(self) -> torch.autocast:
+        """For forward passes outside Lightning's training step, in that step's precision."""
+        return torch.autocast(self.accelerator, torch.bfloat16, self.dtype == torch.bfloat16)
+
     def activate(self) -> None:
+        """Set up this process for training."""
         torch.set_num_threads(self.threads)
         if self.accelerator == "cuda":
             # Whoever asks for 32-true gets it; under autocast few float32 products remain.
             torch.set_float32_matmul_precision("high" if self.dtype.itemsize == 2 else "highest")
+        else:
+            keep_freed_memory()
 
 
 def choose_hardware(job: Job) -> Hardware:
+    """Settle each `auto` among the job's settings, and refuse what this machine cannot do."""
     devices = job.trainer["devices"]
     first = choose_device(
         job.trainer["accelerator"],

@@ -1,48 +1,64 @@
-"""The LightningModule. One Lightning batch is one optimizer step, split into microbatches."""
+"""The LightningModule and its batches. A batch is one optimizer step, in microbatches."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any
 
 import lightning
 import numpy as np
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
-from torchmetrics import Metric
 
 from geoalloc.errors import UserError, require
 from geoalloc.model.loss import SummedLoss
-from geoalloc.model.own_optimiser import require_resumable, seed_optimiser
-from geoalloc.model.schedules import learning_rate
-from geoalloc.training import memory, microbatch
+from geoalloc.store import T
+from geoalloc.training import memory
 from geoalloc.training.hardware import Hardware
 from geoalloc.training.job import Job
-from geoalloc.training.optimiser import optimiser_for
+from geoalloc.training.optimisers import (
+    learning_rate,
+    optimiser_for,
+    require_resumable,
+    seed_optimiser,
+)
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
+class StepBatches:
+    """This process's rows of each step's batch. On a GPU, a thread reads one step ahead.
 
-class LossPerToken(Metric):
-    """A float64 token-weighted mean over all processes. A NaN stays a NaN."""
+    It has the whole run's length but starts at the trainer's step, which makes a resume exact.
+    """
 
-    loss: Tensor
-    tokens: Tensor
+    def __init__(self, rows_at: Callable[[int], np.ndarray], trainer: lightning.Trainer) -> None:
+        self.rows_at = rows_at
+        self.trainer = trainer
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.add_state("loss", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
-        self.add_state("tokens", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
+    def __len__(self) -> int:
+        return self.trainer.max_steps
 
-    def update(self, summed_loss: Tensor, tokens: int) -> None:
-        self.loss += summed_loss
-        self.tokens += tokens
+    def __iter__(self) -> Iterator[Tensor]:
+        steps = range(self.trainer.global_step, len(self))
+        device = self.trainer.strategy.root_device
+        if device.type == "cpu":  # a reading thread would only take a core from the step
+            yield from map(self._share, steps)
+            return
+        with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,)) as reader:
+            ahead = reader.submit(self._pinned, steps.start)
+            for step in steps:
+                ready, ahead = ahead, reader.submit(self._pinned, min(step + 1, steps[-1]))
+                yield ready.result()
 
-    def compute(self) -> Tensor:
-        return self.loss / self.tokens
+    def _share(self, step: int) -> Tensor:
+        rows = self.rows_at(step)[self.trainer.global_rank :: self.trainer.world_size]
+        return torch.from_numpy(np.ascontiguousarray(rows))
+
+    def _pinned(self, step: int) -> Tensor:
+        return self._share(step).pin_memory()
 
 
 class PairedTraining(lightning.LightningModule):
@@ -58,17 +74,16 @@ class PairedTraining(lightning.LightningModule):
         self.validation_loss = SummedLoss()
 
     def setup(self, stage: str) -> None:
-        """The device is known by now, and the model is not yet on it."""
+        """Choose the microbatch. The device is known by now, and the model is not yet on it."""
         job, hardware, device = self.job, self.hardware, self.trainer.strategy.root_device
         memory.keep_to_share(device, job, hardware)
         if isinstance(asked := self.settings.microbatch, int):
             self.microbatch = min(asked, self.settings.batch_size)
         elif device.type == "cpu":
-            self.microbatch = microbatch.calculated(job, hardware)
+            self.microbatch = memory.cpu_microbatch(job, hardware)
         else:
-            autocast = self.trainer.precision_plugin.train_step_context
-            trials = microbatch.Trials(job, hardware, device, autocast)
-            self.microbatch = trials.largest(max(job.widest_ffn, *self.model.config.ffn_widths))
+            widest = max(job.widest_ffn, *self.model.config.ffn_widths)
+            self.microbatch = memory.gpu_microbatch(job, hardware, device, widest)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         optimizer = optimiser_for(self.job, self.model, self.hardware.dtype)
@@ -103,6 +118,7 @@ class PairedTraining(lightning.LightningModule):
         return {"loss": self.trainer.strategy.reduce(loss), "grad_norm": norm, "lr": lr}
 
     def _accumulate(self, rows: Tensor) -> Tensor:
+        """Add up the gradients of the microbatches, and return the loss."""
         # DDP averages over processes, whose shares of the batch may differ in size.
         scale = self.trainer.world_size / (self.settings.batch_size * (rows.shape[1] - 1))
         strategy: Any = self.trainer.strategy
@@ -123,17 +139,16 @@ class PairedTraining(lightning.LightningModule):
         """The mean loss of `rows`. Processes split them, and no row is padded or repeated."""
         own = rows[self.global_rank :: self.trainer.world_size]
 
-        def run() -> float:
-            mean = LossPerToken().to(self.device)
-            mean.update(torch.zeros((), device=self.device), 0)  # this process may have no rows
+        def summed() -> Tensor:
+            total = torch.zeros((), dtype=torch.float64, device=self.device)
             for start in range(0, len(own), self.microbatch):
                 part = torch.from_numpy(own[start : start + self.microbatch].astype(np.int64))
-                with self.trainer.precision_plugin.val_step_context():
-                    loss = self.validation_loss(self.model, part.to(self.device))
-                mean.update(loss, part[:, 1:].numel())
-            return float(mean.compute())
+                with self.hardware.autocast():
+                    total += self.validation_loss(self.model, part.to(self.device))
+            return total
 
-        return self._within_memory(run)
+        total = self.trainer.strategy.reduce(self._within_memory(summed), reduce_op="sum")
+        return float(total) / rows[:, 1:].size
 
     def _within_memory(self, work: Callable[[], T]) -> T:
         """Do `work`, from its start again at half the microbatch whenever memory runs out."""

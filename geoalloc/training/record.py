@@ -1,8 +1,10 @@
-"""The callback that validates, and writes each step to metrics.csv, W&B and the screen."""
+"""What a run records: each step's row of metrics.csv, its speed, and at the end its result."""
 
 import csv
 import io
 import math
+import resource
+import statistics
 import sys
 import time
 from collections.abc import Iterable
@@ -15,12 +17,11 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from geoalloc.runs import Stretch
+from geoalloc.runs import Identity, Result, Stretch
 from geoalloc.store import write_text
 from geoalloc.training import provenance
 from geoalloc.training.hardware import Hardware
 from geoalloc.training.job import Job
-from geoalloc.training.throughput import matmul_peak, speed_figures
 
 COLUMNS = (
     "step",
@@ -36,19 +37,59 @@ COLUMNS = (
     "run_hours",
 )
 _MUST_BE_FINITE = ("train_loss", "grad_norm", "val_loss", "final_val_loss")
-_ORIGIN = ("hardware", "precision", "git_commit")  # all that older versions read of a stretch
 
 Row = dict[str, float]
 
 
-def all_of(values: Iterable[str | None]) -> str:
-    """A run that was resumed on other hardware or code names them all, and so stands out."""
+def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of the fastest of a few large square matrix products, measured now."""
+    # Most CPUs emulate bfloat16, a hundred times slower.
+    side = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
+    # Zeros draw less power than real data, and so would read too high.
+    generator = torch.Generator(device).manual_seed(0)
+    left, right, out = torch.randn(3, side, side, generator=generator, device=device, dtype=dtype)
+    best = float("inf")
+    deadline = time.perf_counter() + 0.25
+    for attempt in range(50):
+        start = time.perf_counter()
+        torch.mm(left, right, out=out)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        best = min(best, time.perf_counter() - start)
+        if attempt and time.perf_counter() > deadline:
+            break
+    return 2 * side**3 / best
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """The most that this process has held: tensors on a GPU, resident memory on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+
+
+def speed_figures(
+    job: Job, step_seconds: float, peak_flops: float, device: torch.device
+) -> dict[str, float]:
+    """The columns on speed and memory. `peak_flops` is that of all the run's devices together."""
+    tokens_per_second = job.tokens_per_step / step_seconds
+    return {
+        "tokens_per_second": tokens_per_second,
+        "share_of_peak": tokens_per_second * job.size.flops_per_token / peak_flops,
+        "peak_memory_gib": peak_memory_gib(device),
+        "run_hours": job.steps * step_seconds / 3600,
+    }
+
+
+def _joined(values: Iterable[str | None]) -> str:
+    """The distinct values as `A + B`, for a run that resumed on other hardware or code."""
     parts = (part for value in values if value for part in value.split(" + "))
     return " + ".join(dict.fromkeys(parts))
 
 
 def check_rows(validation: np.ndarray) -> np.ndarray:
-    """What checks during training read: every tenth window, or more to make 64 of them."""
+    """The windows for validation during training: every tenth, or more to make 64 of them."""
     return validation[:: min(10, max(1, len(validation) // 64))]
 
 
@@ -62,10 +103,10 @@ def _csv(rows: list[Row], *, header: bool) -> str:
 
 
 class Record(lightning.Callback):
-    """Its rows travel in the checkpoint, so metrics.csv is whole after any resume.
+    """Validates, and writes each step to metrics.csv, W&B and the progress bar.
 
-    Validation runs from here and not from Lightning's loop, which is not sure to run at the
-    last step, nor exactly once at the step where a run resumes.
+    Its rows are saved in the checkpoint, so metrics.csv is whole after any resume. Lightning's own
+    validation loop is not sure to run at the last step, nor just once at the step of a resume.
     """
 
     def __init__(self, job: Job, hardware: Hardware, validation: np.ndarray, path: Path) -> None:
@@ -74,7 +115,7 @@ class Record(lightning.Callback):
         self.validation = validation
         self.path = path
         self.stretches: list[Stretch] = []
-        # This process's. It is read now, since the code on disk may change while it trains.
+        # The current one. The commit is read now, since the checkout may change during training.
         self.stretch = Stretch(
             first_step=0,
             last_step=0,
@@ -94,22 +135,45 @@ class Record(lightning.Callback):
         last = self.rows[-1] if self.rows else {}
         return not all(math.isfinite(last.get(column, 0)) for column in _MUST_BE_FINITE)
 
+    def result(self, identity: Identity, microbatch: int, weights_sha256: str | None) -> Result:
+        """result.json, once training has ended."""
+        last, speeds = self.rows[-1], [row["tokens_per_second"] for row in self.rows]
+        return Result(
+            **vars(identity),
+            status="diverged" if self.diverged else "finished",
+            steps=int(last["step"]),
+            tokens=int(last["tokens"]),
+            val_loss=None if self.diverged else last["final_val_loss"],
+            val_tokens=self.validation[:, 1:].size,
+            precision=_joined(each.precision for each in self.stretches),
+            microbatch=microbatch,
+            hardware=_joined(each.hardware for each in self.stretches),
+            git_commit=_joined(each.git_commit for each in self.stretches) or None,
+            versions=provenance.versions(),
+            seconds=math.fsum(self.job.tokens_per_step / speed for speed in speeds),
+            weights_sha256=weights_sha256,
+            compiled=self.hardware.compile,
+            tokens_per_second=statistics.median(speeds),
+            stretches=self.stretches,
+        )
+
     def state_dict(self) -> dict[str, Any]:
-        stretches = [vars(each) for each in self.stretches]
-        origins = [{key: each[key] for key in _ORIGIN} for each in stretches]
-        return {"rows": self.rows, "stretches": stretches, "origins": origins}
+        return {"rows": self.rows, "stretches": [vars(each) for each in self.stretches]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.rows = state_dict["rows"]
         if "stretches" in state_dict:
             self.stretches = [Stretch(**each) for each in state_dict["stretches"]]
             return
-        origins = state_dict["origins"]  # which do not say where one ended and the next began
-        hardware, precision, commit = (all_of(each[key] for each in origins) for key in _ORIGIN)
+        # The first release's checkpoints list where a run trained, but not for which steps.
+        hardware, precision, commit = (
+            _joined(each[key] for each in state_dict["origins"])
+            for key in ("hardware", "precision", "git_commit")
+        )
         self.stretches = [Stretch(1, len(self.rows), hardware, precision, commit or None)]
 
     def _extend_stretch(self, step: int, microbatch: int) -> None:
-        """A process begins a stretch with its first step, and whenever its microbatch changes."""
+        """Add the step to the current stretch. A resume or another microbatch begins a new one."""
         if microbatch == self.stretch.microbatch:
             self.stretches[-1] = self.stretch = replace(self.stretch, last_step=step)
         else:

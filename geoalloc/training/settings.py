@@ -1,22 +1,11 @@
-"""`train.*` and `logger.*`: the budget, the optimiser, cadences and logging."""
+"""`train.*`, `trainer.*`, `logger.*` and `bench.*`: the budget, the optimiser and logging."""
 
 import re
 from dataclasses import dataclass, replace
 from typing import Self
 
 from geoalloc.errors import UserError, require
-from geoalloc.settings import (
-    MAX_SEQUENCES,
-    MAX_STEPS,
-    MAX_TOKENS,
-    at_least,
-    at_most,
-    between,
-    hashed,
-    one_of,
-    positive,
-    unhashed,
-)
+from geoalloc.settings import MAX_SEQUENCES, MAX_STEPS, MAX_TOKENS, check_bounds, hashed, unhashed
 from geoalloc.store import Settings
 
 OPTIMIZERS = ("adamw", "muon")
@@ -24,51 +13,64 @@ OPTIMIZERS = ("adamw", "muon")
 
 @dataclass
 class Train:
-    # The protocol holds the resolved number of steps.
-    tokens: float = unhashed(1e9, "Tokens to train on, rounded up to whole steps.")
-    steps: int | None = unhashed(None, "Optimiser steps. If set, it replaces tokens.")
-    batch_size: int = hashed(256, "Sequences in an optimiser step.")
+    # Both are unhashed, since the protocol holds the number of steps that they come to.
+    tokens: float = unhashed(
+        1e9, "Tokens to train on, rounded up to whole steps.", ge=1, le=MAX_TOKENS
+    )
+    steps: int | None = unhashed(
+        None, "Optimiser steps. If set, it replaces tokens.", ge=1, le=MAX_STEPS
+    )
+    batch_size: int = hashed(256, "Sequences in an optimiser step.", ge=1, le=MAX_SEQUENCES)
     microbatch: int | str = unhashed(
         16,
         "Sequences in a forward pass, or auto for the most that fit. It changes memory and speed, "
         "and only rounding in results.",
     )
     runs_per_card: int = unhashed(
-        1, "Runs of a sweep or search that train side by side on one card."
+        1, "Runs of a sweep or search that train side by side on one card.", ge=1, le=64
     )
     optimizer: str = hashed("adamw", "adamw, muon, or your own module.function.", added=True)
-    lr: float = hashed(6e-4, "The peak learning rate.")
-    muon_lr_scale: float = hashed(1.0, "Muon's rate, as a multiple of lr.", added=True)
+    lr: float = hashed(6e-4, "The peak learning rate.", gt=0)
+    muon_lr_scale: float = hashed(1.0, "Muon's rate, as a multiple of lr.", added=True, gt=0)
     schedule: str = hashed(
         "cosine",
         "After the warm-up: cosine, or wsd for a flat rate and then a straight fall.",
         added=True,
+        choices=("cosine", "wsd"),
     )
-    warmup: float = hashed(0.05, "The share of the steps over which the rate rises.")
-    decay: float = hashed(0.6, "The share of the steps over which wsd falls.", added=True)
-    final_lr: float = hashed(0.1, "The last step's rate, as a share of the peak.")
-    beta1: float = hashed(0.9, "AdamW's decay of the mean gradient, per step.")
-    beta2: float = hashed(0.95, "AdamW's decay of the mean squared gradient, per step.")
-    weight_decay: float = hashed(0.1, "Matrices shrink each step by this times the rate.")
-    clip: float = hashed(1.0, "The largest norm of the gradient.")
-    init_std: float = hashed(0.02, "The standard deviation of the initial weights.")
+    warmup: float = hashed(0.05, "The share of the steps over which the rate rises.", ge=0, le=1)
+    decay: float = hashed(
+        0.6, "The share of the steps over which wsd falls.", added=True, ge=0, le=1
+    )
+    final_lr: float = hashed(0.1, "The last step's rate, as a share of the peak.", ge=0, le=1)
+    beta1: float = hashed(0.9, "AdamW's decay of the mean gradient, per step.", ge=0, lt=1)
+    beta2: float = hashed(0.95, "AdamW's decay of the mean squared gradient, per step.", ge=0, lt=1)
+    weight_decay: float = hashed(0.1, "Matrices shrink each step by this times the rate.", ge=0)
+    clip: float = hashed(1.0, "The largest norm of the gradient.", gt=0)
+    init_std: float = hashed(0.02, "The standard deviation of the initial weights.", gt=0)
     zero_init: bool = hashed(
         False, "Start the two projections into the residual stream at zero.", added=True
     )
-    # It belongs to the variant, if the widths are uneven.
+    # Unhashed, since it enters the variant's fingerprint, and only if the widths are uneven.
     width_scaling: str = unhashed(
-        "none", "none, or fan_in to scale each FFN's initial weights and rate by its width."
+        "none",
+        "none, or fan_in to scale each FFN's initial weights and rate by its width.",
+        choices=("none", "fan_in"),
     )
     val_tokens: float = hashed(
-        5e6, "Tokens of the final validation, or all that the corpus holds out."
+        5e6,
+        "Tokens of the final validation, or all that the corpus holds out.",
+        ge=1,
+        le=MAX_TOKENS,
     )
     val_every: int | None = unhashed(
-        None, "Steps between checks of the validation loss. By default a tenth of the run."
+        None, "Steps between checks of the validation loss. By default a tenth of the run.", ge=1
     )
     checkpoint_minutes: float = unhashed(
         30.0,
         "Minutes between checkpoints. Training waits while one is written: 12 bytes a parameter "
         "under AdamW.",
+        ge=0,
     )
     keep_optimizer: bool = unhashed(False, "Keep a last checkpoint beside the final weights.")
     compile: bool | None = unhashed(
@@ -76,7 +78,7 @@ class Train:
     )
     geometry: bool = unhashed(False, "Measure the model's work profile as it trains.")
     geometry_every: int | None = unhashed(
-        None, "Steps between those measurements. By default a quarter of the run."
+        None, "Steps between those measurements. By default a quarter of the run.", ge=1
     )
 
     def __post_init__(self) -> None:
@@ -86,24 +88,7 @@ class Train:
             self.microbatch == "auto" or (isinstance(self.microbatch, int) and self.microbatch > 0),
             f"train.microbatch must be at least 1, or auto, not {self.microbatch!r}.",
         )
-        for key in ("tokens", "steps", "batch_size", "val_tokens", "val_every"):
-            at_least(f"train.{key}", getattr(self, key), 1)
-        at_most("train.tokens", self.tokens, MAX_TOKENS)
-        at_most("train.val_tokens", self.val_tokens, MAX_TOKENS)
-        at_most("train.steps", self.steps, MAX_STEPS)
-        at_most("train.batch_size", self.batch_size, MAX_SEQUENCES)
-        between("train.runs_per_card", self.runs_per_card, 1, 64)
-        for key in ("lr", "muon_lr_scale", "clip", "init_std"):
-            positive(f"train.{key}", getattr(self, key))
-        for key in ("warmup", "decay", "final_lr"):
-            between(f"train.{key}", getattr(self, key), 0, 1)
-        one_of("train.schedule", self.schedule, ("cosine", "wsd"))
-        one_of("train.width_scaling", self.width_scaling, ("none", "fan_in"))
-        for key in ("beta1", "beta2"):
-            require(0 <= getattr(self, key) < 1, f"train.{key} must be at least 0 and below 1.")
-        at_least("train.weight_decay", self.weight_decay, 0)
-        at_least("train.checkpoint_minutes", self.checkpoint_minutes, 0)
-        at_least("train.geometry_every", self.geometry_every, 1)
+        check_bounds(self, "train")
         require(
             self.schedule != "wsd" or self.warmup + self.decay <= 1,
             f"train.warmup={self.warmup} and train.decay={self.decay} overlap. Set train.decay to "
@@ -125,7 +110,7 @@ class Train:
         return self.optimizer not in OPTIMIZERS
 
     def ignored(self) -> dict[str, str]:
-        """Each setting that was moved from its default and that the others make idle, and why."""
+        """Each changed setting that has no effect given the others, with the reason."""
         idle = {}
         if self.optimizer != "muon":
             idle["muon_lr_scale"] = f"train.optimizer is {self.optimizer}"
@@ -141,18 +126,20 @@ class Train:
         return {key: idle[key] for key in idle if getattr(self, key) != getattr(default, key)}
 
     def effective(self) -> Self:
-        """With each idle setting at its default, so that none opens a new protocol."""
+        """A copy with each ignored setting at its default, so that none opens a new protocol."""
         return replace(self, **{key: getattr(Train(), key) for key in self.ignored()})
 
 
 @dataclass
 class Logger:
-    kind: str = unhashed("wandb", "wandb or csv. Choosing logger=NAME sets it.")
+    kind: str = unhashed(
+        "wandb", "wandb or csv. Choosing logger=NAME sets it.", choices=("wandb", "csv")
+    )
     project: str = unhashed("geoalloc", "The W&B project.")
     entity: str | None = unhashed(None, "The W&B user or team. By default your own.")
 
     def __post_init__(self) -> None:
-        one_of("logger.kind", self.kind, ("wandb", "csv"))
+        check_bounds(self, "logger")
         require(
             self.kind == "csv" or re.fullmatch(r"[^/\\#?%:]{0,128}", self.project),
             f"W&B refuses logger.project={self.project}: it takes up to 128 characters, and none "
@@ -160,6 +147,7 @@ class Logger:
         )
 
 
+# `trainer.*` goes to Lightning's Trainer, so it is a mapping. `PASSED` lists the keys it may hold.
 DEFAULTS = {"accelerator": "auto", "devices": 1, "strategy": "auto", "precision": "auto"}
 
 SWITCHES = {
@@ -183,6 +171,14 @@ PASSED = {
     **SWITCHES,
 }
 
+_CHOICES = {
+    "accelerator": ("auto", "cpu", "gpu", "cuda"),
+    "strategy": ("auto", "ddp"),
+    "precision": ("auto", "bf16-mixed", "32-true", "32"),
+    "profiler": ("simple", "advanced", "pytorch"),
+}
+
+# Our settings, each with the Trainer's arguments that it replaces.
 _INSTEAD = {
     "train.steps or train.tokens": "max_steps min_steps max_epochs min_epochs max_time "
     "limit_train_batches fast_dev_run overfit_batches reload_dataloaders_every_n_epochs",
@@ -205,15 +201,14 @@ def check_trainer(trainer: Settings) -> None:
         require(
             key not in SWITCHES or isinstance(value, bool), f"trainer.{key} must be true or false."
         )
+        if choices := _CHOICES.get(key):
+            refusal = f"trainer.{key} must be one of {', '.join(choices)}, not {str(value)!r}."
+            require(str(value) in choices, refusal)
     for key in DEFAULTS:
         require(key in trainer, f"trainer.{key} cannot be removed.")
-    one_of("trainer.accelerator", trainer["accelerator"], ("auto", "cpu", "gpu", "cuda"))
-    one_of("trainer.strategy", trainer["strategy"], ("auto", "ddp"))
-    one_of("trainer.precision", str(trainer["precision"]), ("auto", "bf16-mixed", "32-true", "32"))
     require(trainer.get("num_nodes", 1) == 1, "trainer.num_nodes must be 1: a run uses one node.")
     every = trainer.get("log_every_n_steps", 1)
     require(isinstance(every, int) and every >= 1, "trainer.log_every_n_steps must be at least 1.")
-    one_of("trainer.profiler", trainer.get("profiler", "simple"), ("simple", "advanced", "pytorch"))
     deterministic = trainer.get("deterministic", True)
     require(
         isinstance(deterministic, bool) or deterministic == "warn",
@@ -226,7 +221,7 @@ def check_trainer(trainer: Settings) -> None:
         is_count or (is_list and len(set(devices)) == len(devices)) or devices == "auto",
         f"trainer.devices must be a count, a list of distinct GPUs or auto, not {devices!r}.",
     )
-    at_most("trainer.devices", devices if is_count else None, 256)
+    require(not is_count or devices <= 256, f"trainer.devices must be at most 256, not {devices}.")
 
 
 def asked_precision(trainer: Settings) -> str:
@@ -237,9 +232,11 @@ def asked_precision(trainer: Settings) -> str:
 @dataclass
 class Bench:
     seconds: float = unhashed(
-        20.0, "Seconds of timing after the warm-up. At least three steps are timed."
+        20.0,
+        "Seconds of timing after the warm-up. At least three steps are timed.",
+        ge=0,
+        le=86_400,
     )
 
     def __post_init__(self) -> None:
-        at_least("bench.seconds", self.seconds, 0)
-        at_most("bench.seconds", self.seconds, 86_400)
+        check_bounds(self, "bench")

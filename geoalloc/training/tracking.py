@@ -14,6 +14,7 @@ from lightning.pytorch.loggers import WandbLogger
 
 from geoalloc import runs
 from geoalloc.errors import UserError, require
+from geoalloc.machine import is_leader
 from geoalloc.store import read_json, write_json
 from geoalloc.training.job import Job
 from geoalloc.training.record import Record
@@ -23,13 +24,19 @@ log = logging.getLogger(__name__)
 
 
 class _Surviving(WandbLogger):
+    """A logger whose failure does not end the run."""
+
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         with survived():
             super().log_metrics(metrics, step)
 
 
 @contextmanager
-def wandb_logger(job: Job, identity: runs.Identity, folder: Path) -> Iterator[WandbLogger]:
+def wandb_logger(job: Job, identity: runs.Identity, folder: Path) -> Iterator[WandbLogger | None]:
+    """Open the job's W&B run. None under `logger=csv`, and in DDP's other processes."""
+    if job.logger.kind != "wandb" or not is_leader():
+        yield None
+        return
     group = f"{identity.size}-{identity.protocol}"
     rule, seed = identity.allocation, runs.seed_folder_name(identity.seed, identity.replicate)
     # A panel groups by one key, and must never average over protocols or variants.

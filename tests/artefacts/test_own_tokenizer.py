@@ -10,8 +10,9 @@ from geoalloc.data.tokenizer import train_bpe
 from geoalloc.errors import UserError
 from geoalloc.evaluate import evaluate
 from geoalloc.evaluation.settings import EvaluateConfig, ScoredData
+from geoalloc.exporting.folder import export_tokenizer
 from geoalloc.inputs import Inputs
-from geoalloc.model.saving import export_tokenizer, load_tokenizer
+from geoalloc.model.saving import load_tokenizer
 from geoalloc.probes.sequences import vocabulary
 from tests.data.corpora import config_for, prose, write_jsonl
 from tests.resolved import ensure_tokens

@@ -19,10 +19,9 @@ from geoalloc import load_run, machine
 from geoalloc.data.tokenizer import train_bpe
 from geoalloc.errors import UserError
 from geoalloc.export import export as export_run
-from geoalloc.exporting.card import model_card
+from geoalloc.exporting.folder import model_card
 from geoalloc.exporting.settings import FORMATS, ExportConfig
-from geoalloc.model import padding
-from geoalloc.model.saving import load_tokenizer
+from geoalloc.model.saving import load_tokenizer, write_weights
 from geoalloc.model.size import FAMILIES
 from tests.release.usage import STORED
 from tests.resolved import ensure_profile
@@ -237,7 +236,7 @@ def test_a_compact_export_never_loads_as_another_model(run, tmp_path):
 def test_load_run_drops_no_tensor_of_a_compact_folder(run, tmp_path):
     out = export(run.folder, tmp_path / "model", "compact")
     bias = {"model.layers.0.mlp.down_proj.bias": torch.ones(32)}
-    padding.write_weights(out, dict(load_run(run.folder).named_parameters()) | bias)
+    write_weights(out, dict(load_run(run.folder).named_parameters()) | bias)
     with pytest.raises(UserError, match=r"no place for: .*down_proj\.bias"):
         load_run(out)
 
@@ -291,19 +290,19 @@ def test_fine_tuning_leaves_the_padding_dead(run, tmp_path):
 
 @pytest.mark.parametrize("fault", ["wrong weights", "full disk", "a file appears"])
 def test_a_failed_export_leaves_nothing_and_overwrites_nothing(run, fault, tmp_path, monkeypatch):
-    out, write = tmp_path / "model", padding.write_weights
+    out = tmp_path / "model"
 
     def faulty(folder, weights):
         if fault == "wrong weights":
             weights = {**weights, "model.norm.weight": weights["model.norm.weight"] * 1.01}
-        write(folder, weights)
+        write_weights(folder, weights)
         if fault == "full disk":
             raise OSError(errno.ENOSPC, "No space left on device")
         if fault == "a file appears":
             out.mkdir()
             (out / "README.md").write_text("mine")
 
-    monkeypatch.setattr(padding, "write_weights", faulty)
+    monkeypatch.setattr("geoalloc.exporting.folder.write_weights", faulty)
     with pytest.raises((UserError, OSError), match=r"logits differ|No space|not empty"):
         export(run.folder, out)
     left = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")}

@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 
 import geoalloc
 from geoalloc import runs
-from geoalloc.model.schedules import learning_rate
 from geoalloc.training.module import PairedTraining
+from geoalloc.training.optimisers import learning_rate
 from geoalloc.training.record import check_rows
 from tests.decoders import decoder
 from tests.resolved import ensure_tokens

@@ -1,7 +1,6 @@
 """`train.microbatch=auto`. A meter of live tensors stands in for a GPU's allocator."""
 
 import weakref
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -14,12 +13,12 @@ from geoalloc.allocation.settings import Allocation
 from geoalloc.inputs import Inputs, job_of
 from geoalloc.machine import Room
 from geoalloc.model.loss import SummedLoss
-from geoalloc.model.optimisers import build_optimiser
 from geoalloc.model.size import FAMILIES
 from geoalloc.train import train
-from geoalloc.training import memory, microbatch
+from geoalloc.training import memory
 from geoalloc.training.fit import initial_model
 from geoalloc.training.hardware import choose_hardware
+from geoalloc.training.optimisers import build_optimiser
 from tests.running import make_config
 from tests.training.test_memory import assert_same_training
 
@@ -69,16 +68,15 @@ def tried(job, capacity, widest, monkeypatch):
         monkeypatch.setattr(
             torch.cuda, "reset_peak_memory_stats", lambda _: setattr(meter, "peak", 0)
         )
-        trials = microbatch.Trials(job, choose_hardware(job), CPU, nullcontext)
-        chosen = trials.largest(widest)
+        chosen = memory.gpu_microbatch(job, choose_hardware(job), CPU, widest)
     assert not meter.live, "the trials must leave the device empty"
     return chosen
 
 
 def test_candidates_split_the_batch_evenly():
-    assert microbatch.candidates(256, compiled=True) == [2**n for n in range(9)]
-    assert microbatch.candidates(16, compiled=False) == [1, 2, 3, 4, 6, 8, 16]
-    assert microbatch.candidates(7, compiled=True) == [1, 2, 3, 4, 7]
+    assert memory.candidates(256, compiled=True) == [2**n for n in range(9)]
+    assert memory.candidates(16, compiled=False) == [1, 2, 3, 4, 6, 8, 16]
+    assert memory.candidates(7, compiled=True) == [1, 2, 3, 4, 7]
 
 
 @pytest.mark.slow
@@ -112,21 +110,21 @@ def test_trials_suit_an_optimiser_that_inverts_its_gradients(monkeypatch):
 
 @pytest.mark.slow
 def test_compiled_trials_leave_no_weight_behind(monkeypatch):
-    built, build = [], microbatch.build_decoder
+    built, build = [], memory.build_decoder
 
     def watched(*arguments):
         model = build(*arguments)
         built.extend(weakref.ref(weight.untyped_storage()) for weight in model.parameters())
         return model
 
-    monkeypatch.setattr(microbatch, "build_decoder", watched)
-    monkeypatch.setattr(microbatch, "SummedLoss", partial(SummedLoss, backend="aot_eager"))
+    monkeypatch.setattr(memory, "build_decoder", watched)
+    monkeypatch.setattr(memory, "SummedLoss", partial(SummedLoss, backend="aot_eager"))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**30))
     for name in ("max_memory_allocated", "reset_peak_memory_stats"):
         monkeypatch.setattr(torch.cuda, name, lambda _: 0)
     job = job_with("train.batch_size=2", "train.compile=true")
     try:
-        assert microbatch.Trials(job, choose_hardware(job), CPU, nullcontext).largest(192) == 2
+        assert memory.gpu_microbatch(job, choose_hardware(job), CPU, 192) == 2
         assert built
         assert sum(storage() is not None for storage in built) == 0
     finally:
@@ -139,14 +137,14 @@ def test_the_calculated_memory_brackets_the_measured(family):
     job = job_with(f"size.family={family}", "train.optimizer=muon", "size.vocab=300")
     hardware = choose_hardware(job)
     activations = peak_of_training(job, [48, 48, 48, 624], 4) - memory.state_bytes(job, hardware)
-    assert 1 < activations / (4 * memory.sequence_bytes(job, hardware)) < microbatch._EAGER_FACTOR
+    assert 1 < activations / (4 * memory.sequence_bytes(job, hardware)) < memory._EAGER_FACTOR
 
 
 def test_a_cpu_takes_less_as_its_memory_or_its_share_shrinks(monkeypatch):
     def chosen(gib, *overrides):
         monkeypatch.setattr(memory, "host_room", lambda n: Room(int(gib * 2**30) // n, ""))
         job = job_with("train.batch_size=64", *overrides)
-        return microbatch.calculated(job, choose_hardware(job))
+        return memory.cpu_microbatch(job, choose_hardware(job))
 
     assert chosen(100) == 64 > chosen(0.3) > chosen(0.3, "train.runs_per_card=3") > chosen(0) == 1
     assert chosen(0.1) == chosen(0.3, "train.runs_per_card=3")

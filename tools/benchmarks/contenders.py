@@ -17,9 +17,8 @@ from geoalloc.model.size import FAMILIES
 from geoalloc.trained_run import TrainedRun
 from geoalloc.training.fit import fit, initial_model
 from geoalloc.training.hardware import choose_hardware
-from geoalloc.training.optimiser import optimiser_for
-from geoalloc.training.record import Record
-from geoalloc.training.throughput import matmul_peak, peak_memory_gib
+from geoalloc.training.optimisers import optimiser_for
+from geoalloc.training.record import Record, matmul_peak, peak_memory_gib
 from tests.resolved import ensure_tokens, ensure_widths
 from tests.running import make_config
 

@@ -17,9 +17,8 @@ import torch
 from geoalloc.inputs import job_of
 from geoalloc.machine import keep_freed_memory
 from geoalloc.model.loss import SummedLoss
-from geoalloc.model.optimisers import build_optimiser
-from geoalloc.model.schedules import learning_rate
 from geoalloc.training.fit import initial_model
+from geoalloc.training.optimisers import build_optimiser, learning_rate
 from tests.resolved import ensure_tokens
 from tests.running import make_config
 

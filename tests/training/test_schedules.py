@@ -1,6 +1,6 @@
 import pytest
 
-from geoalloc.model.schedules import learning_rate
+from geoalloc.training.optimisers import learning_rate
 from geoalloc.training.settings import Train
 
 

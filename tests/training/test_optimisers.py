@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from geoalloc.model import muon
-from geoalloc.model.optimisers import build_optimiser
+from geoalloc.training.optimisers import build_optimiser
 from geoalloc.training.settings import Train
 from tests.decoders import SIZE, UNEVEN, UNIFORM, decoder, relative_error
 
