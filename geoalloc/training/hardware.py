@@ -52,7 +52,8 @@ class Hardware:
 
     def autocast(self) -> torch.autocast:
         """For forward passes outside Lightning's training step, in that step's precision."""
-        return torch.autocast(self.accelerator, torch.bfloat16, self.dtype == torch.bfloat16)
+        mixed = self.dtype == torch.bfloat16
+        return torch.autocast(self.accelerator, torch.bfloat16, mixed, cache_enabled=False)
 
     def activate(self) -> None:
         """Set up this process for training."""
