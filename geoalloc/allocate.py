@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from rich.console import Console
 
 from geoalloc import hub
 from geoalloc.allocation.borrowed_shape import borrowed_shape
@@ -34,6 +33,7 @@ from geoalloc.terminal import console, print_notes, print_table
 FORMAT = 1
 RESAMPLES = 4000
 _CLOUDS = 8  # over fewer, a 95% interval holds the true width far less often
+_BAR = 24  # characters, for the widest layer
 
 
 def allocate(config: Config, inputs: Inputs) -> None:
@@ -46,23 +46,26 @@ def allocate(config: Config, inputs: Inputs) -> None:
         f"This rule moves {share_moved(widths.values):.1%} of the FFN budget, "
         f"{budget.layers} × {budget.width} neurons."
     ]
+    columns = _width_columns(widths.values)
+
     profile = _stored_profile(config, inputs, notes)
-    intervals = control = None
     if profile and rule.kind.curves:
         intervals = width_intervals(rule, budget, profile)
         clouds = len(profile.clouds.dimension) if profile.clouds else 0
         if intervals is not None and clouds >= _CLOUDS:
+            columns["95% interval"] = [f"{low} to {high}" for low, high in intervals]
             notes.append(f"The intervals are a bootstrap over {clouds} clouds.")
         else:
-            intervals = None
             notes.append(f"No interval: it needs measure.sequences={_CLOUDS} or more.")
     if profile and (control_rule := _control(rule)).options != rule.options:
         control = control_rule.widths(budget, profile)
-        apart = sum(abs(a - b) for a, b in zip(widths.values, control, strict=True))
+        columns["dimension_only"] = [str(width) for width in control]
+        differing = np.abs(np.subtract(widths.values, control)).sum() / (2 * budget.total)
         notes.append(
             f"dimension_only, from {profile.model}, moves {share_moved(control):.1%}. "
-            f"The two rules place {apart / (2 * budget.total):.1%} differently."
+            f"The two rules place {differing:.1%} differently."
         )
+
     if file:
         content = {"allocation": rule.name, **asdict(budget), "widths": widths.values}
         write_json(file, {**content, "rule": widths.rule}, format=FORMAT)
@@ -71,13 +74,13 @@ def allocate(config: Config, inputs: Inputs) -> None:
     model = like or f"{size.layers} layers of mean width {size.width}"
     known = not like and _is_preset(size)
     out.print(widths.headline(size) if known else f"{widths.title}, for {model}", end="\n\n")
-    print_widths(out, widths.values, intervals, control)
+    print_table(out, list(columns), zip(*columns.values(), strict=True), text="")
     out.print()
     print_notes(out, notes)
 
 
 def _output_file(config: Config) -> Path | None:
-    """`out`, if it is free or holds earlier widths."""
+    """The path in `out=`, if any. Stops unless it is new, or a file that allocate wrote."""
     if not config.out:
         return None
     path = Path(config.out).expanduser()
@@ -94,14 +97,14 @@ def _output_file(config: Config) -> Path | None:
 
 
 def _is_preset(size: Size) -> bool:
-    """Only then do we know the model. Otherwise its name and other dimensions are leftovers."""
+    """Whether `size` still has the dimensions of the preset that it is named after."""
     file = {path.stem: path for path in CONF.glob("size/*.yaml")}.get(size.name)
     named = yaml.safe_load(file.read_bytes())["size"] if file else {}
     return all(named.get(key) == getattr(size, key) for key in ("layers", "hidden", "width"))
 
 
 def _stored_profile(config: Config, inputs: Inputs, notes: list[str]) -> Profile | None:
-    """The rule may have needed none. So nothing is fetched, and no fault stops the command."""
+    """The profile if it is stored, or else None and a note. The rule itself may need none."""
     reason = "The reference is not measured yet: run geoalloc.measure."
     try:
         with hub.recorded_only(), suppress(hub.NotRecorded):
@@ -129,7 +132,7 @@ def width_intervals(rule: Rule, budget: Budget, profile: Profile) -> np.ndarray 
 
     if not profile.clouds or not rule.kind.curves:
         return None
-    work, dimension = _clouds(rule, profile)
+    work, dimension = _curves_by_cloud(rule, profile)
     count = len(work)
     if count < 2:
         return None
@@ -145,7 +148,8 @@ def width_intervals(rule: Rule, budget: Budget, profile: Profile) -> np.ndarray 
     return np.column_stack([low, high])[rule.layer_order(budget.layers)]
 
 
-def _clouds(rule: Rule, profile: Profile) -> tuple[np.ndarray, np.ndarray]:
+def _curves_by_cloud(rule: Rule, profile: Profile) -> tuple[np.ndarray, np.ndarray]:
+    """The rule's work and dimension on each cloud, both (clouds, layers)."""
     message = (
         f"The profile of {profile.model} is damaged: its clouds must repeat its work and "
         "dimension, as one list over layers for each cloud. Measure again, or remove that key."
@@ -164,27 +168,14 @@ def _clouds(rule: Rule, profile: Profile) -> tuple[np.ndarray, np.ndarray]:
     return work, dimension
 
 
-_BAR = 24  # characters, for the widest layer
-
-
-def print_widths(
-    out: Console,
-    widths: Sequence[int],
-    intervals: np.ndarray | None,
-    dimension_only: Sequence[int] | None,
-) -> None:
+def _width_columns(widths: Sequence[int]) -> dict[str, list[str]]:
     uniform = sum(widths) / len(widths)
-    columns = {
+    return {
         "layer": [str(layer) for layer in range(1, len(widths) + 1)],
         "width": [str(width) for width in widths],
         "": [_bar(width / max(widths)) for width in widths],
         "× uniform": [f"{width / uniform:.2f}" for width in widths],
     }
-    if intervals is not None:
-        columns["95% interval"] = [f"{low} to {high}" for low, high in intervals]
-    if dimension_only is not None:
-        columns["dimension_only"] = [str(width) for width in dimension_only]
-    print_table(out, list(columns), zip(*columns.values(), strict=True), text="")
 
 
 def _bar(share: float) -> str:

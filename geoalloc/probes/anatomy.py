@@ -13,12 +13,12 @@ from geoalloc.errors import require
 _FFN_NAME = re.compile(r"(\w+_)?(mlps?|ff|ffn|ffwd|feed_?forward|moe|experts?)(_block|_?\d+)?")
 _FFN_CLASS = re.compile(r"(MLP|Mlp|FFN|FeedForward|Mo[eE](Block|Layer)?|Experts)$")
 # An FFN that is no module of its own: the names of its first and last linear maps.
-_LOOSE_FFNS = (("fc1", "fc2"), ("linear1", "linear2"), ("intermediate.dense", "output.dense"))
+_INLINE_FFNS = (("fc1", "fc2"), ("linear1", "linear2"), ("intermediate.dense", "output.dense"))
 _NOT_TEXT = re.compile("vision|visual|image|audio|vqmodel")
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """Without the wrappers of `torch.compile` and of data parallelism."""
+    """The module inside any wrappers of `torch.compile` and of data parallelism."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(module.module)
     inner = dict(module.named_children()).get("_orig_mod")
@@ -26,19 +26,20 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def matrices(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Its weights, without the vectors of norms, biases and gains."""
+    """The module's weights by name, without the vectors of norms, biases and gains."""
     named = module.named_parameters()
     return {name: weight for name, weight in named if sum(size > 1 for size in weight.shape) > 1}
 
 
 def is_linear(module: nn.Module) -> bool:
+    """Whether it holds a weight matrix itself, as `nn.Linear` and GPT-2's `Conv1D` do."""
     weight = getattr(module, "weight", None)
     is_matrix = isinstance(weight, torch.Tensor) and weight.ndim == 2
     return is_matrix and not isinstance(module, nn.Embedding)
 
 
 def is_packed(model: nn.Module) -> bool:
-    """Whether some of its weights are stored as integers, or are hidden from `matrices`."""
+    """Whether it is quantised: some weights are integers, or are not parameters at all."""
     return any(not weight.is_floating_point() for weight in matrices(model).values()) or any(
         min(getattr(each, "in_features", 0), getattr(each, "out_features", 0)) > 1
         and not matrices(each)
@@ -47,7 +48,7 @@ def is_packed(model: nn.Module) -> bool:
 
 
 def linears(module: nn.Module) -> list[nn.Module]:
-    """Its linear maps. One with an adapter inside counts once."""
+    """The linear maps in a module. One with an adapter inside counts once."""
     if is_linear(module):
         return [module]
     return [linear for child in module.children() for linear in linears(child)]
@@ -78,7 +79,7 @@ def _could_be_block(module: nn.Module) -> bool:
 
 
 def parts(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The modules with weights that it calls directly. Those in a list take the list's name."""
+    """The named submodules that have weight matrices. A list's members take the list's name."""
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList):
             yield from ((name, member) for _, member in parts(child))
@@ -89,14 +90,14 @@ def parts(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def opened(block: nn.Module) -> nn.Module:
-    """The block itself, or the block that it only wraps."""
+    """The block inside a wrapper, or `block` itself if it is no wrapper."""
     inside = [part for _, part in parts(block)]
     wraps = len(inside) == 1 and not named_as_ffn(block) and named_as_ffn(inside[0])
     return inside[0] if wraps else block
 
 
 def named_as_ffn(block: nn.Module) -> list[nn.Module]:
-    """The parts whose name or class says that they are an FFN, or that end one."""
+    """The block's parts whose name or class is an FFN's, or that of an FFN's last linear map."""
     named = [
         part
         for name, part in parts(block)
@@ -104,10 +105,11 @@ def named_as_ffn(block: nn.Module) -> list[nn.Module]:
         and (_FFN_NAME.fullmatch(name) or _FFN_CLASS.search(type(part).__name__))
     ]
     inside = dict(block.named_modules())
-    return named + [inside[last] for first, last in _LOOSE_FFNS if {first, last} <= inside.keys()]
+    return named + [inside[last] for first, last in _INLINE_FFNS if {first, last} <= inside.keys()]
 
 
 def has_experts(ffn: list[nn.Module]) -> bool:
+    """Whether an FFN with these parts is a mixture of experts."""
     return len(ffn) > 1 or any(
         re.search("expert|router", name) or weight.squeeze().ndim > 2
         for name, weight in matrices(ffn[0]).items()

@@ -9,16 +9,21 @@ import numpy as np
 import torch
 
 from geoalloc.errors import UserError, require
-from geoalloc.probes.discovery import require_finite
-from geoalloc.probes.layouts import Layout, add_up, summands
+from geoalloc.probes.layouts import reading_by_layout
 from geoalloc.probes.running import Forward, run
 from geoalloc.probes.sequences import Sample
 from geoalloc.probes.sites import Site, ffn_sites
-from geoalloc.probes.trials import Call, by_token, intercepting, recording, same, silent
+from geoalloc.probes.trials import (
+    Call,
+    by_token,
+    intercepting,
+    recording,
+    require_finite,
+    same,
+    silent,
+)
 
 FURTHER = ("block_input", "activations")  # what a statistic may ask for beyond Z and H
-
-_Keep = Callable[[torch.Tensor, torch.Tensor], None]  # takes Z and H
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ def capture(
     sites: Sequence[Site] | None = None,
     forward: Forward | None = None,
 ) -> list[LayerStates]:
-    """Run the model on one sequence, and check every layer's states."""
+    """Run the model on one sequence, and return each layer's Z, H and `further` states."""
     sites = sites or ffn_sites(model, ids=sample.ids)
     require_further(sites, further)
     states: list[LayerStates] = []
@@ -58,6 +63,7 @@ def capture(
 
 
 def require_further(sites: Sequence[Site], further: Collection[str]) -> None:
+    """Stop if `further` asks for activations that some layer does not have."""
     for site in sites if "activations" in further else ():
         require(
             site.projection is not None,
@@ -70,7 +76,7 @@ def require_further(sites: Sequence[Site], further: Collection[str]) -> None:
 def _watching(
     site: Site, sample: Sample, further: Collection[str], keep: Callable[[LayerStates], None]
 ) -> Iterator[None]:
-    """Hook one block. What it computes is held only until it returns."""
+    """Hooks that pass one block's states to `keep` as it returns, and hold nothing after."""
 
     def rows(states: torch.Tensor) -> np.ndarray:
         tokens = by_token(states, len(sample.ids))
@@ -105,31 +111,19 @@ def _watching(
         if "activations" in further and site.projection is not None:
             hooks.enter_context(site.projection.register_forward_pre_hook(read_activations))
         if site.layout:
-            hooks.enter_context(_by_layout(site, site.layout, finish))
+            hooks.enter_context(reading_by_layout(site.layout, site.block, site.where, finish))
         else:
-            hooks.enter_context(_by_definition(site, finish))
+            hooks.enter_context(_reading_by_trial(site, finish))
         yield
 
 
-def _by_layout(site: Site, layout: Layout, keep: _Keep) -> Any:
-    def check(terms: list[torch.Tensor], h: torch.Tensor) -> None:
-        require_finite(site.where, [*terms, h])
-        z = f"the input of {layout.z}" if layout.z else f"the block's input plus {layout.attention}"
-        require(
-            add_up(terms, h),
-            f"{site.where} cannot be read: Z ({z}) plus the update (the output of "
-            f"{layout.update}) is not the block's output, as it is in {layout.family}.",
-        )
-        keep(torch.stack([term.float() for term in terms[:-1]]).sum(dim=0), h)
-
-    return summands(layout, site.block, check)
-
-
 @contextmanager
-def _by_definition(site: Site, keep: _Keep) -> Iterator[None]:
-    """Run the block with its FFN at zero, just before the model runs it as it is.
+def _reading_by_trial(
+    site: Site, keep: Callable[[torch.Tensor, torch.Tensor], None]
+) -> Iterator[None]:
+    """Hooks that pass Z and H to `keep`. Z comes from an extra call with the FFN at zero.
 
-    The two calls must hand the FFN the same inputs, or more than the FFN sets them apart.
+    Both calls must hand the FFN the same input. Otherwise they differ by more than the FFN.
     """
     silenced: list[torch.Tensor] = []
     tried: list[Call] = []

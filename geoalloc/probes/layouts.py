@@ -1,20 +1,27 @@
-"""The fast path: families whose Z can be read off in one pass, with no block run twice."""
+"""The fast path: families whose Z can be read in one pass, with no block run twice.
+
+A family needs a row in `LAYOUTS` only to be measured faster, or when it is quantised. A wrong row
+does no harm: Z + the FFN's update = H is checked before a row is used, and on every sequence.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from geoalloc.errors import require
 from geoalloc.probes.anatomy import unwrapped
-from geoalloc.probes.trials import floats
+from geoalloc.probes.running import run
+from geoalloc.probes.trials import floats, require_finite
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Names of modules within a block."""
+    """The names, within one of a family's blocks, of the modules that see Z and the update."""
 
     family: str
     update: str  # its output is what the FFN adds to the residual stream
@@ -42,15 +49,47 @@ LAYOUTS = (
 )
 
 
-def blocks_by_name(model: Any) -> list[nn.Module]:
-    """No weight is looked at, so the fast path also serves quantised models."""
+def known_layout(model: Any, ids: np.ndarray) -> tuple[Layout, list[nn.Module]] | None:
+    """A transformers model's layout and blocks, if each block has its names and adds up."""
+    blocks = _blocks_by_name(model)
+    layout = _layout_by_names(model, blocks) if blocks else None
+    if layout is None:
+        return None
+    agreed: list[bool] = []
+    with ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(_summands(layout, block, lambda *sum: agreed.append(_add_up(*sum))))
+        run(model, ids)
+    return (layout, blocks) if agreed == [True] * len(blocks) else None
+
+
+def reading_by_layout(
+    layout: Layout, block: nn.Module, where: str, keep: Callable[[torch.Tensor, torch.Tensor], None]
+) -> AbstractContextManager[None]:
+    """Hooks that pass Z and H to `keep` as the block returns. `where` names it in errors."""
+
+    def check(terms: list[torch.Tensor], h: torch.Tensor) -> None:
+        require_finite(where, [*terms, h])
+        z = f"the input of {layout.z}" if layout.z else f"the block's input plus {layout.attention}"
+        require(
+            _add_up(terms, h),
+            f"{where} cannot be read: Z ({z}) plus the update (the output of "
+            f"{layout.update}) is not the block's output, as it is in {layout.family}.",
+        )
+        keep(torch.stack([term.float() for term in terms[:-1]]).sum(dim=0), h)
+
+    return _summands(layout, block, check)
+
+
+def _blocks_by_name(model: Any) -> list[nn.Module]:
+    """The blocks, found without looking at a weight, so that quantised models pass too."""
     for path in ("layers", "h", "language_model.layers", "model.layers"):
         with suppress(AttributeError):
             return [*map(unwrapped, model.base_model.get_submodule(path).children())]
     return []
 
 
-def layout_by_names(model: Any, blocks: list[nn.Module]) -> Layout | None:
+def _layout_by_names(model: Any, blocks: list[nn.Module]) -> Layout | None:
     parallel = getattr(model.config, "use_parallel_residual", False)
     shared = set.intersection(*({name for name, _ in block.named_modules()} for block in blocks))
     for layout in LAYOUTS:
@@ -62,7 +101,7 @@ def layout_by_names(model: Any, blocks: list[nn.Module]) -> Layout | None:
 
 
 @contextmanager
-def summands(
+def _summands(
     layout: Layout, block: nn.Module, keep: Callable[[list[torch.Tensor], torch.Tensor], None]
 ) -> Iterator[None]:
     """As the block returns, `keep` gets the terms of Z with the update last, and then H."""
@@ -91,7 +130,7 @@ def summands(
         yield
 
 
-def add_up(terms: list[torch.Tensor], h: torch.Tensor) -> bool:
+def _add_up(terms: list[torch.Tensor], h: torch.Tensor) -> bool:
     """Whether `terms` add up to `h`, in every coordinate, to the rounding of their dtype.
 
     A bound on norms would be too loose: a few huge coordinates of Z can hide a whole update.

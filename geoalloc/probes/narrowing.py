@@ -1,4 +1,8 @@
-"""Keep an FFN's strongest neurons, and refit its output projection to them by least squares."""
+"""Narrow a trained model's FFNs for `calibrate`, and measure the error and the loss that follow.
+
+An FFN keeps its strongest neurons, and its output projection is refitted to them by least squares.
+Hooks splice the refit in, so no weight is ever written.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,18 +16,22 @@ from tqdm import tqdm
 
 from geoalloc.allocation.measurements import CurveSettings, LayerCurve, Refitting, ScheduleLosses
 from geoalloc.errors import UserError, require
-from geoalloc.probes.running import run
+from geoalloc.probes.running import dtype_of, run
 from geoalloc.probes.sensitivity import Replay, perturbable_sites, replays_exactly
-from geoalloc.probes.sequences import ordinary_tokens, token_sequences
+from geoalloc.probes.sequences import token_sequences, vocabulary
 from geoalloc.probes.sites import Site, trial_ids
 from geoalloc.probes.trials import Call, intercepting, recording
 from geoalloc.reference.settings import Calibrate
 from geoalloc.settings import hashed_settings
 
+SCORED_SHARE = 0.25  # of the documents; the others serve the refit
 # Of each neuron's own variance. It keeps duplicates solvable, and pulls a neuron's column
 # towards its original one, so dropping neurons that do nothing costs exactly nothing.
 RIDGE = 1e-4
 _STRIPS = 8  # only a triangle of the Gram matrix is computed, in this many strips
+
+# Takes a projection's input and output, and the mask of the tokens that count.
+_Hook = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor | None]
 
 
 class Moments:
@@ -36,7 +44,7 @@ class Moments:
         self._upper = torch.zeros(width, width, dtype=torch.float64, device=device)
 
     def add(self, activations: torch.Tensor) -> None:
-        """Shape (tokens, width), float32."""
+        """Take in float32 activations of shape (tokens, width)."""
         if not self._count:
             # Products in float32 are twice as fast, and accurate enough about a near mean.
             self._origin = activations.mean(dim=0)
@@ -101,12 +109,6 @@ class Refit:
         return Narrowed(kept, weight.float(), intercept.float())
 
 
-SCORED_SHARE = 0.25  # of the documents; the others serve the refit
-
-# Takes a projection's input and output, and the mask of the tokens that count.
-_Hook = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor | None]
-
-
 def split_documents(
     texts: Sequence[str], seed: int, *, for_check: bool
 ) -> tuple[list[str], list[str]]:
@@ -129,10 +131,9 @@ def split_documents(
 
 
 def narrowable_sites(model: Any) -> list[Site]:
-    sites, cannot = (
-        perturbable_sites(model, "calibrate"),
-        f"Cannot calibrate {type(model).__name__}:",
-    )
+    """The model's layers. Stops unless they can be narrowed one after another."""
+    sites = perturbable_sites(model, "calibrate")
+    cannot = f"Cannot calibrate {type(model).__name__}:"
     require(
         replays_exactly(model, sites),
         f"{cannot} a block depends on more than the output of the block before it, so its layers "
@@ -192,6 +193,7 @@ class Narrowing:
         sites: Sequence[Site] = (),
     ) -> None:
         self.model, self._tokenizer = model, tokenizer
+        self._ordinary = vocabulary(tokenizer).ordinary
         self.sites = sites or narrowable_sites(model)
         fit_texts, scored_texts = split_documents(texts, settings.seed, for_check=for_check)
         self.scored = token_sequences(
@@ -204,14 +206,15 @@ class Narrowing:
         )
         fit = self._fit_sequences(fit_texts, settings, widest)
         self._fit = Replay(model, fit, self.sites)
-        dtype = str(model.dtype).removeprefix("torch.")
-        self.ran = Refitting(self.scored.shape[1], dtype, self._counted(fit), len(scored_texts))
+        length, dtype = self.scored.shape[1], dtype_of(model)
+        self.ran = Refitting(length, dtype, self._counted(fit), len(scored_texts))
 
     def _counted(self, sequences: np.ndarray) -> int:
         # The last token is only ever a target.
-        return int(ordinary_tokens(self._tokenizer, sequences[:, :-1]).sum())
+        return int(self._ordinary(sequences[:, :-1]).sum())
 
     def _fit_sequences(self, texts: list[str], settings: Calibrate, widest: int) -> np.ndarray:
+        """Enough sequences to give each of `widest` neurons `tokens_per_neuron` ordinary tokens."""
         needed, length = settings.tokens_per_neuron * widest, self.scored.shape[1]
         sequences = self.scored[:0]
         while (lacking := needed - self._counted(sequences)) > 0:
@@ -234,7 +237,7 @@ class Narrowing:
         return sequences
 
     def refit(self, layer: int, widest: int) -> Refit:
-        """From the intact model's activations. Layers count from 0, and rising order is fastest."""
+        """Refit `layer`, from 0, to the intact model's activations. Rising order is fastest."""
         site = self.sites[layer]
         moments = Moments(site.weight.shape[1], site.weight.device)
         self._fit.skip_to(layer)
@@ -260,7 +263,7 @@ class Narrowing:
 
         def read_ids(module: Any, args: tuple) -> None:
             nonlocal counted
-            mask = ordinary_tokens(self._tokenizer, args[0].cpu().numpy())
+            mask = self._ordinary(args[0].cpu().numpy())
             counted = torch.as_tensor(mask, device=args[0].device)
 
         def apply(module: Any, args: tuple, output: torch.Tensor) -> torch.Tensor | None:
@@ -296,7 +299,7 @@ class WidthCurves:
         self.baseline = self._replay.losses()
 
     def measure(self, layer: int) -> LayerCurve:
-        """One layer, counted from 0."""
+        """The errors and rises in loss of one layer, counted from 0, at each width."""
         shares, width = self._settings.widths, self.widths[layer]
         kept = [kept_neurons(width, share) for share in shares]
         refit = self._narrowing.refit(layer, kept[-1])
@@ -312,7 +315,7 @@ class WidthCurves:
     def _scores(
         self, layer: int, constant: Narrowed, projections: list[Narrowed]
     ) -> tuple[list[list[float]], list[float], list[float]]:
-        """Take the scored sequences through the intact layer, and score each projection on it."""
+        """By sequence: each projection's error, that of `constant`, and the block's cosine."""
         site = self._narrowing.sites[layer]
         batches: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
         calls: list[Call] = []
@@ -344,6 +347,7 @@ class WidthCurves:
 
 
 def _means(values: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
+    """Each sequence's mean of `values` over its `counted` tokens."""
     return (values.double() * counted).sum(dim=-1) / counted.sum(dim=-1)
 
 

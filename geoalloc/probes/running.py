@@ -1,8 +1,8 @@
-"""Run someone's model on token ids, and leave no trace in it."""
+"""Run the user's model on token ids, and leave its state as it was."""
 
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -19,9 +19,8 @@ Forward = Callable[[torch.Tensor], Any]  # of token ids with shape (1, tokens)
 # What changes in a forward pass is a counter or a running mean. A larger buffer is a mask or a
 # packed weight, and a copy of each could double the memory.
 _LARGEST_COPIED = 2**20
-
-_CONTEXT_NAMES = ["max_position_embeddings", "max_seq_len", "max_target_positions"]
-_PLAIN_CONTEXT_NAMES = ["block_size", "context_length", "n_ctx", "sequence_len"]
+# The members of a longer list or dict are data, and are not searched.
+_LONGEST_SEARCHED = 1024
 
 
 def is_transformers(model: Any) -> bool:
@@ -39,23 +38,60 @@ def dtype_of(model: nn.Module) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def context_of(model: Any) -> int | None:
-    """The most tokens that it reads at once, if it says."""
-    config = getattr(model, "config", None)
-    if is_transformers(model):  # where block_size means other things
-        owners, names = [model.config.get_text_config(decoder=True)], _CONTEXT_NAMES
-    else:
-        owners, names = [config, model], _CONTEXT_NAMES + _PLAIN_CONTEXT_NAMES
-    values = (
-        owner.get(name) if isinstance(owner, Mapping) else getattr(owner, name, None)
-        for owner in owners
-        for name in names
-    )
-    return next((value for value in values if isinstance(value, int) and value > 0), None)
+def run(model: Any, ids: np.ndarray, forward: Forward | None = None) -> None:
+    """One forward pass over one sequence, for hooks to watch. A stock model skips its head."""
+    batch, name = torch.tensor(ids, device=device_of(model))[None], type(model).__name__
+    stock = is_transformers(model) and forward is None
+    with observing(model), ExitStack() as hooks:
+        for module in () if stock else model.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_pre_hook(_require_in_range))
+        try:
+            if stock:
+                model.base_model(input_ids=batch, use_cache=False)
+            else:
+                (forward or model)(batch)
+        except (UserError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            advice = " Pass forward=, a function that runs it on such ids, or a shorter length=."
+            raise UserError(
+                f"{name} failed on token ids of shape {tuple(batch.shape)}, with "
+                f"{type(error).__name__}: {str(error).rstrip('.')}.{'' if stock else advice}"
+            ) from error
+
+
+def _require_in_range(embedding: Any, args: tuple) -> None:
+    """Stop before an index out of range, which on a GPU would end the user's whole process."""
+    if args and not args[0].is_floating_point() and args[0].numel():
+        largest, rows = int(args[0].max()), embedding.num_embeddings
+        require(
+            largest < rows,
+            f"An embedding of {rows} rows was asked for row {largest}. Use the model's own "
+            "tokenizer, and a length= within its context.",
+        )
+
+
+@contextmanager
+def observing(model: nn.Module) -> Iterator[None]:
+    """A context without dropout, gradients, autocast or compilation, that restores all state."""
+    with (
+        ExitStack() as undo,
+        untouched(model),
+        torch.no_grad(),
+        torch.autocast(device_of(model).type, enabled=False),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        # Not eval(): some modules override it to merge weights, which does not undo bit for bit.
+        for module in model.modules():
+            undo.callback(vars(module).__setitem__, "training", module.training)
+            module.training = False
+        yield
 
 
 @contextmanager
 def same_random_state(device: torch.device) -> Iterator[None]:
+    """On exit, restore the generators of Python, NumPy and torch."""
     with ExitStack() as undo, torch.random.fork_rng([device] if device.type == "cuda" else []):
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
@@ -97,6 +133,7 @@ def untouched(model: nn.Module) -> Iterator[None]:
 
 
 def _writes(model: nn.Module) -> list[int]:
+    """For each weight, torch's count of the writes to it."""
     return [weight._version for weight in model.parameters() if not weight.is_inference()]
 
 
@@ -106,7 +143,7 @@ def _worth_copying(tensor: torch.Tensor) -> bool:
 
 
 def _refill(container: Any, before: Any) -> None:
-    """Only if it changed, since torch.compile watches these containers."""
+    """Restore a list or dict in place, but only if it changed, since torch.compile watches it."""
 
     def members(each: Any) -> list[int]:
         return [*map(id, chain(each, each.values()) if isinstance(each, dict) else each)]
@@ -116,65 +153,12 @@ def _refill(container: Any, before: Any) -> None:
         (container.update if isinstance(container, dict) else container.extend)(before)
 
 
-@contextmanager
-def observing(model: nn.Module) -> Iterator[None]:
-    """Run `model` without dropout, gradients, autocast or compilation, and leave no trace."""
-    with (
-        ExitStack() as undo,
-        untouched(model),
-        torch.no_grad(),
-        torch.autocast(device_of(model).type, enabled=False),
-        torch.compiler.set_stance("force_eager"),
-    ):
-        # Not eval(): some modules override it to merge weights, which does not undo bit for bit.
-        for module in model.modules():
-            undo.callback(vars(module).__setitem__, "training", module.training)
-            module.training = False
-        yield
-
-
-def run(model: Any, ids: np.ndarray, forward: Forward | None = None) -> None:
-    """One pass over one sequence, for the sake of hooks. A transformers model skips its head."""
-    batch, name = torch.tensor(ids, device=device_of(model))[None], type(model).__name__
-    stock = is_transformers(model) and forward is None
-    with observing(model), ExitStack() as hooks:
-        for module in () if stock else model.modules():
-            if isinstance(module, nn.Embedding):
-                hooks.enter_context(module.register_forward_pre_hook(_require_in_range))
-        try:
-            if stock:
-                model.base_model(input_ids=batch, use_cache=False)
-            else:
-                (forward or model)(batch)
-        except (UserError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            advice = " Pass forward=, a function that runs it on such ids, or a shorter length=."
-            raise UserError(
-                f"{name} failed on token ids of shape {tuple(batch.shape)}, with "
-                f"{type(error).__name__}: {str(error).rstrip('.')}.{'' if stock else advice}"
-            ) from error
-
-
-def _require_in_range(embedding: Any, args: tuple) -> None:
-    """On a GPU, an index out of range would end the user's whole process."""
-    if args and not args[0].is_floating_point() and args[0].numel():
-        largest, rows = int(args[0].max()), embedding.num_embeddings
-        require(
-            largest < rows,
-            f"An embedding of {rows} rows was asked for row {largest}. Use the model's own "
-            "tokenizer, and a length= within its context.",
-        )
-
-
-# The members of a longer list or dict are data, and are not searched.
-_LONGEST_SEARCHED = 1024
-
-
 class OutsideState:
-    """What the user's own code can reach by name, from the `forward` of any of `modules`.
+    """The globals, class attributes and closures that the user's `forward` methods reach by name.
 
-    Nothing else is held, since another thread, such as a data loader's, may be changing it.
+    Mixtures of experts built on nanoGPT keep their auxiliary losses in a global list, so a trial
+    pass would leave a NaN in the next training step. Only what `forward` names is held, since
+    another thread, such as a data loader's, may be changing the rest.
     """
 
     def __init__(self, modules: Iterable[Any]) -> None:
@@ -185,11 +169,12 @@ class OutsideState:
             self._visit(module)
         self._bound: list[tuple[Any, str, Any]] = []
         known = 0
-        while known != (known := len(self._seen)):
+        while known < len(self._seen):  # each function that is found may name more
+            known = len(self._seen)
             self._bound = [
-                (owner, name, _space(owner)[name])
+                (owner, name, _namespace(owner)[name])
                 for owner in self._owners
-                for name in self._names & _space(owner).keys()
+                for name in self._names & _namespace(owner).keys()
             ]
             for _, _, value in self._bound:
                 self._visit(value)
@@ -201,12 +186,12 @@ class OutsideState:
     def rebind(self) -> None:
         """Give each name the value that it had."""
         for owner, name, value in self._bound:
-            if _space(owner).get(name) is value:
+            if _namespace(owner).get(name) is value:
                 continue
             if isinstance(owner, type):
                 setattr(owner, name, value)
             else:
-                _space(owner)[name] = value
+                _namespace(owner)[name] = value
 
     def _visit(self, value: Any) -> None:
         if id(value) in self._seen:
@@ -216,6 +201,7 @@ class OutsideState:
             self._visit(each)
 
     def _held_by(self, value: Any) -> Iterator[Any]:
+        """The objects that `value` refers to. Notes it as an owner if it is a user's namespace."""
         if isinstance(value, dict | list | tuple):
             if len(value) <= _LONGEST_SEARCHED:
                 yield from [*(value.values() if isinstance(value, dict) else value)]
@@ -245,7 +231,7 @@ class OutsideState:
             yield type(value)
 
 
-def _space(owner: Any) -> Any:
+def _namespace(owner: Any) -> Any:
     return owner if isinstance(owner, dict) else vars(owner)
 
 

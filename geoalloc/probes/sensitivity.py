@@ -1,4 +1,8 @@
-"""Held-out loss, again and again, without recomputing the layers that did not change."""
+"""How the held-out loss rises when FFNs are perturbed through hooks.
+
+`Replay` computes the loss again and again, without the layers that did not change. `RankRemoval`
+is the perturbation of `diagnose`: it drops the weakest singular values of output projections.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -44,7 +48,10 @@ class _Reached(Exception):
 
 
 class Replay:
-    """A model on fixed sequences. It holds one block's output, so rising order is fastest."""
+    """A model's loss on fixed sequences, starting from a cached block's output.
+
+    One block's output is cached at a time, so visiting the layers in rising order is fastest.
+    """
 
     def __init__(self, model: Any, sequences: np.ndarray, sites: Sequence[Site] = ()) -> None:
         self._model = model
@@ -59,7 +66,7 @@ class Replay:
         self._outputs: list[Any] = [None] * len(self._batches)  # of the last skipped block
 
     def skip_to(self, layer: int) -> None:
-        """From now on take the blocks before `layer`, counted from 0, as they are at this call."""
+        """Cache the input of `layer`, counted from 0. Later passes skip the blocks before it."""
         if layer < self._skipped:
             self._rewind()
         if layer == self._skipped:
@@ -90,6 +97,7 @@ class Replay:
 
     @contextmanager
     def computing(self) -> Iterator[None]:
+        """The context of every pass: `observing`, and in float32."""
         with observing(self._model), _Float32() if self._narrow else nullcontext():
             yield
 
@@ -107,7 +115,7 @@ class Replay:
 
 
 def perturbable_sites(model: Any, verb: str) -> list[Site]:
-    """The layers, if each FFN ends in a matrix of its own and the loss is one of prediction."""
+    """The model's layers. Stops unless it is causal, and each FFN ends in its own linear map."""
     sites, cannot = ffn_sites(model), f"Cannot {verb} {type(model).__name__}:"
     for site in sites:
         require(
@@ -132,10 +140,7 @@ def perturbable_sites(model: Any, verb: str) -> list[Site]:
 
 
 def replays_exactly(model: Any, sites: Sequence[Site]) -> bool:
-    """Whether each block's output is all that later ones need of it, and of those before it.
-
-    It is not where blocks share keys and values, for one.
-    """
+    """Whether skipping blocks keeps the loss. It does not if blocks share keys and values."""
     replay = Replay(model, trial_ids(model)[None], sites)
     whole = replay.losses()
     try:

@@ -1,7 +1,7 @@
 """From held-out texts to seeded token sequences, and to the tokens of each that make a cloud."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -11,12 +11,17 @@ import numpy as np
 import torch
 
 from geoalloc.errors import UserError, require
-from geoalloc.probes.running import context_of, is_transformers
+from geoalloc.probes.running import is_transformers
 from geoalloc.probes.settings import MIN_TOKENS, Measure
+
+_CONTEXT_NAMES = ["max_position_embeddings", "max_seq_len", "max_target_positions"]
+_PLAIN_CONTEXT_NAMES = ["block_size", "context_length", "n_ctx", "sequence_len"]
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One sequence, and which of its tokens are measured."""
+
     ids: np.ndarray  # (length,)
     positions: np.ndarray  # of the tokens that count: all of them enter the dimension
     cloud: np.ndarray  # indices into `positions`: the tokens that enter the work
@@ -25,6 +30,7 @@ class Sample:
 def draw_samples(
     model: Any, tokenizer: Any, texts: Iterable[Any], settings: Measure
 ) -> list[Sample]:
+    """The seeded sequences and clouds that `settings` ask for."""
     sequences = token_sequences(
         model,
         tokenizer,
@@ -33,9 +39,9 @@ def draw_samples(
         length=settings.length,
         seed=settings.seed,
     )
-    samples = []
+    tokens, samples = vocabulary(tokenizer), []
     for index, ids in enumerate(sequences):
-        positions = np.flatnonzero(ordinary_tokens(tokenizer, ids))
+        positions = np.flatnonzero(tokens.ordinary(ids))
         if settings.distinct_tokens:
             positions = np.sort(positions[np.unique(ids[positions], return_index=True)[1]])
         require(
@@ -46,13 +52,6 @@ def draw_samples(
         order = np.random.default_rng([settings.seed, index + 1]).permutation(len(positions))
         samples.append(Sample(ids, positions, np.sort(order[: settings.points])))
     return samples
-
-
-def ordinary_tokens(tokenizer: Any, ids: np.ndarray) -> np.ndarray:
-    """A mask without special tokens and position 0, an attention sink of huge norm."""
-    mask = ~np.isin(ids, vocabulary(tokenizer).special)
-    mask[..., 0] = False
-    return mask
 
 
 def token_sequences(
@@ -104,8 +103,23 @@ def token_sequences(
     return sequences
 
 
+def context_of(model: Any) -> int | None:
+    """The model's context length, if it or its config states one."""
+    config = getattr(model, "config", None)
+    if is_transformers(model):  # where block_size means other things
+        owners, names = [model.config.get_text_config(decoder=True)], _CONTEXT_NAMES
+    else:
+        owners, names = [config, model], _CONTEXT_NAMES + _PLAIN_CONTEXT_NAMES
+    values = (
+        owner.get(name) if isinstance(owner, Mapping) else getattr(owner, name, None)
+        for owner in owners
+        for name in names
+    )
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+
 def documents_of(texts: Any) -> list[Any] | np.ndarray:
-    """A list of strings, a list of arrays of token ids, or one array: a stream of ids."""
+    """`texts` as a list of strings, a list of arrays of token ids, or one stream of ids."""
     if isinstance(texts, str):
         return [texts]
     texts = texts.cpu().numpy() if torch.is_tensor(texts) else texts
@@ -130,14 +144,22 @@ def _as_ids(value: Any, source: str = "texts must be a list of strings, or") -> 
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """What sampling needs of a tokenizer, whichever library it comes from."""
+
     encode: Callable[[str], Sequence[int]] | None = None  # it gives no special token
     opening: Sequence[int] = ()  # what comes before a text: BOS for Llama, nothing for GPT-2
     end: int | None = None  # the end-of-text token
     special: Sequence[int] = ()
 
+    def ordinary(self, ids: np.ndarray) -> np.ndarray:
+        """A mask that leaves out special tokens and position 0, an attention sink of huge norm."""
+        mask = ~np.isin(ids, self.special)
+        mask[..., 0] = False
+        return mask
+
 
 def vocabulary(tokenizer: Any) -> Vocabulary:
-    """Of a transformers, tokenizers or tiktoken tokenizer, a function of text, or None."""
+    """The view of a transformers, tokenizers or tiktoken tokenizer, a function of text, or None."""
     if tokenizer is None:
         return Vocabulary()
     if hasattr(tokenizer, "all_special_ids"):

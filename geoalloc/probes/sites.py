@@ -1,4 +1,4 @@
-"""Which modules of a model are its blocks, and where each keeps its FFN."""
+"""Find a model's layers: its list of blocks, and the FFN in each."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from geoalloc.errors import require
 from geoalloc.probes import anatomy
 from geoalloc.probes.discovery import Examination, Found
-from geoalloc.probes.layouts import Layout, add_up, blocks_by_name, layout_by_names, summands
+from geoalloc.probes.layouts import Layout, known_layout
 from geoalloc.probes.running import Forward, dtype_of, is_transformers, run
-from geoalloc.probes.trials import Call, by_token, intercepting, total
+from geoalloc.probes.trials import Call, by_token, first_token_nan, intercepting, total
 
 # A transformers model is examined on so many tokens: a count that no axis of streams has.
 TRIAL_TOKENS = 11
@@ -25,7 +24,7 @@ TRIAL_TOKENS = 11
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user may say of a model. `measure_profile` describes each."""
+    """The user's `blocks=`, `ffn=` and `forward=`, which `measure_profile` describes."""
 
     blocks: str | Sequence[nn.Module] | None = None
     ffn: Sequence[str] = ()
@@ -69,14 +68,9 @@ class Site(Found):
 
     @property
     def linear(self) -> nn.Module:
-        """The projection, for callers that have made sure of it."""
+        """The projection, for callers that have checked that there is one."""
         assert self.projection is not None
         return self.projection
-
-    @property
-    def transposed(self) -> bool:
-        """Whether `projection.weight` is stored as (width, hidden), as in GPT-2."""
-        return isinstance(self.projection, Conv1D)
 
     @property
     def weight(self) -> torch.Tensor:
@@ -84,10 +78,11 @@ class Site(Found):
         return anatomy.weight_of(self.linear)
 
     def state(self, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The residual stream, from the tensors that the block returned."""
         return total([outputs[index] for index in self.stream])
 
     def input_state(self, call: Call, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The block's inputs that stand where its outputs that make up the stream do."""
+        """The residual stream that entered the block: the inputs that match its stream outputs."""
         shape = outputs[self.stream[0]].shape
         alike = [index for index, each in enumerate(outputs) if each.shape == shape]
         given = [each for each in call.inputs if each.shape == shape]
@@ -108,8 +103,8 @@ def ffn_sites(model: Any, hints: Hints = NO_HINTS, ids: np.ndarray | None = None
     stock = is_transformers(model) and hints.forward is None
     if ids is None or stock:
         ids = trial_ids(model)
-    if stock and hints.blocks is None and not hints.ffn and (sites := _by_layout(model, ids)):
-        return sites
+    if stock and hints.blocks is None and not hints.ffn and (known := known_layout(model, ids)):
+        return _by_layout(*known)
     require(
         not anatomy.is_packed(model),
         f"Cannot read {type(model).__name__}: it has packed, quantised weights, and its blocks "
@@ -118,18 +113,18 @@ def ffn_sites(model: Any, hints: Hints = NO_HINTS, ids: np.ndarray | None = None
     blocks, ran = _blocks(model, hints, ids)
     sites = _by_behaviour(model, hints, blocks, ran, ids)
     if not stock and hints.forward is None:
-        _require_sequence(model, sites, ids)
+        _require_causal(model, sites, ids)
     return sites
 
 
 def trial_ids(model: Any) -> np.ndarray:
-    """From the middle of the vocabulary, since special tokens lie at its ends."""
+    """Token ids from the middle of the vocabulary, since special tokens lie at its ends."""
     rows = model.get_input_embeddings().weight.shape[0]
     return (rows // 3 + np.arange(TRIAL_TOKENS)) % rows
 
 
 def modules_named(model: nn.Module, path: str) -> list[nn.Module]:
-    """Those whose name is `path`, or else ends with it."""
+    """The module whose name is `path`, or else all whose names end with it."""
     named = {
         name.replace("_orig_mod.", ""): module
         for name, module in model.named_modules(remove_duplicate=False)
@@ -174,6 +169,7 @@ def _blocks(model: Any, hints: Hints, ids: np.ndarray) -> tuple[list[nn.Module],
 
 
 def _given(model: nn.Module, blocks: str | Sequence[nn.Module]) -> list[nn.Module]:
+    """The blocks that the user's `blocks=` names or holds."""
     given: Any = blocks
     if isinstance(blocks, str):
         found = modules_named(model, blocks)
@@ -192,19 +188,7 @@ def _given(model: nn.Module, blocks: str | Sequence[nn.Module]) -> list[nn.Modul
     return [anatomy.unwrapped(member) for member in members if anatomy.matrices(member)]
 
 
-def _by_layout(model: Any, ids: np.ndarray) -> list[Site]:
-    """The fast path's sites, if every block has a known layout's names and also its sum."""
-    blocks = blocks_by_name(model)
-    layout = layout_by_names(model, blocks) if blocks else None
-    if layout is None:
-        return []
-    agreed: list[bool] = []
-    with ExitStack() as hooks:
-        for block in blocks:
-            hooks.enter_context(summands(layout, block, lambda *sum: agreed.append(add_up(*sum))))
-        run(model, ids)
-    if agreed != [True] * len(blocks):
-        return []
+def _by_layout(layout: Layout, blocks: list[nn.Module]) -> list[Site]:
     return [
         Site(
             ffn=(block.get_submodule(layout.update),),
@@ -222,6 +206,7 @@ def _by_layout(model: Any, ids: np.ndarray) -> list[Site]:
 def _by_behaviour(
     model: Any, hints: Hints, blocks: list[nn.Module], ran: set[nn.Module], ids: np.ndarray
 ) -> list[Site]:
+    """Examine each block that `ran`, as the model calls it, and keep those that have an FFN."""
     named = {block: _named_parts(block, hints.ffn) for block in blocks}
     for name in hints.ffn:
         require(
@@ -258,14 +243,14 @@ def _named_parts(block: nn.Module, names: Sequence[str]) -> list[nn.Module]:
     return [anatomy.unwrapped(part) for part in parts if anatomy.matrices(part)]
 
 
-def _require_sequence(model: Any, sites: list[Site], ids: np.ndarray) -> None:
-    """Catch the two ways in which `model(ids)` can run and yet not be what training runs."""
+def _require_causal(model: Any, sites: list[Site], ids: np.ndarray) -> None:
+    """Require `model(ids)` to read `ids` as one sequence, and causally, as training would."""
     name, first = type(model).__name__, sites[0].block
 
     def trace(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
         call = Call(module, args, kwargs).copied()
         for states in call.inputs[:1]:
-            states[(0,) * (states.ndim - 1)] = torch.nan
+            states.copy_(first_token_nan(states))
         return call.args, call.kwargs
 
     with first.register_forward_pre_hook(trace, with_kwargs=True):
@@ -294,9 +279,10 @@ def looks_ahead(model: Any, last: Site, ids: np.ndarray) -> bool:
 
 
 def _last_states(model: Any, last: Site, ids: np.ndarray) -> torch.Tensor:
+    """The residual stream after the layer `last`, as (tokens, features)."""
     seen: list[Any] = []
     with intercepting(last.block, lambda call: None, lambda out: seen.append(last.state(out))):
         run(model, ids)
     rows = by_token(seen[0], len(ids))
-    assert rows is not None  # the examination has seen to it
+    assert rows is not None  # discovery refuses a stream of any other shape
     return rows

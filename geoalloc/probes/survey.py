@@ -90,6 +90,7 @@ def measure_profile(
 
 
 def as_model(model: Any) -> nn.Module:
+    """The user's model, checked, and without the wrappers of compilation or DDP."""
     require(
         isinstance(model, nn.Module) and any(True for _ in model.parameters()),
         f"Expected a torch model with weights, not a {type(model).__name__}.",
@@ -98,6 +99,7 @@ def as_model(model: Any) -> nn.Module:
 
 
 def own_statistics(statistics: Mapping[str, Statistic] | None) -> dict[str, Statistic]:
+    """The user's `statistics=`, checked."""
     require(isinstance(statistics or {}, Mapping), "statistics must map names to functions.")
     for name, function in (statistics or {}).items():
         check_statistic_name(name)
@@ -144,7 +146,7 @@ def survey(
     }
     return Profile(
         model=(is_transformers(model) and model.config.name_or_path) or type(model).__name__,
-        settings=hashed_settings(settings) | what_ran(model, samples) | _left_out(sites),
+        settings=hashed_settings(settings) | what_ran(model, samples) | _measured_blocks(sites),
         gromov={field: by_space(field) for field in ("converged", "floor_share")},
         **summarise(Quantities(work_by_cloud, by_cloud(dimensions), by_cloud(norms))),
     )
@@ -175,7 +177,7 @@ def survey_statistics(
 
 
 def further_inputs(function: Statistic) -> list[str]:
-    """The states that it asks for by name. An argument with a default is one of its options."""
+    """The states beyond z and h that a statistic requires by name, such as `activations`."""
     try:
         parameters = list(inspect.signature(function).parameters.values())[2:]
     except ValueError:  # compiled functions may have no signature
@@ -183,10 +185,12 @@ def further_inputs(function: Statistic) -> list[str]:
     named = (
         each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
     )
+    # An argument with a default is one of the statistic's options.
     return [each.name for each in named if each.name in FURTHER and each.default is each.empty]
 
 
 def what_ran(model: Any, samples: Sequence[Sample]) -> Settings:
+    """The dtype, length and cloud sizes that were really used, for a profile's settings."""
     return {
         "dtype": dtype_of(model),
         "length": len(samples[0].ids),
@@ -194,8 +198,8 @@ def what_ran(model: Any, samples: Sequence[Sample]) -> Settings:
     }
 
 
-def _left_out(sites: Sequence[Site]) -> Settings:
-    """Where some blocks are no layers, which ones are."""
+def _measured_blocks(sites: Sequence[Site]) -> Settings:
+    """If some blocks have no FFN, warn, and return the numbers of the others as `blocks`."""
     numbers, blocks = [site.number for site in sites], sites[0].blocks
     if len(numbers) == blocks:
         return {}
@@ -244,6 +248,7 @@ def _submit(
 
 
 def _apply(name: str, function: Statistic, asked: Sequence[str], cloud: _Cloud) -> float:
+    """The user's statistic on one cloud, checked to be one finite, non-negative number."""
     # Fresh copies, so a function that works in place changes no other value.
     z, h = cloud.states.z.astype(np.float64), cloud.states.h.astype(np.float64)
     further = {key: cloud.states.further[key].astype(np.float64) for key in asked}

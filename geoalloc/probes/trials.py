@@ -1,4 +1,4 @@
-"""Call a block again on the inputs that it was given, with some of its modules changed."""
+"""Trials: record a module's call, and run it again with some outputs or weights changed."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
+from geoalloc.errors import require
 from geoalloc.probes.running import untouched
 
 Change = Callable[[torch.Tensor], torch.Tensor]  # of the first tensor that a module returns
@@ -18,6 +19,8 @@ Change = Callable[[torch.Tensor], torch.Tensor]  # of the first tensor that a mo
 
 @dataclass(frozen=True)
 class Call:
+    """A module, with the arguments that it was called with."""
+
     module: nn.Module
     args: tuple
     kwargs: dict[str, Any]
@@ -27,13 +30,16 @@ class Call:
         return floats((self.args, self.kwargs))
 
     def copied(self) -> "Call":
-        """A block may work in place, or write to a cache that it is handed."""
+        """With copies of the arguments, since a block may write to its input or to a cache."""
         return Call(self.module, *tree_map(_copy, (self.args, self.kwargs)))
 
     def again(
         self, changes: Mapping[nn.Module, Change] = {}, zeroed: Iterable[str] = ()
     ) -> list[torch.Tensor]:
-        """The tensors that it returns with those outputs changed, and those parameters at zero."""
+        """Repeat the call, and return its float tensors. The module's state is left as it was.
+
+        `changes` replace the outputs of submodules, and the parameters named in `zeroed` are 0.
+        """
         call = self.copied()
         zeros = {name: torch.zeros_like(self.module.get_parameter(name)) for name in zeroed}
         with untouched(self.module), ExitStack() as hooks:
@@ -64,16 +70,30 @@ def _is_float(value: Any) -> bool:
 
 
 def floats(value: Any) -> list[torch.Tensor]:
+    """The floating-point tensors in a nest of tuples, lists and mappings."""
     return [leaf for leaf in tree_leaves(value) if _is_float(leaf)]
 
 
 def silent(modules: Iterable[nn.Module]) -> dict[nn.Module, Change]:
+    """The changes that set these modules' outputs to zero."""
     return dict.fromkeys(modules, torch.zeros_like)
+
+
+def all_nan(states: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(states, torch.nan)
+
+
+def first_token_nan(states: torch.Tensor) -> torch.Tensor:
+    """A copy in which the first token's state is NaN."""
+    traced = states.clone()
+    if traced.ndim > 1 and traced.numel():
+        traced[(0,) * (traced.ndim - 1)] = torch.nan
+    return traced
 
 
 @contextmanager
 def recording(modules: Iterable[nn.Module]) -> Iterator[list[Call]]:
-    """The calls of `modules`, in order, as they are made."""
+    """Yields a list that collects a copy of each call of `modules`, in order."""
     calls: list[Call] = []
 
     def record(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -92,7 +112,10 @@ def intercepting(
     before: Callable[[Call], None],
     after: Callable[[list[torch.Tensor]], None] = lambda outputs: None,
 ) -> Iterator[None]:
-    """Hand over each call of `block` and its result, but not the trials that `before` makes."""
+    """Pass each call of `block` to `before`, and its output tensors to `after`.
+
+    `before` may run the block again. Those trials are passed to neither.
+    """
     in_trial = False
 
     def enter(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -126,13 +149,21 @@ def by_token(states: torch.Tensor, tokens: int) -> torch.Tensor | None:
 
 
 def total(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Their sum in float32, or the one tensor as it is."""
     return tensors[0] if len(tensors) == 1 else sum(tensors[1:], tensors[0].float())
 
 
 def same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether they agree in every coordinate, to the rounding of their dtype."""
+    """Whether two tensors agree in every coordinate, to the rounding of their dtype."""
     if first.shape != second.shape:
         return False
     eps = 4 * max(torch.finfo(each.dtype).eps for each in (first, second))
     typical = float(first.abs().nanmedian()) if first.numel() else 0.0
     return torch.allclose(first.float(), second.float(), rtol=eps, atol=eps * typical)
+
+
+def require_finite(where: str, tensors: Sequence[torch.Tensor]) -> None:
+    require(
+        all(states.isfinite().all() for states in tensors),
+        f"{where} has NaN or infinite states. Check the weights, or use a wider dtype.",
+    )

@@ -155,7 +155,6 @@ def test_the_projection_is_a_writable_hidden_by_width_matrix(family):
     model = tiny_model(family)
     site = ffn_sites(model)[0]
     assert site.weight.shape == (32, 48)
-    assert site.transposed == (family == "gpt2")
     with torch.no_grad():
         site.weight.zero_()
     states = capture(model, sample_for(model))[0]

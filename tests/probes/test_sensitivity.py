@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from geoalloc.errors import UserError
-from geoalloc.probes import sensitivity as replay
-from geoalloc.probes.sensitivity import RankRemoval, layer_sets
+from geoalloc.probes import sensitivity
+from geoalloc.probes.sensitivity import RankRemoval, Replay, layer_sets
 from geoalloc.probes.sites import ffn_sites
 from tests.decoders import decoder
 from tests.references import FAMILIES, tiny_model
@@ -23,7 +23,7 @@ OPTIONS = {
 
 @pytest.fixture(autouse=True)
 def uneven_batches(monkeypatch):
-    monkeypatch.setattr(replay, "BATCH_TOKENS", 40)
+    monkeypatch.setattr(sensitivity, "BATCH_TOKENS", 40)
 
 
 def build(family):
@@ -59,7 +59,7 @@ def test_rises_equal_a_plain_truncation_of_the_weights(family):
 @pytest.mark.parametrize("family", [*FAMILIES, "own"])
 def test_replay_is_the_plain_pass_without_the_earlier_blocks(family):
     model = build(family)
-    replayed, ran = replay.Replay(model, IDS), set()
+    replayed, ran = Replay(model, IDS), set()
     plain = replayed.losses()
     for layer, site in enumerate(ffn_sites(model)):
         site.projection.register_forward_hook(lambda *_, layer=layer: ran.add(layer))
@@ -74,7 +74,7 @@ def test_a_skipped_block_gets_back_the_forward_that_it_had():
     model = tiny_model()
     wrapped, plain, _ = (site.block for site in ffn_sites(model))
     wrapped.forward = own = wrapped.forward
-    replayed = replay.Replay(model, IDS)
+    replayed = Replay(model, IDS)
     replayed.skip_to(2)
     replayed.losses()
     assert wrapped.forward is own and "forward" not in vars(plain)
