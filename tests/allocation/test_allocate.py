@@ -26,10 +26,10 @@ def layer_rows(text):
     return [line.split() for line in text.splitlines() if "█" in line]
 
 
-@pytest.mark.slow
-def test_the_table_at_80_columns(arguments):
-    rule = ["allocation=topo_hyper", "size=440m"]
-    text = geoalloc("allocate", *arguments, *rule, env={"COLUMNS": "80"}).stdout
+def test_the_table_at_80_columns(arguments, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    show_widths(make_config(*arguments, "allocation=topo_hyper", "size=440m"))
+    text = capsys.readouterr().out
     widths, control = (
         schedule(work, PROFILE.dimension, 24, 3072, 64)
         for work in (PROFILE.work["topo"]["hyper"], [1] * 12)
@@ -42,13 +42,6 @@ def test_the_table_at_80_columns(arguments):
     assert f"This rule moves {moved:.1%}" in text
     assert "440,212,608 parameters" in text
     assert max(map(len, text.splitlines())) <= 80
-
-
-@pytest.mark.slow
-def test_a_stored_profile_needs_no_heavy_library(arguments):
-    imported = imported_by("allocate", *arguments, "allocation=topo_hyper")
-    assert "rich" in imported
-    assert not imported & {"torch", "transformers", "datasets", "matplotlib", "ot", "ripser"}
 
 
 def test_the_control_shares_the_rules_unit_and_not_its_order(arguments, capsys):
@@ -185,12 +178,14 @@ def test_an_unknown_family_is_taken_at_its_word_unless_code_builds_it(arguments,
 
 
 @pytest.mark.slow
-def test_a_config_that_names_no_family_needs_no_heavy_library(arguments, tmp_path):
+def test_a_stored_profile_and_a_config_of_no_family_need_no_heavy_library(arguments, tmp_path):
     like(tmp_path, {"num_hidden_layers": 5, "intermediate_size": 1024})
     out = tmp_path / "new" / "widths.json"
     own = ["allocation=topo_hyper", f"size.like={tmp_path}", f"out={out}"]
     imported = imported_by("allocate", *arguments, *own)
-    assert not imported & {"torch", "transformers", "huggingface_hub"}
+    assert "rich" in imported
+    assert not imported & {"torch", "transformers", "huggingface_hub", "datasets"}
+    assert not imported & {"matplotlib", "ot", "ripser"}
     assert sum(json.loads(out.read_text())["widths"]) == 5 * 1024
 
 

@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from geoalloc import allocate as bootstrap
-from geoalloc import schedule
+from geoalloc import allocate, schedule
 from geoalloc.allocate import width_intervals
 from geoalloc.allocation.measurements import Quantities
 from geoalloc.allocation.rules import resolve_rule
@@ -22,7 +21,7 @@ def intervals(profile, **settings):
 
 @pytest.mark.slow
 def test_intervals_cover_the_true_widths(monkeypatch):
-    monkeypatch.setattr(bootstrap, "RESAMPLES", 700)
+    monkeypatch.setattr(allocate, "RESAMPLES", 700)
     truth = np.array(schedule(WORK, DIMENSION, 12, 2176, 1))
     low, high = np.array([intervals(noisy_profile(seed)) for seed in range(150)]).transpose(2, 0, 1)
     assert 0.92 < ((low <= truth) & (truth <= high)).mean() < 0.98

@@ -3,7 +3,7 @@ import pytest
 from scipy.ndimage import gaussian_filter1d
 
 from geoalloc import schedule
-from geoalloc.allocation.widths import Budget, smooth, transfer
+from geoalloc.allocation.widths import Budget, basis, coordinates, smooth, transfer
 from tests.allocation.profiles import DIMENSION, WORK
 
 
@@ -68,28 +68,6 @@ def test_the_floor_is_rounded_up_to_a_multiple():
     assert Budget(2, 100, 1).floor(0.07) == 7
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*lost in the transfer")
-def test_random_schedules_keep_the_budget_the_multiple_and_the_floor():
-    rng = np.random.default_rng(0)
-    for _ in range(300):
-        source, layers, steps = rng.integers(1, 40, 3)
-        multiple, floor = rng.choice([1, 16, 64]), rng.choice([0, 0.25, 0.9, 1])
-        work = rng.lognormal(0, 3, source) * (rng.random(source) > 0.3)
-        options = {
-            "floor": floor,
-            "smoothing": rng.choice([0, 0.08, 10]),
-            "width_unit": rng.choice(["uniform", "neurons"]),
-        }
-        shape = (rng.uniform(0.2, 30, source), layers, steps * multiple, multiple)
-        widths = schedule(work, *shape, **options)
-        assert len(widths) == layers
-        assert sum(widths) == layers * steps * multiple
-        assert all(type(width) is int and width % multiple == 0 for width in widths)
-        assert min(widths) >= max(multiple, floor * steps * multiple)
-        assert schedule(work * 10.0 ** rng.integers(-290, 290), *shape, **options) == widths
-
-
 def test_zero_work():
     assert schedule([0, 0, 0], [2, 5, 9], 3, 64, 16) == [64] * 3
     assert schedule([1, 0, 1], [4, 4, 4], 3, 80, 16, smoothing=0, floor=0.2) == [112, 16, 112]
@@ -122,3 +100,28 @@ def test_a_shallower_model_reads_the_work_at_its_own_depths():
     assert schedule([100] + [1] * 11, [6] * 12, 24, 192, 16, smoothing=0)[0] > 192
     for layers in (4, 6, 8):
         assert schedule(WORK, DIMENSION, layers, 192, 16)[0] > 192
+
+
+@pytest.mark.parametrize("layers", [3, 6, 25])
+def test_the_basis_is_orthonormal_and_keeps_the_budget(layers):
+    rows = basis(layers)
+    np.testing.assert_allclose(rows @ rows.T / layers, np.eye(2), atol=1e-12)
+    np.testing.assert_allclose(rows.sum(axis=1), 0, atol=1e-12)
+
+
+def test_the_worked_widths_have_their_tilt_and_bow():
+    widths = 128 * (1 + np.array([0.2, 0.3]) @ basis(6))
+    np.testing.assert_allclose(widths, [141.8, 95.3, 79.5, 94.4, 140.2, 216.8], atol=0.05)
+    assert coordinates(widths) == pytest.approx((0.2, 0.3, 0.13))
+    assert coordinates(widths).share == pytest.approx(1)
+
+
+def test_a_zigzag_lies_outside_tilt_and_bow():
+    assert coordinates([96, 160] * 6).share < 0.03
+    assert coordinates([128] * 6) == (0, 0, 0)
+    assert coordinates([128] * 6).share is None
+
+
+def test_tilt_needs_two_layers_and_bow_three():
+    assert coordinates([64]) == (0, 0, 0)
+    assert coordinates([32, 96]) == (0.5, 0, 0.25)

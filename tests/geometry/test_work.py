@@ -3,11 +3,12 @@ import sys
 
 import numpy as np
 import pytest
+from scipy import spatial, stats
 
 from geoalloc import layer_work
 from geoalloc.errors import UserError
 from geoalloc.geometry.spaces import SPACES
-from geoalloc.geometry.work import STATISTICS, cloud_work
+from geoalloc.geometry.work import STATISTICS, block_influence, cloud_work, effective_rank
 from tests.geometry.oracles import cloud_pair
 
 Z, H = cloud_pair(0)
@@ -100,4 +101,24 @@ def test_only_topo_imports_ripser_and_pot():
         "geoalloc.layer_work(z, z, 'gromov', 'raw');"
         "print(*{'ripser', 'ot', 'torch'} & set(sys.modules))"
     )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120).strip()
+        == ""
+    )
+
+
+def test_block_influence_is_the_mean_cosine_distance_across_the_block():
+    before, z, h = np.random.default_rng(0).normal(1, 1, (3, 20, 8))
+    expected = np.mean([spatial.distance.cosine(*pair) for pair in zip(before, h, strict=True)])
+    assert block_influence(z, h, before) == pytest.approx(expected)
+    assert 0 <= block_influence(z, 3 * before, before) < 1e-25
+
+
+def test_effective_rank_counts_directions_of_equal_variance():
+    assert effective_rank(
+        None, None, 5 + np.vstack([np.eye(3, 9), -np.eye(3, 9)])
+    ) == pytest.approx(3)
+    assert effective_rank(None, None, np.ones((4, 9))) == 0
+    wide = np.random.default_rng(0).normal(2, np.arange(1, 41), (12, 40))
+    spectrum = np.linalg.eigvalsh(np.cov(wide.T)).clip(0)
+    assert effective_rank(None, None, wide) == pytest.approx(np.exp(stats.entropy(spectrum)))

@@ -1,17 +1,21 @@
-"""The rule table, and the user's own function as a rule."""
+"""New rules and statistics: built in, as a preset, or as the user's own function."""
 
+import json
 import sys
 
 import numpy as np
 import pytest
 
-from geoalloc.allocation import rules as kinds
-from geoalloc.allocation.rules import resolve_rule
+from geoalloc import machine, measure_profile, schedule
+from geoalloc.allocation.measurements import read_profile
+from geoalloc.allocation.rules import KINDS, Kind, resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget
 from geoalloc.errors import UserError
+from geoalloc.geometry.work import STATISTICS
 from tests import running
-from tests.allocation.profiles import noisy_profile
+from tests.allocation.profiles import noisy_profile, stored
+from tests.references import SMALL, TEXTS, tiny_model, tiny_tokenizer
 
 BUDGET = Budget(4, 100, 1)
 
@@ -38,10 +42,34 @@ def test_one_row_makes_a_rule(monkeypatch):
     def rising(rule, budget, _):
         return budget.share(np.arange(1.0, budget.layers + 1), rule.options.floor)
 
-    monkeypatch.setitem(kinds.KINDS, "rising", kinds.Kind(rising, ("floor", "order", "seed")))
+    monkeypatch.setitem(KINDS, "rising", Kind(rising, ("floor", "order", "seed")))
     config = running.make_config("allocation=rising", "allocation.order=reversed")
     found = resolve_rule(config.allocation)
     assert (found.name, found.widths(BUDGET, None)) == ("rising_reversed", [160, 120, 80, 40])
+
+
+@pytest.mark.slow
+def test_one_entry_makes_a_statistic_that_is_measured_and_allocated_from(monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "cores", lambda: 1)  # a worker would not see the entry
+    monkeypatch.setitem(
+        STATISTICS, "spread", lambda pair: pair.space.distance(pair.h.distances).std()
+    )
+    profile = measure_profile(tiny_model(), tiny_tokenizer(), TEXTS, **SMALL, progress=False)
+    (file := tmp_path / "profile.json").write_text(json.dumps(profile))
+    found = resolve_rule(running.make_config("allocation=spread_hyper").allocation)
+    expected = schedule(profile["work"]["spread"]["hyper"], profile["dimension"], 4, 100, 1)
+    assert (found.name, found.widths(BUDGET, read_profile(file))) == ("spread_hyper", expected)
+
+
+@pytest.mark.slow
+def test_a_users_preset_can_extend_a_built_in_one(tmp_path):
+    (tmp_path / "allocation").mkdir()
+    (tmp_path / "allocation/sharp.yaml").write_text("defaults: [topo_hyper, _self_]\nsmoothing: 0")
+    reference, out = stored(tmp_path / "profile.json", noisy_profile()), tmp_path / "widths.json"
+    settings = ["allocation=sharp", f"root={tmp_path}", reference, f"out={out}"]
+    running.geoalloc("allocate", *settings, "--config-dir", str(tmp_path))
+    rule = json.loads(out.read_text())["rule"]
+    assert (rule["statistic"], rule["space"], rule["smoothing"]) == ("topo", "hyper", 0)
 
 
 @pytest.mark.slow
