@@ -7,12 +7,14 @@ import torch
 
 from geoalloc.allocation.measurements import Curves
 from geoalloc.errors import UserError
-from geoalloc.probes.narrowing import Moments
-from geoalloc.probes.narrowing import Narrowing
-from geoalloc.probes.narrowing import Refit
-from geoalloc.probes.narrowing import WidthCurves
-from geoalloc.probes.narrowing import schedule_losses
-from geoalloc.probes.narrowing import split_documents
+from geoalloc.probes.narrowing import (
+    Moments,
+    Narrowing,
+    Refit,
+    WidthCurves,
+    schedule_losses,
+    split_documents,
+)
 from geoalloc.probes.sites import ffn_sites
 from geoalloc.reference.calibration import fit_layers
 from geoalloc.reference.settings import Calibrate
