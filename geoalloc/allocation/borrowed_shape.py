@@ -30,6 +30,7 @@ def borrowed_shape(size: Size, root: Path, trusted: bool = False) -> Size:
 
 
 def _config_file(name: str, root: Path, trusted: bool) -> Path:
+    """The config.json that `name` is or holds. A hub id's is downloaded, without the weights."""
     path = Path(name).expanduser()
     if path.is_dir():
         require((path / CONFIG).exists(), f"size.like={name} is a folder without a config.json.")
@@ -49,7 +50,10 @@ def _config_file(name: str, root: Path, trusted: bool) -> Path:
 
 
 def _built(name: str, file: Path, settings: Settings, trusted: bool) -> list[int] | None:
-    """The widths that the model builds, which some families adjust. None if it cannot be built."""
+    """Each FFN's width in the model built without weights. None if it cannot be built.
+
+    Some families adjust the width that their config states.
+    """
     # A run's or an export's own list is exact, where the built widths would count padding.
     if "model_type" not in settings or "ffn_widths" in settings:
         return None
@@ -97,6 +101,7 @@ def _built(name: str, file: Path, settings: Settings, trusted: bool) -> list[int
 
 
 def _stated(name: str, settings: Settings) -> list[int]:
+    """Each FFN's width as the config states it."""
     require(
         not settings.get("is_encoder_decoder"),
         f"size.like={name} is an encoder-decoder, with two stacks of layers. {_INSTEAD}",
