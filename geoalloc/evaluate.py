@@ -33,7 +33,6 @@ from geoalloc.evaluation.settings import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfi
 from geoalloc.evaluation.stored import Evaluating, Evaluation, Score, ScoredRun, SharedFault
 from geoalloc.inputs import Inputs
 from geoalloc.machine import cores
-from geoalloc.reporting.comparisons.filters import select
 from geoalloc.reporting.comparisons.metric import digits_for
 from geoalloc.reporting.comparisons.variants import variants_by_protocol
 from geoalloc.reporting.frame import RUN_COLUMNS
@@ -65,7 +64,7 @@ def evaluate(config: EvaluateConfig, inputs: Inputs) -> None:
 
 def _finished_runs(config: EvaluateConfig) -> list[Run]:
     """Seed by seed, so that an evaluation which is stopped leaves whole pairs."""
-    chosen, _ = select(find_runs(config.root_path), config.only, "uniform")
+    chosen = config.only.select(find_runs(config.root_path), lambda run: run.identity, "uniform")
     runs = [run for run in chosen if run.status == "finished"]
     require(runs, f"There is no finished run to score under {config.root_path}. Train first.")
     if others := Counter(run.status for run in chosen if run.status != "finished"):

@@ -22,11 +22,9 @@ from geoalloc.reference.diagnosis import Diagnosis, stored_diagnoses
 from geoalloc.reference.profile import stored_profiles
 from geoalloc.reporting.comparisons.comparison import compare
 from geoalloc.reporting.comparisons.curves import delta_curves, loss_curves
-from geoalloc.reporting.comparisons.filters import select
 from geoalloc.reporting.comparisons.metric import Metric, column_metric, with_metric
 from geoalloc.reporting.comparisons.pooled import PooledFit, pooled_fits
 from geoalloc.reporting.comparisons.series import find_series
-from geoalloc.reporting.elsewhere.table import column_name, read_table
 from geoalloc.reporting.findings import Findings
 from geoalloc.reporting.page import FIGURES, page
 from geoalloc.reporting.publish import publish
@@ -51,13 +49,17 @@ def report(config: ReportConfig, _: object = None) -> None:
     root, folder, table = config.root_path, config.out_path, config.table_path
     searches = find_choices(root)
     if table:
+        from geoalloc.reporting.table import column_name, read_table
+
         found = read_table(table, config.baseline, config.metric, config.ignore)
         metric = column_metric(column_name(config.metric), table, found)
         listed = {run.identity.protocol for run in found}  # the root may hold other searches
         searches = {path: each for path, each in searches.items() if each.protocol in listed}
     else:
         metric, found = with_metric(root, config.metric, find_runs(root))
-    reported, unreported = select(found, config.only, config.baseline)
+    reported = config.only.select(found, lambda run: run.identity, config.baseline)
+    folders = {run.folder for run in reported}
+    unreported = [run for run in found if run.folder not in folders]
     reported, unscored = _scored_protocols(reported, metric)
     comparisons = compare(reported, unreported, config, searches.values(), metric)
     profiles = stored_profiles(root)

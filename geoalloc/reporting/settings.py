@@ -1,16 +1,20 @@
 """The settings of `geoalloc.report`."""
 
 import os
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from geoalloc.errors import require
-from geoalloc.settings import between, unhashed
+from geoalloc.settings import check_bounds, unhashed
 from geoalloc.store import slug
 from geoalloc.training.settings import Logger
 
 PAPER_EFFECT = 0.019  # nats: the gain that the paper reports
 VAL_LOSS = "val_loss"
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -38,13 +42,46 @@ class Filters:
             if text is not None
         }
 
+    def select(
+        self, items: Iterable[T], run_of: Callable[[T], Any], baseline: str | None = None
+    ) -> list[T]:
+        """The items that pass every filter. `allocation=` also lets the `baseline` through.
+
+        `run_of` gives an item's `size`, `protocol`, `allocation`, `variant` and `seed`, as
+        attributes. Every value must match some item, so that a typo drops nothing in silence.
+        """
+        chosen = [*items]
+        for key, values in self.chosen.items():
+            runs = [*map(run_of, chosen)]
+            known = ", ".join(map(str, sorted({getattr(run, key) for run in runs} - {None})))
+            for value in values:
+                require(
+                    any(matches(run, key, value) for run in runs),
+                    f"No run has {key}={value}. Choose from: {known or 'none'}.",
+                )
+            kept = [*values, baseline] if key == "allocation" and baseline else values
+            chosen = [e for e in chosen if any(matches(run_of(e), key, value) for value in kept)]
+        return chosen
+
+
+def matches(run: Any, key: str, value: str) -> bool:
+    """Whether `key=value` names the run. A protocol or a rule may also go by its folder's name."""
+    if key == "allocation":
+        rule, variant = run.allocation, run.variant
+        names = (rule, f"{rule}-{variant}", f"{slug(rule)}-{variant}")
+        return value.replace("-", "_") in (name.replace("-", "_") for name in names)
+    is_folder = key == "protocol" and value == f"{run.size}-{run.protocol}"
+    return is_folder or value == str(getattr(run, key))
+
 
 @dataclass
 class ReportLogger:
     """What is left unset follows the newest run that was logged to W&B, if any was."""
 
     kind: str | None = unhashed(
-        None, "wandb or csv. By default wandb, if a reported run was logged there."
+        None,
+        "wandb or csv. By default wandb, if a reported run was logged there.",
+        choices=("wandb", "csv"),
     )
     project: str | None = unhashed(
         None, "The W&B project. By default that of the newest logged run."
@@ -54,7 +91,8 @@ class ReportLogger:
     )
 
     def __post_init__(self) -> None:
-        Logger(self.kind or "wandb", self.project or "")  # refuses what training would
+        check_bounds(self, "logger")
+        Logger(project=self.project or "")  # refuses a name that training would
 
 
 @dataclass
@@ -74,6 +112,8 @@ class ReportConfig:
         PAPER_EFFECT,
         "The report estimates the seeds needed to find a true difference of this size, in nats. "
         "For a metric in another unit, the default stands for 1% of its values.",
+        ge=1e-6,
+        le=10**12,
     )
     only: Filters = field(default_factory=Filters)
     logger: ReportLogger = field(default_factory=ReportLogger)
@@ -83,8 +123,12 @@ class ReportConfig:
     )
 
     def __post_init__(self) -> None:
+        check_bounds(self)
         require(self.baseline, "baseline must name a rule, such as uniform.")
-        between("effect", self.effect, 1e-6, 100 if self.metric == VAL_LOSS else 1e12)
+        require(
+            self.effect <= 100 or self.metric != VAL_LOSS,
+            f"effect is in nats, so it must be at most 100, not {self.effect}.",
+        )
         require(self.metric, "metric must be val_loss, or name an evaluation or a column.")
         require(
             self.metric == VAL_LOSS or not self.dashboard,

@@ -17,11 +17,11 @@ from geoalloc.reporting.comparisons.causes import Pair, differences, second_caus
 from geoalloc.reporting.comparisons.metric import OWN_LOSS, Metric
 from geoalloc.reporting.comparisons.protocols import Description, describe
 from geoalloc.reporting.comparisons.variants import Variant, variants_by_protocol
-from geoalloc.reporting.settings import ReportConfig
+from geoalloc.reporting.settings import ReportConfig, matches
 from geoalloc.runs import Identity, Run
 from geoalloc.searches import Choice
 from geoalloc.stats.paired import ALPHA, Paired, holm, paired, seeds_needed
-from geoalloc.store import Settings, slug
+from geoalloc.store import Settings
 
 
 @dataclass
@@ -202,13 +202,6 @@ def _require_one_cause(groups: list[list[Pair]], config: ReportConfig) -> None:
     )
 
 
-def answers_to(identity: Identity, name: str) -> bool:
-    """Whether `name` is the run's rule, or its variant as RULE-FP, with hyphens or underscores."""
-    rule, variant = identity.allocation, identity.variant
-    names = (rule, f"{rule}-{variant}", f"{slug(rule)}-{variant}")
-    return name.replace("-", "_") in (each.replace("-", "_") for each in names)
-
-
 def _comparison(
     variants: list[Variant],
     described: Description,
@@ -217,7 +210,9 @@ def _comparison(
     metric: Metric,
 ) -> Comparison:
     first, effect = variants[0].identity, metric.effect(config.effect)
-    candidates = [each for each in variants if answers_to(each.identity, config.baseline)]
+    candidates = [
+        each for each in variants if matches(each.identity, "allocation", config.baseline)
+    ]
     comparison = Comparison(
         size=first.size,
         protocol=first.protocol,

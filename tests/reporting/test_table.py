@@ -1,16 +1,19 @@
 """`report table=`."""
 
+import csv
+import io
+import random
 from pathlib import Path
 
 import pytest
 
 from geoalloc.errors import UserError
-from geoalloc.reporting.elsewhere.table import read_table
 from geoalloc.reporting.settings import ReportConfig
+from geoalloc.reporting.table import read_cells, read_table
 from tests.reporting.sweeps import read_sheet, shaped, write_run, write_shape
 from tests.running import geoalloc
 
-STUDY = Path(__file__).parents[3] / "docs/study_runs.csv"
+STUDY = Path(__file__).parents[2] / "docs/study_runs.csv"
 HEADER = "allocation,seed,val_loss,widths"
 CLEAN = f"{HEADER}\nuniform,0,3.535,2176 2176\nlaté,0,3.5,2048 2304\n"
 
@@ -172,3 +175,46 @@ def test_the_reports_own_runs_give_the_same_report_and_are_kept(tmp_path, report
     assert all(expected)
     assert results(table=str(table)) == expected
     assert table.read_bytes() == written
+
+
+def test_cells_keep_their_text_their_headings_and_their_lines(tmp_path):
+    (path := tmp_path / "mine.csv").write_text("My runs\nRule;Seed;Note\n\na;007;NA\nb;1\n")
+    assert read_cells(path, ["allocation"]).to_dict("index") == {
+        4: {"Rule": "a", "Seed": "007", "Note": "NA"},
+        5: {"Rule": "b", "Seed": "1", "Note": ""},
+    }
+
+
+def saved_somehow(runs, rng):
+    """The runs as bytes, in one of the many ways in which a spreadsheet or a script saves them."""
+    mark, thousands = rng.choice([(".", ","), (",", "."), (".", ""), (",", "")])
+    between, around = rng.choice([(" ", "{}"), ("; ", "{}"), (", ", "[{}]")])
+    headings = [rng.choice([str.lower, str.upper, str.title])(each) for each in HEADER.split(",")]
+    rows = [[*headings, "notes"]]
+    for rule, seed, loss, widths in runs:
+        listed = between.join(f"{width:,}".replace(",", thousands) for width in widths)
+        note = rng.choice(["", "a, b; c", 'said "ok"', "two\nlines"])
+        rows.append([rule, seed, repr(loss).replace(".", mark), around.format(listed), note])
+    order = rng.sample(range(5), 5)
+    rows = [["Runs of May"], []] * rng.randrange(2) + [[row[at] for at in order] for row in rows]
+    rows.insert(rng.randrange(len(rows)), [""] * rng.randrange(6))
+    csv.writer(
+        text := io.StringIO(),
+        delimiter=rng.choice(",;\t|"),
+        quoting=rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+        lineterminator=rng.choice(["\n", "\r\n"]),
+    ).writerows(rows)
+    return text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+
+
+def test_any_runs_come_back_exactly_however_they_were_saved(read):
+    rng = random.Random(0)
+    for _ in range(150):
+        runs, width = [], rng.choice([64, 1024, 14336])
+        for rule in ["uniform", *rng.sample(["laté", "NA", "007", "a,b", 'the "U"', "-x"], 2)]:
+            moved = rng.randrange(1, width) * (rule != "uniform")
+            widths = [width - moved, width, width + moved]
+            runs += [(rule, seed, rng.uniform(1, 9), widths) for seed in rng.sample(range(9999), 2)]
+        content = saved_somehow(runs, rng)
+        found = [(r.identity, r.final_loss) for r in read(content)]
+        assert [(e.allocation, e.seed, loss, e.widths) for e, loss in found] == runs, content

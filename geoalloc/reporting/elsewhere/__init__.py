@@ -1,1 +1,0 @@
-"""Runs that were trained in another framework, read from a table."""
