@@ -65,7 +65,7 @@ def main(command: Command) -> None:
             dry_run(_listed(trainer, given, swept), command.inputs, config.search.confirm_seeds)
         else:
             result = search(trainer, given)
-            (job,) = shape_jobs(given, [result], [config.seed])
+            (job,) = shape_jobs(config, given, [result], [config.seed])
             path = _folder(config, result.settings) / stored.SEARCH
             others = len(_other_choices(config, result.settings))
             print_search(result, command.to_repeat("train", job[:-1]), others, path)
@@ -76,7 +76,7 @@ def search(trainer: Trainer, given: Overrides) -> Search:
     config, inputs = trainer.command.config(given), trainer.command.inputs
     design = _design(config)
     uniform, seeds = design.explored[0], _exploration_seeds(config)
-    (first,) = shape_jobs(given, [uniform], [config.seed])
+    (first,) = shape_jobs(config, given, [uniform], [config.seed])
     settings = _settings(config, design, trainer.protocol(first))
     # The searches of a protocol share one lock, so that no two of them take the same seeds.
     root, lock = config.root_path, f"search-{settings['protocol']}"
@@ -90,7 +90,7 @@ def search(trainer: Trainer, given: Overrides) -> Search:
         return cached(root, lock, lambda: find(name, kind), lambda: write_own(path, vars(make())))
 
     def losses(shapes: Sequence[Shape], seeds: list[int]) -> list[Losses]:
-        jobs = shape_jobs(given, shapes, seeds)
+        jobs = shape_jobs(config, given, shapes, seeds)
         found = trainer.losses(jobs, [each.run for each in _listed(trainer, given)])
         return [found[index :: len(shapes)] for index in range(len(shapes))]
 
@@ -119,11 +119,13 @@ def search(trainer: Trainer, given: Overrides) -> Search:
     return keep(stored.SEARCH, Search, lambda: Search(**verdict))
 
 
-def shape_jobs(given: Overrides, shapes: Sequence[Shape], seeds: Sequence[int]) -> list[Overrides]:
+def shape_jobs(
+    config: Config, given: Overrides, shapes: Sequence[Shape], seeds: Sequence[int]
+) -> list[Overrides]:
     """A job for each seed and shape, seed by seed, with the user's settings for training."""
     own = ("allocation", "search", "seed", "dry_run")
     model = [each for each in given if key_of(each).partition(".")[0] not in own]
-    floor = [each for each in given if key_of(each) == "allocation.floor"]
+    floor = [f"allocation.floor={config.allocation.floor}"] * (config.allocation != Allocation())
 
     def rule(shape: Shape) -> Overrides:
         asked = [f"allocation.tilt={shape.asked_tilt}", f"allocation.bow={shape.asked_bow}", *floor]
@@ -247,7 +249,7 @@ def _listed(trainer: Trainer, given: Overrides, swept: str = "") -> list[Listed]
     config = trainer.command.config(given)
     design = _design(config)
     uniform = design.explored[0]
-    jobs = shape_jobs(given, design.explored, _exploration_seeds(config))
+    jobs = shape_jobs(config, given, design.explored, _exploration_seeds(config))
     settings = _settings(config, design, trainer.run(jobs[0]).identity.protocol)
     choice = stored.find_choices(config.root_path).get(_folder(config, settings))
     fresh = _fresh_seeds(config, settings, trainer.seeds_taken(jobs[0]))
@@ -257,10 +259,10 @@ def _listed(trainer: Trainer, given: Overrides, swept: str = "") -> list[Listed]
         return Listed(trainer.command.config(job), trainer.run(job), " ".join(label).strip())
 
     if choice:
-        jobs += shape_jobs(given, [uniform, choice], choice.confirmation_seeds)
+        jobs += shape_jobs(config, given, [uniform, choice], choice.confirmation_seeds)
         return list(map(listed, jobs))
     rows = list(map(listed, jobs))
-    for base in map(listed, shape_jobs(given, [uniform], fresh)):
+    for base in map(listed, shape_jobs(config, given, [uniform], fresh)):
         unchosen = replace(base.run.identity, allocation="shape", variant="", widths=[])
         rows += [base, base._replace(run=runs.locate(config.root_path, unchosen))]
     return rows
