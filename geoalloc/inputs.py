@@ -214,8 +214,8 @@ class Inputs:
                 if widths:
                     return name_run(job, tokens, widths)
                 protocol = fingerprint(settings := protocol_settings(job, tokens))
-        names = (name, "", {}, job.size.name, job.seed, job.replicate)
-        return runs.locate(job.root, runs.Identity(*names, [], 0, protocol, settings))
+        place = (job.size.name, job.seed, job.replicate)
+        return runs.locate(job.root, runs.Identity(name, "", {}, *place, [], 0, protocol, settings))
 
     def pin(self, config: Config) -> None:
         """Resolve now what a job on another machine would resolve later. Faults wait for it."""

@@ -86,7 +86,7 @@ def launch(
 def _do_job(work: Work, schema: type, inputs: Inputs, composed: DictConfig) -> str:
     log_to_terminal()  # on a cluster's node, this is the first code of ours to run
     hydra = HydraConfig.get()
-    folder, number = Path(hydra.runtime.output_dir), hydra.job.get("num", None)
+    folder, number = Path(hydra.runtime.output_dir), OmegaConf.select(cast(Any, hydra), "job.num")
     with log_to_file(folder / f"{hydra.job.name}.log"):
         if number is not None:
             log.info("\nJob %d: %s", number + 1, " ".join(typed_overrides(hydra)))
@@ -127,7 +127,7 @@ def _name_slurm_jobs() -> None:
     """Hydra's launcher keeps its jobs' ids to itself, and waits for them in silence."""
     import submitit
 
-    class Naming(submitit.auto.auto.AutoExecutor):
+    class Naming(submitit.AutoExecutor):
         def map_array(self, fn: Any, *columns: Any) -> list[Any]:
             jobs = super().map_array(fn, *columns)
             for job, label in zip(jobs, distinguishing(list(columns[0])), strict=True):

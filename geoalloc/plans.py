@@ -119,8 +119,8 @@ def _planned(run: Run, job: int | None) -> PlannedRun:
 def with_planned(root: Path, begun: list[Run]) -> tuple[list[Run], list[Plan]]:
     """The runs that have begun and those only planned, and the plans with runs still to train."""
     by_seed = defaultdict(list)
-    for run in begun:
-        by_seed[_seed_key(run.identity)].append(run)
+    for each in begun:
+        by_seed[_seed_key(each.identity)].append(each)
     waiting: list[tuple[Run, PlannedRun]] = []
     unfinished = []
     for plan in find_plans(root):
@@ -161,7 +161,7 @@ def _not_begun(root: Path, plan: Plan, planned: PlannedRun, outcome: Outcome | N
     halt = None
     if outcome and outcome.status == "failed":
         halt = Halt("failed", f"{outcome.detail} (log in {outcome.log})", "", identity)
-    return Run(root / "runs" / identity.place, identity, halt=halt)
+    return Run(root / "runs" / identity.place, identity, None, halt=halt)
 
 
 def _with_likely_widths(run: Run, planned: PlannedRun, begun: list[Run]) -> Run:

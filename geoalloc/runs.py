@@ -151,7 +151,7 @@ class Run:
 
     folder: Path
     identity: Identity
-    result: Result | None = None
+    result: Result | None
     halt: Halt | None = field(default=None, kw_only=True)
 
     @cached_property
@@ -402,7 +402,7 @@ def read_attempt(folder: Path) -> Run | None:
         return run
     with suppress(FileNotFoundError):
         halt = _read(folder / HALT, Halt)
-        return Run(folder, (run or halt).identity, halt=halt)
+        return Run(folder, (run or halt).identity, None, halt=halt)
     return run
 
 
@@ -414,8 +414,8 @@ def locate(root: Path, identity: Identity) -> Run:
         identity.require_own(folder / RESULT, run.identity.place)
         return run
     with suppress(UserError, OSError):  # the next attempt replaces what this one left
-        return Run(folder, identity, halt=_read(folder / HALT, Halt))
-    return Run(folder, identity)
+        return Run(folder, identity, None, halt=_read(folder / HALT, Halt))
+    return Run(folder, identity, None)
 
 
 def find_runs(root: Path) -> list[Run]:

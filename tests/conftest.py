@@ -25,6 +25,16 @@ def children_get_signals():
             signal.signal(number, lambda *_: None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def subprocess_calls_stay_here():
+    """So that tests can watch and disturb training. `geoalloc(...)` runs the real thing."""
+    from geoalloc import processes
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(processes, "in_subprocess", lambda function, *given: function(*given))
+        yield
+
+
 @pytest.fixture
 def toy(tmp_path):
     from tests.toy_runs import Toy

@@ -1,20 +1,22 @@
 """From a config to each artefact, as a fresh command would resolve it."""
 
+from geoalloc.dry_run import Listed, dry_run
 from geoalloc.inputs import Inputs, job_of, protocol_settings
 from geoalloc.reference.diagnosis import Diagnosing
 from geoalloc.train import train
 
 
-def in_this_process(function, *arguments):
-    return function(*arguments)
-
-
 def train_now(config, wait=True):
-    return train(config, Inputs(), in_this_process, wait)
+    return train(config, Inputs(), wait)
+
+
+def preview(configs):
+    inputs = Inputs()
+    dry_run([Listed(config, inputs.run(config)) for config in configs], inputs)
 
 
 def known_run(config):
-    return Inputs().known_run(config)
+    return Inputs().run(config)
 
 
 def text_of(config):

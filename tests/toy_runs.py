@@ -46,7 +46,7 @@ class Toy:
         return make_config(*self.arguments(*overrides))
 
     def folder(self, *overrides):
-        return known_run(self.config(*overrides)).path
+        return known_run(self.config(*overrides)).folder
 
     def run(self, *overrides):
         return runs.read_run(self.folder(*overrides))

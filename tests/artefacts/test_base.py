@@ -24,7 +24,6 @@ from tests.resolved import (
     ensure_profile,
     ensure_tokens,
     find_profile,
-    in_this_process,
     known_run,
     probe_documents,
     profile_folder,
@@ -62,8 +61,8 @@ def test_a_file_added_while_tokenising_reaches_no_job_of_that_command(toy, monke
     shutil.rmtree(toy.root / "tokens")
     before(monkeypatch, shards, "extend_training", lambda: added.write_text("More text. " * 999))
     for seed in (0, 1):
-        train(toy.config(f"seed={seed}"), inputs, in_this_process)
-    assert known_run(toy.config()).status() == "new"  # a new command sees the new corpus
+        train(toy.config(f"seed={seed}"), inputs)
+    assert known_run(toy.config()).state == "new"  # a new command sees the new corpus
     added.unlink()
     assert repeatable(toy.run()) == repeatable(clean)
     assert toy.run("seed=1").identity.protocol == clean.identity.protocol
@@ -211,7 +210,7 @@ def test_runs_of_merged_roots_are_found_under_any_size_name(toy, tmp_path):
     shutil.copytree(tmp_path / "elsewhere", toy.root, dirs_exist_ok=True)
     for name in ("a", "b-c", "new"):
         found = [known_run(toy.config(f"size.name={name}", f"seed={seed}")) for seed in range(4)]
-        assert [run.status() for run in found] == ["finished", "finished", "resumable", "new"]
+        assert [run.state for run in found] == ["finished", "finished", "stopped", "new"]
     assert toy.train("size.name=a", "seed=2").folder.parts[-3].startswith("b-c-")
     cosine = known_run(toy.config("size.name=a", "seed=1", "allocation=cosine")).identity
     assert runs.uniform_partner(toy.root, cosine) == toy.folder("seed=1")

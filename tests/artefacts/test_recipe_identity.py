@@ -66,9 +66,9 @@ def test_the_users_optimiser_counts_by_its_source_as_the_command_found_it(toy, m
     (toy.text.parent / "own_rule_of_steps.py").write_text("from own_constants import BETA")
     (constants := toy.text.parent / "own_constants.py").write_text("BETA = 0.9")
     config, command = toy.config("train.optimizer=own_rule_of_steps.build"), Inputs()
-    first = command.known_run(config).identity.protocol
+    first = command.run(config).identity.protocol
     constants.write_text("BETA = 0.95")
-    assert command.known_run(config).identity.protocol == first
+    assert command.run(config).identity.protocol == first
     assert known_run(config).identity.protocol != first
 
 

@@ -1,11 +1,10 @@
 from operator import attrgetter
 
 import pytest
-from geoalloc.cli.settings import JobConfigs
-from hydra import compose, initialize_config_dir
+from hydra import compose
 
-from geoalloc.cli import command as app
 from geoalloc.cli.arguments import for_hydra
+from geoalloc.cli.command import parse
 from geoalloc.cli.schema import checked
 from geoalloc.config import Config
 from tests.running import make_config
@@ -48,7 +47,7 @@ def test_a_value_takes_the_type_of_its_key(argument, value):
     [
         *("size=440m", "data.path=null", "data.path='a,b'", "data.path=a,'b,c'", "~size"),
         *("size.name=choice(a,b)", "root=${oc.env:HOME}/é", "train.lr=1e-3", "seed=range(1,9)"),
-        *("train.steps=1e-1", "--config-dir=é", "data.path=", r"data.path=a\,b"),
+        *("train.steps=1e-1", "data.path=", r"data.path=a\,b"),
         *(r"size.name=a\,1", r"size.name=a\, b", "allocation.widths=NULL", "size={name:'é'}"),
         *("calibrate.rules=[uniform,cosine],[middle],[]", "allocation.widths=null,[1,2]"),
         *("++allocation.function.options={a:'é'}", "++allocation.function.names=[['é'],[1]]"),
@@ -74,8 +73,6 @@ def test_jobs_that_share_a_composition_get_what_hydra_would_give_each():
         ["size.tokenizer=???", "train.tokens=100000", "size.rope_theta=500"],
         ["train.steps=3", "++train.steps=4"],
     ]
-    app.register(app.Verb("train", None))
-    with initialize_config_dir(str(app.CONF), version_base="1.3"):
-        config_of = JobConfigs(compose("train", return_hydra_config=True), Config)
-        for job in jobs:
-            assert repr(config_of(job)) == repr(checked(compose("train", job), Config))
+    command = parse("train", ["-m"])
+    for job in jobs:
+        assert repr(command.config(job)) == repr(checked(compose("train", job), Config))

@@ -1,17 +1,17 @@
-import importlib
 import math
 from dataclasses import dataclass, is_dataclass
 
 import pytest
 
 from geoalloc.__main__ import VERBS
+from geoalloc.cli.command import schema_of
 from geoalloc.cli.schema import declared_keys
 from geoalloc.settings import check_bounds, hashed
 
 
 @pytest.mark.parametrize("verb", VERBS)
 def test_every_key_says_what_it_means(verb):
-    keys = declared_keys(importlib.import_module(f"geoalloc.{verb}").VERB.schema)
+    keys = declared_keys(schema_of(verb))
     assert "root" in keys
     for name, key in keys.items():
         assert is_dataclass(key.type) or key.metadata["about"].endswith("."), name

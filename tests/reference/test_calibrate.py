@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hydra import initialize_config_dir
 
 from geoalloc import schedule
 from geoalloc.allocate import allocate
@@ -64,9 +63,8 @@ def warnings(caplog, monkeypatch):
 
 
 def rules_named(names):
-    app.register(app.Verb("calibrate", None))
-    with initialize_config_dir(str(app.CONF), version_base="1.3"):
-        return named_rules("calibrate.rules", names)
+    app.register("calibrate")
+    return named_rules("calibrate.rules", names)
 
 
 def checked_rules(config, listed):

@@ -6,7 +6,6 @@ import signal
 
 import pytest
 import torch
-from geoalloc.training.progress import read_halt
 
 from geoalloc import runs
 from geoalloc.errors import Stopped
@@ -150,11 +149,11 @@ def test_every_stop_signal_saves_and_says_so(toy):
     before = list(map(signal.getsignal, STOP_SIGNALS))
     for step, number in enumerate(STOP_SIGNALS, start=1):
         folder = stop_at(toy, step, number=number).parent
-        halt = read_halt(folder)
+        halt = runs.read_attempt(folder).halt
         assert (halt.status, halt.reason) == ("stopped", f"Stopped by {number.name}.")
         assert checkpoint_step(folder) == step
     assert list(map(signal.getsignal, STOP_SIGNALS)) == before
-    assert read_halt(toy.train().folder) is None
+    assert not (toy.train().folder / runs.HALT).exists()
 
 
 @pytest.mark.slow
@@ -174,4 +173,4 @@ def test_a_signal_before_the_first_step_stops_at_once(toy, monkeypatch):
     )
     with pytest.raises(Stopped):
         toy.train()
-    assert read_halt(toy.folder()).reason == "Stopped by SIGTERM."
+    assert runs.read_attempt(toy.folder()).halt.reason == "Stopped by SIGTERM."

@@ -3,8 +3,8 @@ import re
 import pytest
 import torch
 
-from geoalloc.cli.isolation import run_isolated
 from geoalloc.inputs import job_of
+from geoalloc.processes import in_subprocess
 from geoalloc.training.benchmark import time_training
 from geoalloc.training.module import PairedTraining
 from tests.running import make_config
@@ -79,7 +79,7 @@ def test_440m_at_auto_fills_its_share_of_the_card_and_no_more():
     card = torch.cuda.get_device_properties(0).total_memory / 2**30
     sharers = max(1, int(card // 20))
     config = make_config("size=440m", "train.batch_size=64", f"train.runs_per_card={sharers}")
-    figures = run_isolated(time_training, job_of(config), [3072] * 24, 0)
+    figures = in_subprocess(time_training, job_of(config), [3072] * 24, 0)
     # The next candidate is twice as large, and did not fit.
     assert 0.4 * card / sharers < figures.peak_memory_gib < card / sharers
 
@@ -87,6 +87,6 @@ def test_440m_at_auto_fills_its_share_of_the_card_and_no_more():
 def test_440m_fits_26_gib_at_the_most_uneven_widths():
     widths = [768] * 23 + [24 * 3072 - 23 * 768]  # every layer but one at the floor
     config = make_config("size=440m", "train.batch_size=16", "train.microbatch=8")
-    figures = run_isolated(time_training, job_of(config), widths, 0)
+    figures = in_subprocess(time_training, job_of(config), widths, 0)
     assert figures.microbatch == config.train.microbatch
     assert figures.peak_memory_gib < 26

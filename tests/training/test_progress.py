@@ -6,10 +6,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from geoalloc.training.progress import read_halt, read_progress
 
 from geoalloc import runs
-from geoalloc.runs import checkpoint_step
+from geoalloc.store import locked
 from tests.resolved import known_run
 from tests.toy_runs import metric_rows, steps_logged, wait_until
 from tests.training.test_checkpoints import at_step, stop_at
@@ -28,34 +27,35 @@ def test_a_failed_run_shows_its_step_its_checkpoint_and_its_cause(toy, monkeypat
     seconds = sorted(256 / row["tokens_per_second"] for row in metric_rows(toy.run()))
     with (folder / runs.METRICS).open("a") as file:
         file.write("7,17")
-    progress, halt = read_progress(folder), read_halt(folder)
-    assert (progress.step, progress.steps, progress.checkpoint_step) == (6, 10, 3)
-    assert progress.seconds_per_step == pytest.approx(sum(seconds[2:4]) / 2)
+    run = runs.read_attempt(folder)
+    halt = run.halt
+    assert (run.state, run.metrics.steps, run.step, run.steps_left) == ("failed", 6, 3, 7)
+    assert seconds[2] <= run.seconds_per_step <= seconds[3]
     assert (halt.status, halt.reason) == ("failed", "The disk is gone.")
     (folder / runs.CHECKPOINT).write_bytes(b"damaged")
-    assert checkpoint_step(folder) is None
+    assert runs.read_attempt(folder).step == 0
 
 
 def test_a_run_that_fails_before_it_begins_leaves_only_the_cause(toy):
     with pytest.raises(ValueError, match="does not fit this machine"):
         toy.train("trainer.devices=[0]")
     assert [path.name for path in toy.folder().iterdir()] == ["halt.json"]
-    assert "trainer.devices" in read_halt(toy.folder()).reason
-    assert (read_progress(toy.folder()).step, runs.find_runs(toy.root)) == (0, [])
+    assert "trainer.devices" in known_run(toy.config()).halt.reason
+    assert (runs.read_attempt(toy.folder()).step, runs.find_runs(toy.root)) == (0, [])
 
 
 def test_a_run_in_other_hands_is_not_marked_as_failed(toy):
-    run = known_run(toy.config())
-    with run.building():
-        run.note_halt("failed", "Not this run's fault.")
-    assert read_halt(run.path) is None
+    run = known_run(toy.config("trainer.devices=[0]"))
+    with locked(toy.root, run.lock), pytest.raises(ValueError, match="does not fit this machine"):
+        toy.train("trainer.devices=[0]")
+    assert run.again().state == "new"
 
 
 def test_a_released_checkpoint_gives_its_step_without_torch():
     (path,) = Path(__file__).parents[1].glob("release/stored/outputs/runs/*/*/*/checkpoint.ckpt")
     program = (
-        "import sys, pathlib; from geoalloc.training.progress import read_progress; "
-        "print(read_progress(pathlib.Path(sys.argv[1])).checkpoint_step, 'torch' in sys.modules)"
+        "import sys, pathlib; from geoalloc.runs import read_attempt; "
+        "print(read_attempt(pathlib.Path(sys.argv[1])).step, 'torch' in sys.modules)"
     )
     said = subprocess.check_output([sys.executable, "-c", program, path.parent], text=True)
     assert said.split() == [str(torch.load(path, weights_only=True)["global_step"]), "False"]
@@ -69,12 +69,12 @@ def test_a_killed_worker_is_noted_and_what_it_was_writing_is_cleared(toy):
         (worker,) = psutil.Process(process.pid).children()
         worker.send_signal(signal.SIGKILL)
         assert process.wait() == 1
-    assert "SIGKILL" in read_halt(folder).reason
+    assert "SIGKILL" in runs.read_attempt(folder).halt.reason
     (folder / "geometry").mkdir()
     for name in (".model.safetensors", ".checkpoint.ckpt", "geometry/.step-3.json"):
         (folder / f"{name}.0123abcd.partial").write_bytes(b"half")
     assert toy.train("train.steps=30").status == "finished"
-    assert not list(folder.rglob(".*")) and read_halt(folder) is None
+    assert not list(folder.rglob(".*")) and not (folder / runs.HALT).exists()
 
 
 def test_a_finished_run_that_lacks_an_extra_fails_and_says_how_to_get_it(toy):

@@ -10,10 +10,9 @@ from tempfile import TemporaryDirectory
 
 import lightning
 import torch
-from geoalloc.trained_run import TrainedRun
 from torch.nn.functional import cross_entropy
 
-from geoalloc.inputs import Inputs, job_of
+from geoalloc.inputs import Inputs, job_of, name_run
 from geoalloc.model.size import FAMILIES
 from geoalloc.training.fit import fit, initial_model
 from geoalloc.training.hardware import choose_hardware
@@ -52,7 +51,7 @@ class Turns:
 def ours(config, hardware):
     """All that `geoalloc train` does for a step: real batches, CSV, W&B and the progress bar."""
     job, corpus = job_of(config), ensure_tokens(config)
-    run = TrainedRun(job, Inputs().tokens(config), ensure_widths(config))
+    run = name_run(job, Inputs().tokens(config), ensure_widths(config))
 
     class Gate(lightning.Callback):
         def on_train_start(self, trainer, module):

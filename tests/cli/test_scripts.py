@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from tests.cli.test_stages import SMALL, InThisProcess
 
 from tests.allocation.profiles import noisy_profile, stored
-from tests.cli.test_stages import SMALL, InThisProcess
 from tests.references import SMALL_OVERRIDES
 from tests.reporting.sweeps import read_sheet
 from tests.running import copy_of_scripts, geoalloc

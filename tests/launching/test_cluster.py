@@ -77,8 +77,7 @@ def test_submitit_saves_at_the_warning_and_the_requeued_job_finishes(toy):
     with toy.started("-m", LONG, "replicate=0,1", "hydra/launcher=submitit_local") as process:
         wait_until(lambda: steps_logged(folder) >= 2, process)
         family = psutil.Process(process.pid).children(recursive=True)
-        commands = {one: one.as_dict(["cmdline"], ad_value=[])["cmdline"] for one in family}
-        (worker,) = [one for one in family if "geoalloc.cli.isolation" in commands[one]]
+        worker = max(family, key=lambda one: len(one.parents()))
         worker.parent().send_signal(signal.SIGUSR2)
         assert process.wait() == 0, process.log.read_text()
     assert "Sweep of 2 jobs: 2 finished." in process.log.read_text()

@@ -4,12 +4,10 @@ from dataclasses import fields, is_dataclass
 import pytest
 
 from geoalloc.config import Config
-from geoalloc.inputs import Inputs
 from geoalloc.settings import hashed, hashed_settings
 from geoalloc.store import locked
-from geoalloc.train import preview, train_here
 from geoalloc.training import settings as trainer
-from tests.resolved import known_run, train_now
+from tests.resolved import known_run, preview, train_now
 from tests.running import make_config
 from tests.training.test_checkpoints import stop_at
 
@@ -18,7 +16,7 @@ from tests.training.test_checkpoints import stop_at
 def folder_of(tmp_path):
     (tmp_path / "corpus.txt").write_text("One document.\n")
     given = ["size=tiny", "data=files", f"data.path={tmp_path}/corpus.txt", f"root={tmp_path}/out"]
-    return lambda *overrides: known_run(make_config(*given, *overrides)).path.parts[-3:]
+    return lambda *overrides: known_run(make_config(*given, *overrides)).folder.parts[-3:]
 
 
 def test_fingerprints_are_pinned(folder_of):
@@ -86,10 +84,9 @@ def test_a_dry_run_tells_each_state_and_a_new_protocol(toy, capsys, caplog):
     jobs = [toy.config(f"seed={seed}") for seed in range(4)]
     jobs += [toy.config("train.lr=0.01"), toy.config("allocation=topo_hyper")]
     before = sorted(toy.root.glob("runs/**/*"))
-    with locked(toy.root, known_run(jobs[2]).key):
-        preview(jobs, Inputs())
+    with locked(toy.root, known_run(jobs[2]).lock):
+        preview(jobs)
         assert train_now(jobs[2], wait=False) == "running"
-        assert train_here(known_run(jobs[2]), wait=False) == "running"
     *lines, total = capsys.readouterr().out.splitlines()
     states = [line.split()[0] for line in lines]
     assert states == ["finished", "resumable", "running", "new", "new", "new"]

@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from geoalloc import runs
-from geoalloc.cli.announcing import Announcer
 from geoalloc.inputs import Inputs
-from geoalloc.plans import Plan, PlannedRun, find_plans, record_outcome
+from geoalloc.plans import Plan, PlannedRun, announced, find_plans, record_outcome
 from geoalloc.reporting.settings import Filters
 from geoalloc.status import StatusConfig
 from geoalloc.status import status as print_status
@@ -16,14 +15,14 @@ from tests.reporting.sweeps import write_run, write_seeds
 from tests.running import geoalloc, imported_by
 from tests.toy_runs import steps_logged, wait_until
 
-REFERENCE = Path(__file__).parents[1] / "release/stored/reference"
+REFERENCE = Path(__file__).parent / "release/stored/reference"
 
 
 @pytest.fixture
 def status(capsys):
     def run(root, **filters):
         capsys.readouterr()
-        print_status([StatusConfig(str(root), Filters(**filters))])
+        print_status(StatusConfig(str(root), Filters(**filters)))
         return re.sub(r" +", " ", capsys.readouterr().out)
 
     return run
@@ -58,7 +57,7 @@ def test_the_time_left_counts_the_runs_that_have_not_begun(tmp_path, status):
     ]
     Plan("geoalloc train -m x", str(tmp_path), planned, {}).write(tmp_path)
     shown = status(tmp_path)
-    assert "Runs: 4 waiting, 1 done.\nTime left: about 3.0 hours" in shown
+    assert "Runs: 4 waiting, 1 done.\nTime left: about 3 hours" in shown
     assert "The time of 1 more is not known" in shown
     assert "Not at work. To resume: geoalloc train -m x" in shown
 
@@ -91,10 +90,8 @@ def test_a_plan_notes_the_variants_that_came_before_it(toy):
     config = toy.config("allocation=topo_hyper", f"reference.source={REFERENCE}")
     old = toy.folder().parents[1] / "topo_hyper-0123456789"
     old.mkdir(parents=True)
-    announcer = Announcer(["geoalloc", "train"])
-    with announcer.held:
-        announcer.announce_sweep({0: config}, Inputs(), toy.root / "logs")
-    (run,) = find_plans(toy.root)[0].runs
+    with announced("geoalloc train", toy.root / "logs", [(Inputs().run(config), 0)]):
+        (run,) = find_plans(toy.root)[0].runs
     assert (run.variant, run.earlier) == (None, ["0123456789"])
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,69 +11,45 @@ from geoalloc import runs
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import coordinates
 from geoalloc.errors import UserError
-from geoalloc.inputs import Inputs
-from geoalloc.search import search
+from geoalloc.plans import find_plans
 from geoalloc.searching import stored as searches
-from geoalloc.searching.stored import SearchSettings
 from tests.allocation.profiles import noisy_profile, stored
 from tests.made_up_runs import write_result
 from tests.references import save_reference
-from tests.resolved import in_this_process
+from tests.resolved import known_run
+from tests.running import main, make_config
 
 pytestmark = pytest.mark.slow
 
-RULES = {
-    "cosine": Allocation(kind="cosine"),
-    "topo_hyper": Allocation(kind="measured", statistic="topo", space="hyper"),
-    "block_influence": Allocation(kind="block_influence"),
-}
-
-
-def with_overrides(config, overrides):
-    """What Hydra would compose from a job's overrides, in a hundredth of the time."""
-    given = dict(each.split("=") for each in overrides)
-    seed, kind = int(given.pop("seed")), given.pop("allocation")
-    options = {key.removeprefix("allocation."): float(value) for key, value in given.items()}
-    return replace(config, seed=seed, allocation=Allocation(kind=kind, **options))
-
 
 class MadeUp:
-    local, swept = False, ""
+    """The real command, with made-up losses in place of training."""
 
-    def __init__(self, config, slopes=(-0.1, -0.2, 0), dies_after=None):
-        self.config, self.slopes, self.dies_after = config, slopes, dies_after
-        self.inputs, self.trained = Inputs(), []
+    def __init__(self, arguments, slopes=(-0.1, -0.2, 0), dies_after=None):
+        self.arguments, self.slopes, self.dies_after = arguments, slopes, dies_after
+        self.config, self.trained = make_config(*arguments), []
 
-    def announce(self, planned):
-        self.announced = planned
-
-    def launch(self, jobs):
-        for job in jobs:
+    def train_all(self, command, jobs):
+        planned = {(run.variant, run.seed) for run in find_plans(self.config.root_path)[0].runs}
+        for config in map(command.config, jobs):
             if len(self.trained) == self.dies_after:
                 raise KeyboardInterrupt
-            config = with_overrides(self.config, job)
-            assert config.allocation in self.inputs.sweep_rules
-            assert self.inputs.known_run(config).key in [
-                p.run and p.run.key for p in self.announced
-            ]
-            self.train(config)
+            assert config.allocation in command.inputs.sweep_rules
+            run = command.inputs.run(config)
+            assert (run.identity.variant, config.seed) in planned
+            self.train(config, run)
         return ["finished"] * len(jobs)
 
-    def train(self, config):
-        run = self.inputs.known_run(config)
-        noise = np.random.default_rng([config.seed, *run.widths.values]).normal(0, 0.005)
-        loss = 3 + config.seed / 10 + np.dot(coordinates(run.widths.values), self.slopes) + noise
-        write_result(run, loss)
+    def train(self, config, run=None):
+        run = run or known_run(config)
+        widths = run.identity.widths
+        noise = np.random.default_rng([config.seed, *widths]).normal(0, 0.005)
+        write_result(run, 3 + config.seed / 10 + np.dot(coordinates(widths), self.slopes) + noise)
         self.trained.append(run.identity)
 
-    def command(self, overrides):
-        return " ".join(overrides)
-
     def search(self):
-        def presets(key, names):
-            return [RULES[name] for name in names if name in RULES]
-
-        search(self.config, self.inputs, self, in_this_process, presets)
+        with mock.patch("geoalloc.searching.trainer.train_all", self.train_all):
+            main("search", *self.arguments)
         return self
 
     def found(self):
@@ -83,7 +60,7 @@ class MadeUp:
 def configure(toy, tmp_path):
     reference = stored(tmp_path / "profile.json", noisy_profile())
     shared = ("size.layers=6", "size.multiple=2", reference, "search.rules=[cosine,topo_hyper]")
-    return lambda *overrides: toy.config(*shared, *overrides)
+    return lambda *overrides: toy.arguments(*shared, *overrides)
 
 
 def test_it_explores_chooses_and_confirms_on_other_seeds(configure, capsys):
@@ -128,18 +105,19 @@ def test_a_rule_without_widths_stops_it_before_training(configure, tmp_path, set
 
 
 def test_by_default_a_profiles_file_predicts_the_rules_that_it_can(configure):
-    config = replace(configure(), search=SearchSettings())
-    (found,) = MadeUp(config).search().found()
-    assert [rule.allocation for rule in found.predictions] == ["topo_hyper", "cosine"]
+    (found,) = MadeUp([each for each in configure() if "rules" not in each]).search().found()
+    predicted = {rule.allocation for rule in found.predictions}
+    assert {"topo_hyper", "cosine"} <= predicted and "block_influence" not in predicted
 
 
 def test_a_stored_choice_outlives_the_runs_that_would_now_choose_otherwise(configure):
-    config = configure()
+    given = configure()
+    config = make_config(*given)
     with pytest.raises(KeyboardInterrupt):
-        MadeUp(config, dies_after=28).search()
+        MadeUp(given, dies_after=28).search()
     (choice,) = searches.find_choices(config.root_path).values()
     assert not searches.find_searches(config.root_path)
-    opposite = MadeUp(config, slopes=(0.1, 0.2, 0))
+    opposite = MadeUp(given, slopes=(0.1, 0.2, 0))
     for run in runs.find_runs(config.root_path):
         rule = Allocation(**{k: v for k, v in run.identity.rule.items() if "." not in k})
         opposite.train(replace(config, allocation=rule, seed=run.identity.seed))
@@ -149,11 +127,12 @@ def test_a_stored_choice_outlives_the_runs_that_would_now_choose_otherwise(confi
 
 
 def test_it_reuses_runs_of_any_name_and_confirms_on_seeds_that_nothing_has_used(configure, capsys):
-    config = configure()
-    earlier = MadeUp(config)
+    given = configure()
+    config = make_config(*given)
+    earlier = MadeUp(given)
     earlier.train(replace(config, allocation=Allocation(kind="shape", tilt=0.4, label="mine")))
-    earlier.train(replace(config, allocation=RULES["cosine"], seed=5, replicate=1))
-    stopped = MadeUp(config, dies_after=27)
+    earlier.train(replace(config, allocation=Allocation(kind="cosine"), seed=5, replicate=1))
+    stopped = MadeUp(given, dies_after=27)
     with pytest.raises(KeyboardInterrupt):
         stopped.search()
     (first,) = searches.find_choices(config.root_path).values()
@@ -172,25 +151,27 @@ def test_choosing_uniform_ends_the_search(configure, capsys):
 
 
 def test_a_dry_run_lists_both_stages_and_builds_nothing(configure, capsys, caplog):
-    config = configure("dry_run=true")
-    assert not MadeUp(config).search().trained
+    given = configure("dry_run=true")
+    config = make_config(*given)
+    assert not MadeUp(given).search().trained
     assert capsys.readouterr().out.splitlines()[-1] == "40 new"
     assert "6 fresh seeds confirm a chosen shape that truly gains 0.022 nats" in caplog.text
     assert {path.name for path in config.root_path.iterdir()} <= {"cache"}
     with pytest.raises(KeyboardInterrupt):
         MadeUp(configure(), dies_after=31).search()
-    MadeUp(config).search()
+    MadeUp(given).search()
     assert capsys.readouterr().out.splitlines()[-1] == "31 finished, 9 new"
 
 
 @pytest.mark.parametrize("trained", [7, 30])
 def test_runs_in_other_precisions_give_no_choice_and_no_verdict(trained, configure):
-    config = configure()
+    given = configure()
+    config = make_config(*given)
     with pytest.raises(KeyboardInterrupt):
-        MadeUp(config, dies_after=trained).search()
+        MadeUp(given, dies_after=trained).search()
     odd = max(config.root_path.glob("runs/*/uniform-*/*/result.json"))
     odd.write_text(odd.read_text().replace("32-true", "bf16-mixed"))
-    later = MadeUp(config)
+    later = MadeUp(given)
     with pytest.raises(UserError, match=f"cannot pair its runs: {odd.parent} ran in bf16-mixed"):
         later.search()
     assert not later.trained and not later.found()
@@ -200,6 +181,6 @@ def test_runs_in_other_precisions_give_no_choice_and_no_verdict(trained, configu
 
 def test_a_job_that_trains_some_other_run_is_an_error(configure):
     launcher = MadeUp(configure())
-    launcher.launch = lambda jobs: ["finished"] * len(jobs)
+    launcher.train_all = lambda _, jobs: ["finished"] * len(jobs)
     with pytest.raises(UserError, match="ended without writing"):
         launcher.search()

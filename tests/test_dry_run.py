@@ -3,11 +3,9 @@ from dataclasses import replace
 import pytest
 
 from geoalloc.allocation.settings import Allocation
-from geoalloc.inputs import Inputs
 from geoalloc.runs import Stretch
-from geoalloc.train import preview
 from tests.made_up_runs import write_result
-from tests.resolved import known_run
+from tests.resolved import known_run, preview
 from tests.running import geoalloc
 
 pytestmark = pytest.mark.slow
@@ -45,7 +43,7 @@ def test_the_root_s_own_runs_give_the_speed_and_the_spread(toy, caplog):
 
     def price(jobs):
         caplog.clear()
-        preview(jobs, Inputs())
+        preview(jobs)
         return caplog.text
 
     for config, loss in zip(sweep(range(3)), [3, 3.1, 4, 4.2, 5, 5.3], strict=True):
@@ -72,7 +70,7 @@ def test_sharing_a_card_saves_only_the_time_that_it_was_seen_to(toy, caplog):
     def price(seeds, count):
         caplog.clear()
         config = toy.config(f"train.runs_per_card={count}")
-        preview([replace(config, seed=seed) for seed in seeds], Inputs())
+        preview([replace(config, seed=seed) for seed in seeds])
         return caplog.text
 
     write_result(known_run(toy.config()), 3, seconds=3600.0)
@@ -101,5 +99,5 @@ def test_the_power_is_corrected_for_the_rules_that_the_protocol_already_holds(to
     earlier = jobs("uniform", range(3)) + jobs("cosine", range(3)) + jobs("middle", [0])
     for index, job in enumerate(earlier):
         write_result(known_run(job), 3 + index**2 / 100)
-    preview(jobs("openelm", range(3)), Inputs())
+    preview(jobs("openelm", range(3)))
     assert "correction for 2 rules" in caplog.text  # one seed of middle gives no test

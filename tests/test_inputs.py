@@ -3,8 +3,9 @@ import pytest
 
 from geoalloc.data import listing
 from geoalloc.inputs import Inputs
-from geoalloc.train import preview, train
+from geoalloc.train import train
 from tests.references import save_reference
+from tests.resolved import preview
 from tests.running import make_config
 
 
@@ -17,7 +18,7 @@ def test_a_sweep_lists_its_corpus_once(toy, monkeypatch, capsys):
     listings, real = [], listing.files_under
     monkeypatch.setattr(listing, "files_under", lambda *given: listings.append(1) or real(*given))
     rules = ("allocation=uniform", "allocation=cosine")
-    preview([toy.config(rule, f"data.seed={seed}") for rule in rules for seed in (0, 1)], Inputs())
+    preview([toy.config(rule, f"data.seed={seed}") for rule in rules for seed in (0, 1)])
     assert capsys.readouterr().out.endswith("4 new\n")
     assert len(listings) == 1
 
@@ -28,17 +29,20 @@ def test_pinned_inputs_travel_to_another_machine(toy):
     there = cloudpickle.loads(cloudpickle.dumps(inputs))
     expected = toy.folder()
     (toy.text / "added.txt").write_text("More text.")
-    assert there.known_run(config).path == expected != toy.folder()
+    assert there.run(config).folder == expected != toy.folder()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("rule", "measures"), [("topo_hyper", "profile"), ("calibrated", "calib")])
-def test_the_reference_is_measured_in_a_process_apart(toy, tmp_path, rule, measures):
-    def apart(function, *arguments):
+def test_the_reference_is_measured_in_a_process_of_its_own(
+    toy, tmp_path, monkeypatch, rule, measures
+):
+    def in_subprocess(function, *arguments):
         if function.__name__ == "ensure":
-            raise Enough(function.__self__.key)
+            raise Enough(type(function.__self__).__name__)
 
+    monkeypatch.setattr("geoalloc.processes.in_subprocess", in_subprocess)
     source = f"reference.source={save_reference(tmp_path / 'model')}"
-    with pytest.raises(Enough, match=f"^{measures}"):
-        train(make_config(*toy.arguments(source, f"allocation={rule}")), Inputs(), apart)
+    with pytest.raises(Enough, match=f"(?i){measures}"):
+        train(make_config(*toy.arguments(source, f"allocation={rule}")), Inputs())
     assert not (toy.root / "profiles").exists()

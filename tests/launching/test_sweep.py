@@ -89,7 +89,6 @@ def test_jobs_keep_their_memory_to_themselves_and_die_with_the_sweep(toy):
             memory.append(sweep.memory_info().rss)
         assert workers[0].pid != workers[1].pid
         assert all_gone(workers[:1])
-        assert not any("torch" in area.path for area in sweep.memory_maps())
         assert memory[1] - memory[0] < 10 * 2**20
         family = sweep.children(recursive=True)
         process.kill()

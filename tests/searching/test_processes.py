@@ -10,9 +10,9 @@ import pytest
 from geoalloc import runs
 from geoalloc.searching import stored as searches
 from geoalloc.store import locked
-from tests.commands.test_search import MadeUp
 from tests.resolved import known_run, train_now
 from tests.running import command, geoalloc
+from tests.searching.test_search import MadeUp
 from tests.toy_runs import Toy, wait_until
 
 pytestmark = pytest.mark.slow
@@ -24,14 +24,14 @@ SMALL = (
 
 
 class InThisProcess(MadeUp):
-    def train(self, config):
+    def train(self, config, run):
         train_now(config)
 
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     toy = Toy(tmp_path_factory.mktemp("unbroken"))
-    (found,) = InThisProcess(toy.config(*SMALL)).search().found()
+    (found,) = InThisProcess(toy.arguments(*SMALL)).search().found()
     assert found.confirmation_seeds == [2, 3]
     return toy.root, found
 
@@ -52,7 +52,7 @@ def almost_explored(toy, unbroken):
 def test_it_waits_for_another_process_takes_over_and_survives_a_kill(
     toy, unbroken, almost_explored
 ):
-    held = locked(toy.root, known_run(toy.config("seed=1")).key)
+    held = locked(toy.root, known_run(toy.config("seed=1")).lock)
     held.__enter__()
     with toy.started(*SMALL, program=command("search")) as process:
         wait_until(lambda: "Waiting for another process" in process.log.read_text(), process)
@@ -76,7 +76,7 @@ def test_the_printed_command_trains_the_chosen_widths_in_the_same_protocol(toy, 
     (tmp_path / "my conf" / "own").mkdir(parents=True)
     (tmp_path / "my conf" / "own" / "rate.yaml").write_text("# @package train\nlr: 0.002\n")
     shared = (*SMALL[:2], *SMALL[3:], "+trainer.log_every_n_steps=2")
-    (found,) = MadeUp(toy.config(*shared, "train.lr=0.002")).search().found()
+    (found,) = MadeUp(toy.arguments(*shared, "train.lr=0.002")).search().found()
     own = ("--config-dir", tmp_path / "my conf", "+own=rate")
     shown = geoalloc("search", *own, *toy.arguments(*shared)).stdout
     (line,) = [line for line in shown.splitlines() if "geoalloc train" in line]
@@ -98,7 +98,7 @@ def test_a_failed_run_stops_the_search_before_it_chooses(toy, almost_explored):
     [
         ("allocation=cosine", "A search chooses the allocation"),
         ("seed=0,1,2", "one seed, its first"),
-        ("search.confirm_seeds=1", "search.confirm_seeds must be from 2"),
+        ("search.confirm_seeds=1", "search.confirm_seeds must be at least 2"),
         ("search.rules=[cosin]", "Each of search.rules must be one of"),
     ],
 )
