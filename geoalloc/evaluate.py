@@ -12,12 +12,10 @@ import logging
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import Timeout
 from rich.console import Console
 
 from geoalloc.cli.app import run_verb
@@ -28,9 +26,9 @@ from geoalloc.data.saved import saved_splits
 from geoalloc.data.settings import HELD_OUT, Data
 from geoalloc.data.split_names import TEST, split_of
 from geoalloc.data.streaming import split_names
-from geoalloc.errors import UserError, require
+from geoalloc.errors import require
 from geoalloc.evaluation.settings import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
-from geoalloc.evaluation.stored import Evaluating, Evaluation, Score, ScoredRun, SharedFault
+from geoalloc.evaluation.stored import Evaluation, Score
 from geoalloc.inputs import Inputs
 from geoalloc.machine import cores
 from geoalloc.reporting.comparisons.metric import digits_for
@@ -43,27 +41,40 @@ from geoalloc.store import slug
 from geoalloc.terminal import console
 
 if TYPE_CHECKING:
-    from geoalloc.evaluation.scorer import Scorer
+    from geoalloc.evaluation.scorer import Scorer, Scores
 
 log = logging.getLogger(__name__)
 
 
 def evaluate(config: EvaluateConfig, inputs: Inputs) -> None:
+    # 1. Choose the runs, and what to score them on.
     runs = _finished_runs(config)
-    planned = _named(config, _scorers(config, inputs, runs))
-    for evaluating in planned:
-        evaluating.stored()  # refuses a name that is taken, before any work is done
-        evaluating.scorer.check([run for run in runs if not ScoredRun(evaluating, run).find()])
-    failures = sum(_score_all(evaluating, runs) for evaluating in planned)
+    evaluations = _named(config, _scorers(config, inputs, runs))
+
+    # 2. Before any work, refuse a name that is taken, and text that a run was trained on.
+    for scores in evaluations:
+        scores.scorer.check(scores.missing(runs))
+
+    # 3. Score the runs that have no score yet, and print the means.
+    missing = 0
+    for scores in evaluations:
+        scores.ensure_all(runs)
+        found = [(run, scores.find(run)) for run in runs]
+        missing += sum(score is None for _, score in found)
+        if evaluation := scores.stored():
+            print_scores(console(), evaluation, found)
+            log.info(
+                "For the verdicts: geoalloc report metric=%s root=%s", scores.name, scores.root
+            )
     require(
-        not failures,
-        f"{failures} of {len(runs) * len(planned)} scores are missing, for the causes above. The "
-        "others are kept: mend those, and run the command again.",
+        not missing,
+        f"{missing} of {len(runs) * len(evaluations)} scores are missing, for the causes above. "
+        "The others are kept: mend those, and run the command again.",
     )
 
 
 def _finished_runs(config: EvaluateConfig) -> list[Run]:
-    """Seed by seed, so that an evaluation which is stopped leaves whole pairs."""
+    """The chosen runs, seed by seed, so that an evaluation which is stopped leaves whole pairs."""
     chosen = config.only.select(find_runs(config.root_path), lambda run: run.identity, "uniform")
     runs = [run for run in chosen if run.status == "finished"]
     require(runs, f"There is no finished run to score under {config.root_path}. Train first.")
@@ -81,7 +92,7 @@ def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["S
             data = replace(data, split=_held_out_split(data, root))
         folders = {run.identity.protocol: run.folder for run in runs}.values()
         source = inputs.source(root, data, [mark for each in folders for mark in own_marker(each)])
-        _require_whole(source, data)
+        _require_one_split(source, data)
 
     import torch
     from transformers.utils.logging import disable_progress_bar
@@ -109,7 +120,7 @@ def _scorers(config: EvaluateConfig, inputs: Inputs, runs: list[Run]) -> list["S
 
 
 def _held_out_split(data: Data, root: Path) -> str:
-    """Or the only split, of a dataset that holds none out."""
+    """The dataset's one validation or test split. If it has neither, its only split."""
     names = split_names(data, root)
     held = [name for name in names if split_of(name) in (VALIDATION, TEST)] or names
     require(
@@ -119,8 +130,8 @@ def _held_out_split(data: Data, root: Path) -> str:
     return held[0]
 
 
-def _require_whole(source: Source, data: Data) -> None:
-    """Of a corpus with splits, a source takes in the training side, which nobody means here."""
+def _require_one_split(source: Source, data: Data) -> None:
+    """Refuse a corpus of several splits, since reading it would give the training split."""
     others = list(source.other_splits)
     if data.kind == "files":
         others += list(map(str, saved_splits(Path(str(data.path)).expanduser()).values()))[1:]
@@ -131,8 +142,10 @@ def _require_whole(source: Source, data: Data) -> None:
     )
 
 
-def _named(config: EvaluateConfig, scorers: list["Scorer"]) -> list[Evaluating]:
-    """Of several evaluations, `name` is that of the text, and a prefix to the others."""
+def _named(config: EvaluateConfig, scorers: list["Scorer"]) -> list["Scores"]:
+    """Name each evaluation. Of several, the text takes `name`, and the rest take it as a prefix."""
+    from geoalloc.evaluation.scorer import Scores
+
     names: list[str] = []
     for scorer in scorers:
         own = slug(scorer.label.replace(".", "_"))
@@ -143,50 +156,7 @@ def _named(config: EvaluateConfig, scorers: list["Scorer"]) -> list[Evaluating]:
             f"The name {name} already means something else. Choose another with name=.",
         )
         names.append(name)
-    return [Evaluating(config.root_path, *each) for each in zip(names, scorers, strict=True)]
-
-
-def _score_all(evaluating: Evaluating, runs: list[Run]) -> int:
-    """Score and print. Return the number of runs that failed."""
-    name, scorer = evaluating.asked.name, evaluating.scorer
-    scored = [ScoredRun(evaluating, run) for run in runs]
-    waiting = [each for each in scored if not each.find()]
-    log.info(
-        f"{name} is {scorer.about}. Scoring {len(waiting)} of {len(runs)} runs, on "
-        f"{scorer.machine.device} ({scorer.machine.name})."
-    )
-    failures = 0
-    for wait in (False, True):  # at first, pass over the runs that another process is scoring
-        for each in list(waiting):
-            with suppress(Timeout):
-                failures += not _score(each, wait)
-                waiting.remove(each)
-    if evaluation := evaluating.stored():
-        print_scores(console(), evaluation, [(each.run, each.find()) for each in scored])
-        log.info("For the verdicts: geoalloc report metric=%s root=%s", name, evaluating.root)
-    return failures
-
-
-def _score(scored: ScoredRun, wait: bool) -> Score | None:
-    """A fault of one run does not stop the others."""
-    import torch
-
-    place = scored.run.identity.place
-    try:
-        score = scored.ensure(wait=wait)
-    except SharedFault:
-        raise
-    except UserError as error:
-        log.error("Error: %s has no score. %s", place, error)
-        return None
-    except torch.OutOfMemoryError:
-        log.error("Error: %s ran out of memory. Lower microbatch= or speed_batch=.", place)
-        return None
-    key, value = next(iter(score.values.items()))
-    counts = ", ".join(f"{what} {count:,}" for what, count in score.counts.items())
-    shown = "not finite" if value is None else f"{value:.4f}"
-    log.info("%s: %s %s (%s; %s)", place, key, shown, counts, score.precision)
-    return score
+    return [Scores(config.root_path, *each) for each in zip(names, scorers, strict=True)]
 
 
 _COLUMNS = 3  # of figures in one table, to fit the terminal

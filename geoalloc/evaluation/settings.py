@@ -7,7 +7,7 @@ from pathlib import Path
 from geoalloc.data.settings import HELD_OUT, Data
 from geoalloc.errors import require
 from geoalloc.reporting.settings import Filters
-from geoalloc.settings import at_least, at_most, hashed, one_of, unhashed
+from geoalloc.settings import check_bounds, hashed, unhashed
 
 OWN_TEXT = "validation"
 DEFAULT_TOKENS = 5_000_000
@@ -18,10 +18,12 @@ _UNUSED = "For training only."
 
 @dataclass
 class ScoredData(Data):
-    """None of it is trained on, so none is held out."""
+    """`data.*` for evaluate. It scores all the text, so settings that split it are refused."""
 
     kind: str = hashed(
-        OWN_TEXT, "Where the text comes from: data=NAME sets it. By default each run's own."
+        OWN_TEXT,
+        "Where the text comes from: data=NAME sets it. By default each run's own.",
+        choices=(OWN_TEXT, "sample", "files", "hub", "tokens"),
     )
     split: str = hashed(
         HELD_OUT, "For a hub dataset: the split to score. auto is the one that is held out, if any."
@@ -32,12 +34,14 @@ class ScoredData(Data):
     validation_path: str | None = unhashed(None, _UNUSED)
     validation_split: str | None = unhashed(None, _UNUSED)
     max_tokens: float | None = unhashed(
-        None, f"The most tokens to score. By default {DEFAULT_TOKENS:,}, or those of val_loss."
+        None,
+        f"The most tokens to score. By default {DEFAULT_TOKENS:,}, or those of val_loss.",
+        ge=1,
+        le=_MOST_TOKENS,
     )
 
     def __post_init__(self) -> None:
-        at_least("data.max_tokens", self.max_tokens, 1)
-        at_most("data.max_tokens", self.max_tokens, _MOST_TOKENS)
+        check_bounds(self, "data")
         plain = Data()
         if self.kind == OWN_TEXT:  # Hydra takes its defaults from such an instance
             plain.split = HELD_OUT
@@ -76,18 +80,24 @@ class EvaluateConfig:
     data: ScoredData = field(default_factory=ScoredData)
     tasks: list[str] = unhashed([], "Tasks of lm-evaluation-harness: their names, or YAML files.")
     include_path: str | None = unhashed(None, "A folder of your own tasks, to find them by name.")
-    fewshot: int | None = hashed(None, "Examples before each question. By default the task's own.")
-    limit: int | None = hashed(None, "The most questions of each task. By default all.")
+    fewshot: int | None = hashed(
+        None, "Examples before each question. By default the task's own.", ge=0, le=4096
+    )
+    limit: int | None = hashed(None, "The most questions of each task. By default all.", ge=1)
     speed: bool = unhashed(False, "Time inference, and count its memory, beside uniform widths.")
-    speed_batch: int = hashed(1, "Sequences that are run at once for speed=true.")
+    speed_batch: int = hashed(1, "Sequences that are run at once for speed=true.", ge=1, le=4096)
     device: str = unhashed("auto", "auto, cpu, cuda or cuda:N.")
     precision: str = hashed(
-        "auto", "32-true, bf16-mixed, or auto: the run's own on a GPU with bfloat16, else 32-true."
+        "auto",
+        "32-true, bf16-mixed, or auto: the run's own on a GPU with bfloat16, else 32-true.",
+        choices=("auto", "32-true", "bf16-mixed"),
     )
     microbatch: int | None = unhashed(
         None,
         "Sequences in one pass over text or tasks. By default as many as make 8,192 tokens. Lower "
         "it if memory runs out.",
+        ge=1,
+        le=4096,
     )
     only: Filters = field(default_factory=Filters)
 
@@ -108,16 +118,11 @@ class EvaluateConfig:
             not self.include_path or Path(self.include_path).expanduser().is_dir(),
             f"include_path={self.include_path} is not a folder. Check the path.",
         )
-        at_least("fewshot", self.fewshot, 0)
-        for key in ("limit", "speed_batch", "microbatch"):
-            at_least(key, getattr(self, key), 1)
-        for key in ("fewshot", "speed_batch", "microbatch"):
-            at_most(key, getattr(self, key), 4096)
+        check_bounds(self)
         require(
             re.fullmatch(r"auto|cpu|gpu|cuda(:\d+)?", self.device),
             f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.",
         )
-        one_of("precision", self.precision, ("auto", "32-true", "bf16-mixed"))
         require(
             self.root_path.is_dir(),
             f"root={self.root} is not a folder. Give the root= that the runs were trained with.",

@@ -1,13 +1,10 @@
-"""The one reader of evaluation folders: `root/evaluations/NAME/`."""
+"""The files under `root/evaluations/NAME/`: what the name stands for, and each run's score."""
 
-import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from geoalloc.artefact import Artefact
 from geoalloc.errors import UserError
-from geoalloc.evaluation import stored as evaluations
 from geoalloc.runs import Identity, Run
 from geoalloc.store import (
     Settings,
@@ -18,7 +15,6 @@ from geoalloc.store import (
     require_own,
     write_json,
 )
-from geoalloc.training.provenance import git_commit, versions
 
 FORMAT = 1
 
@@ -32,7 +28,7 @@ RATE = "tokens/s"
 
 
 class SharedFault(UserError):
-    """A fault of the evaluation and not of one run, so that it is no use to go on to the next."""
+    """A fault of the evaluation itself. It ends the command, where one run's fault does not."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +57,10 @@ class Evaluation:
 
     @property
     def metrics(self) -> dict[str, Measure]:
-        """By the names that `report metric=` takes. The bare name is never one of its parts."""
+        """Its measures, by the names that `report metric=` takes.
+
+        The bare name means the first, unless that belongs to only one task of a group.
+        """
         first = self.measures[0]
         is_own = self.kind != "task" or f"{first.key}.".startswith(f"{first.noun}.")
         bare = {self.name: first} if is_own else {}
@@ -88,7 +87,7 @@ def score_path(folder: Path, identity: Identity) -> Path:
 
 
 def read_evaluation(folder: Path) -> Evaluation | None:
-    """The folder gives the name, so that renaming one renames the other."""
+    """Its name is that of the folder, so renaming the folder renames the evaluation."""
     path = folder / EVALUATION
     if not path.exists():
         return None
@@ -111,71 +110,28 @@ def read_score(root: Path, evaluation: Evaluation, run: Run) -> Score | None:
     return score if score.weights_sha256 == run.result.weights_sha256 else None
 
 
-if TYPE_CHECKING:
-    from geoalloc.evaluation.scorer import Scorer
-
-RECIPE = 1  # raise it when a correction changes a score
-
-
-class Evaluating:
-    def __init__(self, root: Path, name: str, scorer: "Scorer") -> None:
-        self.root, self.scorer, self.folder = root, scorer, root / evaluations.FOLDER / name
-        shared = {"kind": scorer.kind, "precision": scorer.machine.asked_precision}
-        settings = {**shared, **scorer.settings, "recipe": RECIPE}
-        self.asked = Evaluation(name, scorer.kind, scorer.about, settings, [])
-
-    def stored(self) -> Evaluation | None:
-        """One name never holds the scores of two settings."""
-        stored, asked = evaluations.read_evaluation(self.folder), self.asked
-        if not stored or stored.fingerprint == asked.fingerprint:
-            return stored
-        old, new = stored.settings, asked.settings
-        changes = ", ".join(
-            f"{key}={new.get(key, 'default')} (there {old.get(key, 'default')})"
-            for key in (sorted(old.keys() | new.keys()) if stored.kind == asked.kind else ["kind"])
-            if old.get(key) != new.get(key)
-        )
-        raise SharedFault(
-            f"The name {asked.name} stands for {stored.about}, and this evaluation differs: "
-            f"{changes}. Choose another name=, or delete {self.folder} to score all runs afresh."
-        )
+def stored_evaluation(root: Path, asked: Evaluation) -> Evaluation | None:
+    """The stored evaluation of this name, if any. One that has other settings is an error."""
+    folder = root / FOLDER / asked.name
+    stored = read_evaluation(folder)
+    if not stored or stored.fingerprint == asked.fingerprint:
+        return stored
+    old, new = stored.settings, asked.settings
+    changes = ", ".join(
+        f"{key}={new.get(key, 'default')} (there {old.get(key, 'default')})"
+        for key in (sorted(old.keys() | new.keys()) if stored.kind == asked.kind else ["kind"])
+        if old.get(key) != new.get(key)
+    )
+    raise SharedFault(
+        f"The name {asked.name} stands for {stored.about}, and this evaluation differs: "
+        f"{changes}. Choose another name=, or delete {folder} to score all runs afresh."
+    )
 
 
-class ScoredRun(Artefact[Score]):
-    def __init__(self, evaluating: Evaluating, run: Run) -> None:
-        self.evaluating, self.run, root = evaluating, run, evaluating.root
-        self.path = evaluations.score_path(evaluating.folder, run.identity)
-        place = self.path.relative_to(root).as_posix()
-        key = f"score-{evaluating.asked.name}-{run.identity.protocol}-{run.identity.variant}"
-        super().__init__(root, f"{key}-{self.path.stem}", f"{place}*")
-
-    def find(self) -> Score | None:
-        stored = self.evaluating.stored()
-        score = evaluations.read_score(self.root, stored, self.run) if stored else None
-        return score if score and self.evaluating.scorer.stands(self.run, score) else None
-
-    def build(self) -> None:
-        from geoalloc.model.saving import load_run
-
-        run, scorer, asked = self.run, self.evaluating.scorer, self.evaluating.asked
-        assert run.result
-        measured = scorer.score(run, load_run(run.folder).to(scorer.machine.device))
-        values = measured.values.items()
-        score = Score(
-            evaluation=asked.fingerprint,
-            run=run.identity.place,
-            weights_sha256=run.result.weights_sha256,
-            values={each.key: value if math.isfinite(value) else None for each, value in values},
-            counts=measured.counts,
-            hardware=scorer.machine.name,
-            precision=measured.precision,
-            versions=versions() | measured.versions,
-            git_commit=git_commit(),
-        )
-        # The name is taken only now, so that a command which fails leaves it free.
-        with locked(self.root, f"evaluation-{asked.name}"):
-            if not self.evaluating.stored():
-                first = vars(replace(asked, measures=list(measured.values)))
-                path = self.evaluating.folder / evaluations.EVALUATION
-                write_json(path, first, format=evaluations.FORMAT)
-        write_json(self.path, vars(score), format=evaluations.FORMAT)
+def write_score(root: Path, evaluation: Evaluation, run: Run, score: Score) -> None:
+    """The first score takes the evaluation's name, so a command that fails leaves it free."""
+    folder = root / FOLDER / evaluation.name
+    with locked(root, f"evaluation-{evaluation.name}"):
+        if not stored_evaluation(root, evaluation):
+            write_json(folder / EVALUATION, vars(evaluation), format=FORMAT)
+    write_json(score_path(folder, run.identity), vars(score), format=FORMAT)

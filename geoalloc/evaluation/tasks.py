@@ -35,6 +35,7 @@ def load_tasks(
     fewshot: int | None,
     limit: int | None,
 ) -> list["Task"]:
+    """A scorer for each of `names`, which are tasks, groups, or their YAML files."""
     require(
         find_spec("lm_eval"),
         "tasks= needs lm-evaluation-harness. In the clone, run "
@@ -100,7 +101,7 @@ class Task(Scorer):
         super().__init__(machine, "task", name, about, settings)
 
     def _seed(self) -> None:
-        """So that every run gets the same prompts."""
+        """Seed the harness, so that every run gets the same prompts."""
         random.seed(0)
         np.random.seed(_SEED)  # noqa: NPY002
         torch.manual_seed(_SEED)
@@ -108,7 +109,7 @@ class Task(Scorer):
             task.set_fewshot_seed(_SEED)
 
     def _digest(self) -> str:
-        """Of the prompts, answers and marking, wherever their files lie."""
+        """A hash of the prompts, answers and marking, wherever their files lie."""
         self._seed()
         digest = hashlib.sha256()
         for name, task in self._loaded["tasks"].items():
@@ -125,10 +126,8 @@ class Task(Scorer):
         from lm_eval.models.huggingface import HFLM
 
         assert run.result
-        context, precision = (
-            model.config.max_position_embeddings,
-            self.machine.precision(run.result),
-        )
+        context = model.config.max_position_embeddings
+        precision = self.machine.precision(run.result)
         wrapped = HFLM(
             model,
             backend="causal",
@@ -167,7 +166,7 @@ class Task(Scorer):
 
 
 def _direction(found: Any, task: str, metric: str) -> bool | None:
-    """A group's is that on which its leaves agree. The harness gives a group of groups none."""
+    """Whether higher is better, if all tasks under `task` agree. A group of groups never says."""
     leaves, said = [task], set()
     for name in leaves:
         leaves += found.get("group_subtasks", {}).get(name, [])
@@ -176,7 +175,7 @@ def _direction(found: Any, task: str, metric: str) -> bool | None:
 
 
 def _source(value: Any) -> Any:
-    """For what JSON cannot hold. A function's repr has an address, which never repeats."""
+    """A stable form of what JSON cannot hold: for a function its source, as its repr varies."""
     if not callable(value):
         return vars(value) if hasattr(value, "__dict__") else str(value)
     with suppress(TypeError, OSError):
@@ -186,6 +185,7 @@ def _source(value: Any) -> Any:
 
 @contextmanager
 def _explained(failure: str) -> Iterator[None]:
+    """Turn a task's own exception into a one-line error that begins with `failure`."""
     try:
         yield
     except (UserError, torch.OutOfMemoryError):

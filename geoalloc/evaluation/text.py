@@ -33,13 +33,13 @@ log = logging.getLogger(__name__)
 LOSS = Measure("loss", "loss", NATS, higher_is_better=False)
 BITS_PER_BYTE = Measure("bits_per_byte", "loss", "bits per byte", higher_is_better=False)
 
-_MARKS = "separators"  # among a score's counts: how many kinds of id part its documents
+_SEPARATORS = "separators"  # among a score's counts: how many kinds of id part its documents
 
 
 class _TextScorer(Scorer):
     @abstractmethod
     def tokens(self, run: Run, end_of_text: int) -> np.ndarray:
-        """Each but the first is predicted."""
+        """The text as the run's token ids. Each but the first is predicted."""
 
     def score(self, run: Run, model: Any) -> Measured:
         assert run.result
@@ -71,6 +71,19 @@ def count_bytes(tokens: np.ndarray, tokenizer_folder: Path, end_of_text: int) ->
     return sum(len(text.encode()) for text in texts)
 
 
+def _validation_tokens(root: Path, run: Run, limit: int | None = None) -> np.ndarray:
+    assert run.result
+    manifest = read_manifest(folder := token_folder(root, run))
+    count = min(run.result.val_tokens, limit or run.result.val_tokens)
+    ids = validation_ids(folder, manifest, count + 1) if manifest else None
+    if ids is None:
+        raise UserError(
+            f"Its validation tokens, {folder}, are gone. Restore them, or build them again "
+            "with `geoalloc prepare` and the settings that it was trained with."
+        )
+    return ids
+
+
 class OwnText(_TextScorer):
     """The very tokens behind each run's val_loss."""
 
@@ -82,16 +95,7 @@ class OwnText(_TextScorer):
         self._root, self._limit = root, limit
 
     def tokens(self, run: Run, end_of_text: int) -> np.ndarray:
-        assert run.result
-        manifest = read_manifest(folder := token_folder(self._root, run))
-        count = min(run.result.val_tokens, self._limit or run.result.val_tokens)
-        ids = validation_ids(folder, manifest, count + 1) if manifest else None
-        if ids is None:
-            raise UserError(
-                f"Its validation tokens, {folder}, are gone. Restore them, or build them again "
-                "with `geoalloc prepare` and the settings that it was trained with."
-            )
-        return ids
+        return _validation_tokens(self._root, run, self._limit)
 
 
 class OtherText(_TextScorer):
@@ -116,12 +120,15 @@ class OtherText(_TextScorer):
             settings["tokenizer"] = _one_tokenizer(runs)
         super().__init__(machine, "text", source.label, about, settings)
         self._root, self._source, self._data, self._limit = root, source, data, limit
-        self._marks: dict[str, list[int]] = {}  # by protocol
+        self._separators: dict[str, list[int]] = {}  # by protocol
         self._last: tuple[object, np.ndarray] | None = None  # with how it was encoded
 
     def check(self, runs: Sequence[Run]) -> None:
+        """Refuse text that a run's tokenizer cannot read, or that the run was trained on."""
         source, data = self._source, self._data
-        pools = {(token_folder(self._root, run), _pool(run)): run for run in runs if _is_whole(run)}
+        pools = {
+            (token_folder(self._root, run), _pool(run)): run for run in runs if _has_files(run)
+        }
         for run in pools.values():
             end_of_text = read_object(run.folder / "config.json")["eos_token_id"]
             ids = self.tokens(run, end_of_text)[:MAX_VALIDATION_TOKENS]
@@ -151,38 +158,38 @@ class OtherText(_TextScorer):
 
     def score(self, run: Run, model: Any) -> Measured:
         measured = super().score(run, model)
-        if self._follows_token_files(run):
-            measured.counts[_MARKS] = len(self._marks[run.identity.protocol])
+        if self._copies_separators(run):
+            measured.counts[_SEPARATORS] = len(self._separators[run.identity.protocol])
         return measured
 
-    def stands(self, run: Run, score: Score) -> bool:
-        return _MARKS in score.counts or not self._follows_token_files(run)
+    def is_current(self, run: Run, score: Score) -> bool:
+        """Earlier releases always separated documents by the end-of-text id."""
+        return _SEPARATORS in score.counts or not self._copies_separators(run)
 
-    def _follows_token_files(self, run: Run) -> bool:
-        """Another program chose what lies between the documents that the run saw."""
+    def _copies_separators(self, run: Run) -> bool:
+        """Whether the run saw the user's token files, whose separators this text must copy."""
         is_tokens = run.identity.protocol_settings.get("data.kind") == "tokens"
         return is_tokens and not self._source.tokenised
 
     def tokens(self, run: Run, end_of_text: int) -> np.ndarray:
-        if (protocol := run.identity.protocol) not in self._marks:
-            self._marks[protocol] = self._marks_seen(run, end_of_text)
-        how = file_digest(run.folder / TOKENIZER), end_of_text, self._marks[protocol]
+        if (protocol := run.identity.protocol) not in self._separators:
+            self._separators[protocol] = self._separators_in_training(run, end_of_text)
+        how = file_digest(run.folder / TOKENIZER), end_of_text, self._separators[protocol]
         if not self._last or self._last[0] != how:
-            self._last = how, self._read(run, end_of_text, self._marks[protocol])
+            self._last = how, self._read(run, end_of_text, self._separators[protocol])
         return self._last[1]
 
-    def _marks_seen(self, run: Run, end_of_text: int) -> list[int]:
-        if not self._follows_token_files(run):
+    def _separators_in_training(self, run: Run, end_of_text: int) -> list[int]:
+        if not self._copies_separators(run):
             return [end_of_text]
-        own = OwnText(self.machine, self._root, None)
-        (ids,) = training_ids(self._root, run, end_of_text) or [own.tokens(run, end_of_text)]
+        (ids,) = training_ids(self._root, run, end_of_text) or [_validation_tokens(self._root, run)]
         start = ids[:MAX_VALIDATION_TOKENS]
         return [each for each in delimiters(run.folder, end_of_text) if each in start]
 
-    def _read(self, run: Run, end_of_text: int, marks: list[int]) -> np.ndarray:
+    def _read(self, run: Run, end_of_text: int, separators: list[int]) -> np.ndarray:
         source, limit = self._source, self._limit
         try:
-            ids = first_ids(source, self._data, run.folder, end_of_text, limit + 2, marks)
+            ids = first_ids(source, self._data, run.folder, end_of_text, limit + 2, separators)
             require(len(ids) > 1, f"{source.label} holds no text to score.")
         except UserError as error:
             raise SharedFault(str(error)) from error
@@ -197,13 +204,13 @@ def _pool(run: Run) -> int | None:
     return run.identity.protocol_settings.get("data.max_tokens")
 
 
-def _is_whole(run: Run) -> bool:
-    """One that is not is named when its turn comes, and stops no other."""
+def _has_files(run: Run) -> bool:
+    """A run that lacks these is not checked. It fails when it is scored, and stops no other."""
     return all((run.folder / name).is_file() for name in ("config.json", TOKENIZER))
 
 
 def _one_tokenizer(runs: Sequence[Run]) -> str:
-    """Token files do not say whose ids they hold, but they cannot be those of two tokenizers."""
+    """The fingerprint of the vocabulary that all runs must share, to be scored on token files."""
     files = {run.identity.protocol: run.folder / TOKENIZER for run in runs}
     digests = {fingerprint(read_object(file)["model"]["vocab"]) for file in files.values()}
     require(

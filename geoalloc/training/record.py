@@ -1,6 +1,7 @@
 """What a run records: each step's row of metrics.csv, its speed, and at the end its result."""
 
 import csv
+import functools
 import io
 import math
 import resource
@@ -41,8 +42,9 @@ _MUST_BE_FINITE = ("train_loss", "grad_norm", "val_loss", "final_val_loss")
 Row = dict[str, float]
 
 
+@functools.cache
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of the fastest of a few large square matrix products, measured now."""
+    """FLOP/s of the fastest of a few large square matrix products, measured once in a process."""
     # Most CPUs emulate bfloat16, a hundred times slower.
     side = 8192 if device.type == "cuda" else 1024 if dtype == torch.float32 else 256
     # Zeros draw less power than real data, and so would read too high.

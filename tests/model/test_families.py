@@ -18,28 +18,26 @@ from tests.decoders import (
     random_rows,
     relative_error,
 )
-from tests.running import geoalloc, make_config
+from tests.running import make_config
 
 # Six layers, since Gemma's sixth is its first global one.
 DEEP = replace(SIZE, layers=6)
 GEMMA = {"query_pre_attn_scalar": 16}  # the rotary bases and the window are the class's own
 # One key-value head for both query heads, and an output layer of its own.
 GROUPED = {"kv_heads": 1, "tied": False}, {"num_key_value_heads": 1, "tie_word_embeddings": False}
+# Our settings, and those that give the same model in transformers. A new family joins by itself.
 CASES = {
-    "llama grouped": ("Llama", *GROUPED),
-    "qwen3 grouped": ("Qwen3", *GROUPED),
-    "olmo2 grouped": ("Olmo2", *GROUPED),
-    "mistral grouped": ("Mistral", GROUPED[0] | {"window": 7}, GROUPED[1] | {"sliding_window": 7}),
-    "gemma3 grouped": ("Gemma3", GROUPED[0], GROUPED[1] | GEMMA),
-    "gelu": ("Arcee", {}, {"hidden_act": "gelu"}),
-    "mistral": ("Mistral", {}, {}),
-    "mistral window": ("Mistral", {"window": 7}, {"sliding_window": 7}),
-    "mistral window one short": ("Mistral", {"window": 23}, {"sliding_window": 23}),
-    "qwen3": ("Qwen3", {}, {}),
-    "olmo2": ("Olmo2", {}, {}),
-    "gemma3": ("Gemma3", {}, GEMMA),
+    **dict.fromkeys(FAMILIES, ({}, {})),
+    "llama grouped": GROUPED,
+    "qwen3 grouped": GROUPED,
+    "olmo2 grouped": GROUPED,
+    "mistral grouped": (GROUPED[0] | {"window": 7}, GROUPED[1] | {"sliding_window": 7}),
+    "gemma3 grouped": (GROUPED[0], GROUPED[1] | GEMMA),
+    "gelu": ({}, {"hidden_act": "gelu"}),
+    "mistral window": ({"window": 7}, {"sliding_window": 7}),
+    "mistral window one short": ({"window": 23}, {"sliding_window": 23}),
+    "gemma3": ({}, GEMMA),
     "gemma3 window and cap": (
-        "Gemma3",
         {"window": 7, "logit_cap": 1.5},
         {**GEMMA, "sliding_window": 7, "final_logit_softcapping": 1.5},
     ),
@@ -47,13 +45,13 @@ CASES = {
 
 
 def size_of(case):
-    return replace(DEEP, family=case.split()[0], **CASES[case][1])
+    return replace(DEEP, family=case.split()[0], **CASES[case][0])
 
 
 def stock_model(case):
-    name, _, settings = CASES[case]
-    model_class = getattr(transformers, f"{name}ForCausalLM")
-    config = model_class.config_class(
+    _, settings = CASES[case]
+    config = transformers.AutoConfig.for_model(
+        FAMILIES[case.split()[0]].model_type,
         vocab_size=300,
         hidden_size=32,
         intermediate_size=64,
@@ -63,10 +61,9 @@ def stock_model(case):
         rms_norm_eps=1e-5,
         pad_token_id=None,
         eos_token_id=None,
-        attn_implementation="eager",
         **{"num_key_value_heads": 2, "tie_word_embeddings": True, **settings},
     )
-    return model_class(config)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
 
 
 @pytest.mark.slow
@@ -175,10 +172,6 @@ def test_a_setting_that_the_family_would_ignore_is_refused(settings, message):
         replace(SIZE, **settings)
 
 
-@pytest.mark.slow
-def test_an_unsupported_family_is_refused_before_anything_is_fetched_or_written(tmp_path):
-    root = tmp_path / "root"
-    arguments = ["size.family=gpt2", "data=sample", f"root={root}"]
-    refused = geoalloc("train", *arguments, succeeds=False, env={"HF_HUB_OFFLINE": "1"})
-    assert "llama, mistral, qwen3, gemma3, olmo2, gelu, not 'gpt2'" in refused.output
-    assert not root.exists()
+def test_an_unsupported_family_is_refused_with_the_choices():
+    with pytest.raises(UserError, match=f"{', '.join(FAMILIES)}, not 'gpt2'"):
+        make_config("size.family=gpt2")

@@ -41,7 +41,7 @@ def test_a_signal_saves_both_processes_and_one_resumes(toy):
         wait_until(lambda: steps_logged(folder) >= 3, process)
         family = psutil.Process(process.pid).children(recursive=True)
         process.terminate()
-        assert process.wait() == 128 + signal.SIGTERM
+        assert process.wait(120) == 128 + signal.SIGTERM
         wait_until(lambda: all_gone(family))
     assert (folder / runs.CHECKPOINT).exists()
     assert_same_losses(toy.train(*long), toy.train(*long, "replicate=1"))

@@ -18,6 +18,7 @@ from geoalloc.allocation.measurements import read_profile
 from geoalloc.training import geometry
 from tests.plain_models import GPT, Block
 from tests.references import SMALL, TEXTS, VOCAB, tiny_model, tiny_tokenizer
+from tests.wandb_runs import read_back
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning")
 
@@ -334,9 +335,8 @@ def test_wandb_gets_curves_and_drift(tmp_path, monkeypatch):
     finally:
         logger.experiment.finish()
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    inspect = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", log]
-    lines = subprocess.run(inspect, capture_output=True, text=True, check=True).stdout.splitlines()
-    rows = [record["history"]["item"] for record in map(json.loads, lines) if "history" in record]
+    (logged,) = read_back(tmp_path).values()
+    rows = logged.history
     profiles = written(tmp_path)
     assert [row["trainer/global_step"] for row in rows] == [2, 3]
     drift = [row["geometry_drift/topo_hyper"] for row in rows]

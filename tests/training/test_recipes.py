@@ -1,7 +1,5 @@
 """Every guarantee of training, under the recipes other than the default."""
 
-import signal
-
 import pytest
 import torch
 
@@ -14,8 +12,8 @@ from geoalloc.training.module import PairedTraining
 from tests.decoders import decoder
 from tests.resolved import ensure_tokens
 from tests.running import geoalloc as command
-from tests.toy_runs import metric_rows, repeatable, steps_logged, wait_until
-from tests.training.test_checkpoints import stop_at
+from tests.toy_runs import metric_rows, repeatable
+from tests.training.test_checkpoints import at_step, stop_at
 
 pytestmark = pytest.mark.slow
 
@@ -70,13 +68,13 @@ def test_resuming_changes_no_bit(toy, recipe):
     assert resumed.result.weights_sha256 == unbroken.result.weights_sha256
 
 
-def test_a_killed_muon_run_resumes_to_the_same_bits(toy):
-    long = (*MUON, "train.steps=40")
-    with toy.started(*long, "train.checkpoint_minutes=0") as process:
-        wait_until(lambda: steps_logged(toy.folder(*long)) >= 3, process, pause=0.05)
-    assert process.returncode == -signal.SIGKILL
-    assert (toy.folder(*long) / runs.CHECKPOINT).exists()
-    resumed, unbroken = toy.train(*long), toy.train(*long, "replicate=1")
+def test_a_muon_run_that_dies_in_mid_step_resumes_to_the_same_bits(toy):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        at_step(patch, 4, lambda: 1 / 0)
+        toy.train(*MUON, "train.checkpoint_minutes=0")
+    checkpoint = torch.load(toy.folder(*MUON) / runs.CHECKPOINT, weights_only=True)
+    assert checkpoint["global_step"] == 3
+    resumed, unbroken = toy.train(*MUON), toy.train(*MUON, "replicate=1")
     assert resumed.result.weights_sha256 == unbroken.result.weights_sha256
 
 

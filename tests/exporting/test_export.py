@@ -143,6 +143,7 @@ def test_the_cards_example_runs_where_geoalloc_cannot_be_imported(shop, run, tmp
         capture_output=True,
         text=True,
         env={**os.environ, "HF_MODULES_CACHE": str(tmp_path / "modules")},
+        timeout=300,
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("The") and len(done.stdout.strip()) > 3 * len(cases)

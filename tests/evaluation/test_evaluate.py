@@ -13,8 +13,9 @@ from geoalloc.evaluation.settings import EvaluateConfig, ScoredData
 from geoalloc.evaluation.text import count_bytes
 from geoalloc.inputs import Inputs
 from geoalloc.model.saving import load_run
+from geoalloc.report import report as write_report
 from geoalloc.reporting.frame import load_results
-from geoalloc.reporting.settings import Filters
+from geoalloc.reporting.settings import Filters, ReportConfig
 from geoalloc.runs import find_runs
 from geoalloc.store import file_digest
 from tests.data.corpora import prose, write_jsonl
@@ -441,7 +442,7 @@ def test_the_commands(root, text):
     arguments = (f"root={root}", "name=fox", "data=files", f"data.path={text}", "seed=0,1")
     shown = geoalloc("evaluate", *arguments, "speed=true").output
     assert "geoalloc report metric=fox_speed" in shown
-    geoalloc("report", f"root={root}", "metric=fox.bits_per_byte")
+    write_report(ReportConfig(root=str(root), metric="fox.bits_per_byte"))
     results = load_results(root).groupby("allocation")["fox.bits_per_byte"].mean()
     delta = read_sheet(root / "report-fox.bits_per_byte/deltas.csv")[1]["delta"]
     assert float(delta) == pytest.approx(results.cosine - results.uniform)

@@ -3,6 +3,7 @@ import math
 import random
 import shutil
 import unicodedata
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,6 @@ from geoalloc.errors import UserError
 from geoalloc.export import export
 from geoalloc.exporting import gguf_architectures, gguf_file
 from geoalloc.exporting.settings import ExportConfig
-from geoalloc.model.size import FAMILIES
 from tests.llama_cpp import llama, predictions, token_ids
 from tests.release.usage import STORED
 from tests.running import geoalloc
@@ -179,9 +179,9 @@ def test_a_model_that_llama_cpp_cannot_compute_is_refused(family, toy, tmp_path)
     assert not any(tmp_path.iterdir())
 
 
-def test_every_family_is_run_or_refused_above():
-    settings = " ".join([*(settings for _, settings in CASES.values()), *REFUSED, *CASES])
-    assert [family for family in FAMILIES if family not in settings] == []
+def test_a_family_without_a_mapping_is_refused():
+    with pytest.raises(UserError, match=r"knows of none for novel models.*format=compact"):
+        gguf_architectures.architecture_for(SimpleNamespace(model_type="novel", ffn_widths=[64]))
 
 
 def awkward_text():

@@ -1,4 +1,5 @@
 import errno
+import select
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ KINDS = pytest.mark.parametrize("folder", [True, False], ids=["folder", "file"])
 WRITER = """
 import sys
 from pathlib import Path
-from geoalloc.system.staging import staged
+from geoalloc.exporting.staging import staged
 folder = sys.argv[2] == "True"
 with staged(Path(sys.argv[1]), folder=folder) as partial:
     (partial / "weights" if folder else partial).write_text("theirs")
@@ -34,6 +35,7 @@ def writing(target, folder):
     """Another process, which publishes `target` once its input closes."""
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     process = subprocess.Popen([sys.executable, "-c", WRITER, target, str(folder)], **pipes)
+    assert select.select([process.stdout], [], [], 60)[0]
     assert process.stdout.readline() == b"writing\n"
     return process
 
@@ -57,7 +59,7 @@ def test_a_killed_writer_leaves_no_target_and_the_next_clears_up(folder, followi
 def test_of_two_writers_the_first_to_finish_wins(folder, tmp_path):
     with writing(tmp_path / "model", folder) as process:
         write(tmp_path / "model", folder)
-        assert b"something else wrote it meanwhile" in process.communicate()[1]
+        assert b"something else wrote it meanwhile" in process.communicate(timeout=60)[1]
     assert content(tmp_path / "model").read_text() == "mine"
     assert names(tmp_path) == ["model"]
 
@@ -66,6 +68,7 @@ def test_of_two_writers_the_first_to_finish_wins(folder, tmp_path):
 def test_a_living_writer_is_not_disturbed(folder, tmp_path):
     with writing(tmp_path / "first", folder) as process:
         write(tmp_path / "second", folder)
+        process.communicate(timeout=60)
     assert process.returncode == 0
     assert content(tmp_path / "first").read_text() == "theirs"
     assert names(tmp_path) == ["first", "second"]
