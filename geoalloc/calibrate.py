@@ -18,7 +18,6 @@ from geoalloc.config import Config
 from geoalloc.errors import UserError, require
 from geoalloc.inputs import Inputs
 from geoalloc.reference.calibration import ScheduleCheck
-from geoalloc.reference.model_files import one_download
 from geoalloc.reference.settings import Calibrate
 from geoalloc.reporting.labels import numbered
 from geoalloc.terminal import console
@@ -26,7 +25,6 @@ from geoalloc.terminal import console
 log = logging.getLogger(__name__)
 
 
-@one_download()
 def calibrate(config: Config, inputs: Inputs, presets: Callable[..., list[Allocation]]) -> None:
     """`presets` gives what each name means as an option of `allocation=`."""
     from geoalloc.figures import save_figure
@@ -35,17 +33,19 @@ def calibrate(config: Config, inputs: Inputs, presets: Callable[..., list[Alloca
 
     listed = presets("calibrate.rules", config.calibrate.rules)
     rules = [*map(resolve_rule, (Allocation(), *listed)), inputs.rule(config)]
-    stored, out = inputs.calibration(config, *listed), console()
-    profile, calibration = stored.profile.ensure(), stored.ensure()
-    print_calibration(out, calibration, profile)
-    figure = save_figure(calibration_panels(calibration, profile), stored.path.with_suffix(""))
-    out.print(f"\nCalibration: {stored.path}\nFigure: {figure}", soft_wrap=True)
     named = config.allocation.kind == "calibrated" or config.calibrate.rules != Calibrate().rules
-    checked = rules_to_check(rules, config.calibrate.budget, calibration, profile, named)
-    if len(checked) > 1:
-        check = ScheduleCheck(stored, checked)
-        print_check(out, check.ensure(), checked)
-        out.print(f"\nCheck: {check.path}", soft_wrap=True)
+    stored, out = inputs.calibration(config, *listed), console()
+    with stored.profile.reference.purging():
+        profile, calibration = stored.profile.ensure(), stored.ensure()
+        print_calibration(out, calibration, profile)
+        figure = save_figure(calibration_panels(calibration, profile), stored.path.with_suffix(""))
+        out.print(f"\nCalibration: {stored.path}\nFigure: {figure}", soft_wrap=True)
+
+        checked = rules_to_check(rules, config.calibrate.budget, calibration, profile, named)
+        if len(checked) > 1:
+            check = ScheduleCheck(stored.profile, config.calibrate, checked)
+            print_check(out, check.ensure(), checked)
+            out.print(f"\nCheck: {check.path}", soft_wrap=True)
 
 
 def rules_to_check(

@@ -8,19 +8,19 @@ from geoalloc.cli.verb import Verb
 from geoalloc.config import Config
 from geoalloc.inputs import Inputs
 from geoalloc.reference.diagnosis import Diagnosing, Diagnosis
-from geoalloc.reference.model_files import one_download
+from geoalloc.terminal import console
 
 
-@one_download()
 def diagnose(config: Config, inputs: Inputs) -> None:
     from geoalloc.figures import save_figure
     from geoalloc.reference.figures import diagnostics_panels
     from geoalloc.reference.tables import print_diagnosis
-    from geoalloc.terminal import console
 
-    stored = Diagnosing(inputs.measured_profile(config), config.diagnose)
-    profile, out = stored.profile.ensure(), console()
-    diagnosis = Diagnosis(stored.ensure(), profile)
+    measured, out = inputs.measured_profile(config), console()
+    stored = Diagnosing(measured, config.diagnose)
+    with measured.reference.purging():
+        profile = measured.ensure()
+        diagnosis = Diagnosis(stored.ensure(), profile)
     print_diagnosis(out, diagnosis)
     figure = save_figure(diagnostics_panels([diagnosis]), stored.path.with_suffix(""))
     out.print(f"\nDiagnosis: {stored.path}\nFigure: {figure}", soft_wrap=True)

@@ -7,13 +7,13 @@ from geoalloc.cli.app import run_verb
 from geoalloc.cli.verb import Verb
 from geoalloc.config import Config
 from geoalloc.inputs import Inputs
-from geoalloc.reference.tables import print_profile
 from geoalloc.terminal import console
 
 
 def measure(config: Config, inputs: Inputs) -> None:
     from geoalloc.figures import save_figure
     from geoalloc.reference.figures import profile_grid
+    from geoalloc.reference.tables import print_profile
 
     stored, out = inputs.profile(config), console()
     profile = stored.ensure()

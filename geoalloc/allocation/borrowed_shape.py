@@ -60,14 +60,9 @@ def _built(name: str, file: Path, settings: Settings, trusted: bool) -> list[int
     import transformers
 
     from geoalloc.probes.anatomy import built_widths
-    from geoalloc.reference.loading import (
-        architecture,
-        has_decoder,
-        pruned_tensors,
-        resize,
-        weightless,
-    )
-    from geoalloc.reference.weights import stored_tensors, weight_choices
+    from geoalloc.reference.loading import architecture, has_decoder, weightless
+    from geoalloc.reference.model_files import weight_choices
+    from geoalloc.reference.weights import pruned_tensors, resize, stored_tensors
 
     if settings["model_type"] not in transformers.CONFIG_MAPPING:
         if "auto_map" not in settings:

@@ -1,7 +1,8 @@
-"""Earlier releases let loading drop weights. This finds the profiles that were spoilt so.
+"""Find the stored profiles that are wrong because an earlier release dropped some weights.
 
-The names of the tensors clear most models, with no torch. Any other is loaded once, and the
-verdict is kept in `cache/audits/`.
+Only a profile without the key `weights_checked` is in doubt. For the common families, the names of
+the model's tensors clear it, with no torch. Any other model is loaded once. The verdict is kept in
+`cache/audits/`.
 """
 
 import logging
@@ -11,9 +12,9 @@ from pathlib import Path
 
 from geoalloc import hub
 from geoalloc.errors import UserError, require
-from geoalloc.reference.model_files import CONFIG, WEIGHTS, ModelFiles, one_download, weight_files
+from geoalloc.reference.model_files import CONFIG, WEIGHTS, ModelFiles, weight_choices, weight_files
 from geoalloc.reference.source import ReferenceModel
-from geoalloc.reference.weights import Misfit, is_idle, layer_of, stored_tensors, weight_choices
+from geoalloc.reference.weights import Misfit, is_idle, layer_of, stored_tensors
 from geoalloc.store import Settings, read_json, read_object, slug, write_json
 
 log = logging.getLogger(__name__)
@@ -34,17 +35,18 @@ _ALWAYS_READ = {
     "gemma3_text": _GEMMA2 + _QK_NORM,
     "gpt2": r"(wte|wpe|lm_head)\.weight|(ln_[12f]|(attn|mlp)\.c_(attn|fc|proj))\.(weight|bias)",
 }
-_PLACE = re.compile(r"^((model|transformer)\.)?((layers|h)\.\d+\.)?")
+_PREFIX = re.compile(r"^((model|transformer)\.)?((layers|h)\.\d+\.)?")
 
 
 def require_sound(root: Path, reference: ReferenceModel, folder: Path) -> None:
-    """`folder` holds a profile of `reference` that no check of its weights preceded."""
-    if reference.kind == "run":
+    """Refuse the unchecked profile in `folder`, unless `reference` proves to load whole."""
+    if reference.is_run:
         return
     fault = known_fault(root, reference.revision)
-    if not _verdict(root, reference.revision).exists():
+    if not _verdict_file(root, reference.revision).exists():
         try:
-            fault = _judge(root, reference)
+            with reference.purging():
+                fault = _find_fault(root, reference)
         except Exception as error:
             raise UserError(
                 f"{folder} was measured before geoalloc made sure that every weight is loaded, "
@@ -55,7 +57,8 @@ def require_sound(root: Path, reference: ReferenceModel, folder: Path) -> None:
 
 
 def known_fault(root: Path, revision: object) -> str | None:
-    path = _verdict(root, revision)
+    """What is wrong with the unchecked profiles of this revision, if a check has found anything."""
+    path = _verdict_file(root, revision)
     return read_json(path, format=1)["fault"] if path.exists() else None
 
 
@@ -63,55 +66,57 @@ def note_adapter(root: Path, reference: ReferenceModel) -> None:
     """Keep a profile that an earlier release measured without the adapter out of reports."""
     if reference.unmerged:
         fault = f"The adapter of {reference.label} was not merged when that was measured."
-        write_json(_verdict(root, reference.unmerged), {"fault": fault}, format=1)
+        write_json(_verdict_file(root, reference.unmerged), {"fault": fault}, format=1)
 
 
-def _verdict(root: Path, revision: object) -> Path:
+def _verdict_file(root: Path, revision: object) -> Path:
     return root / "cache" / "audits" / f"{slug(str(revision))}.json"
 
 
-@one_download()
-def _judge(root: Path, reference: ReferenceModel) -> str | None:
-    """The fault, if there is one."""
-    source, fault = reference.source, None
+def _find_fault(root: Path, reference: ReferenceModel) -> str | None:
+    """Say which tensors an earlier release dropped, if any, and record the verdict."""
+    files, fault = reference.base, None
     reference.fetch(weights=False)
-    config = read_object(source.folder / CONFIG)
+    config = read_object(files.folder / CONFIG)
     unusual = config.keys() & {"auto_map", "transformers_weights"}
     familiar = config.get("model_type") in _ALWAYS_READ and not unusual
     require(
-        familiar or not source.absent(source.weights(weight_choices(source.folder))),
-        f"Its weights are not in the cache. `hf download {source.location}` fetches them.",
+        familiar or not files.absent(files.weights(weight_choices(files.folder))),
+        f"Its weights are not in the cache. `hf download {files.location}` fetches them.",
     )
-    if not (familiar and source.first(WEIGHTS[:2]) and _plainly_whole(config, source)):
+    if not (familiar and files.first(WEIGHTS[:2]) and _all_tensors_are_read(config, files)):
+        from geoalloc.reference.loading import load_model
+
         log.info("Loading %s once, to check what an earlier release stored.", reference.label)
         try:
-            reference.model("auto", states_only=True)
+            load_model(reference, "auto", states_only=True)
         except Misfit as error:
             fault = str(error)
-    elif source.commit is None:
-        return None  # as quick to see again as to look up
+    elif files.commit is None:
+        return None  # a folder's headers are as quick to read as a verdict
     with suppress(OSError):  # a root may be read-only
-        write_json(_verdict(root, reference.revision), {"fault": fault}, format=1)
+        write_json(_verdict_file(root, reference.revision), {"fault": fault}, format=1)
     return fault
 
 
-def _plainly_whole(config: Settings, source: ModelFiles) -> bool:
+def _all_tensors_are_read(config: Settings, files: ModelFiles) -> bool:
     read = _ALWAYS_READ[config["model_type"]]
     layers = config.get("num_hidden_layers") or config.get("n_layer") or 0
     return all(
-        floating and re.fullmatch(read, _PLACE.sub("", name)) and (layer_of(name) or 0) < layers
-        for name, floating in _headers(source).items()
+        floating and re.fullmatch(read, _PREFIX.sub("", name)) and (layer_of(name) or 0) < layers
+        for name, floating in _headers(files).items()
         if not is_idle(name)
     )
 
 
-def _headers(source: ModelFiles) -> dict[str, bool]:
+def _headers(files: ModelFiles) -> dict[str, bool]:
     """Whether each tensor is of floats. Weights that were purged are not fetched for this."""
-    if not source.absent(source.weights()):
-        return {each.name: each.floating for each in stored_tensors(weight_files(source.folder))}
+    if not files.absent(files.weights(WEIGHTS)):
+        tensors = stored_tensors(weight_files(files.folder, WEIGHTS))
+        return {each.name: each.floating for each in tensors}
     from huggingface_hub import HfApi
 
-    with hub.explained(source.location, "model"):
-        found = HfApi().get_safetensors_metadata(source.location, revision=source.commit)
-    files = found.files_metadata.values()
-    return {name: "F" in each.dtype for file in files for name, each in file.tensors.items()}
+    with hub.explained(files.location, "model"):
+        found = HfApi().get_safetensors_metadata(files.location, revision=files.commit)
+    shards = found.files_metadata.values()
+    return {name: "F" in each.dtype for shard in shards for name, each in shard.tensors.items()}

@@ -1,6 +1,13 @@
-"""`calibrate-FP.json`, a reference's error-width curves, and `check-FP.json`, schedules' losses."""
+"""How each FFN's error grows as it is narrowed, and what that says of the paper's power law.
 
-from dataclasses import replace
+`Calibrating` measures and stores the curves, `fit_layers` fits C, a and λ to them, and `answers`
+sums the fits up. `ScheduleCheck` narrows all layers at once, to compare rules without training.
+A value that the data cannot give, such as the exponent of a layer that never errs, is None.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,67 +23,13 @@ from geoalloc.allocation.measurements import (
 from geoalloc.allocation.settings import Allocation
 from geoalloc.geometry.work import STATISTICS
 from geoalloc.reference.diagnosis import half_against_half, spearman
-from geoalloc.reference.profile import MeasuredProfile, Probing
+from geoalloc.reference.profile import MeasuredProfile, Progress
 from geoalloc.reference.settings import MIN_WIDTHS, Calibrate
 from geoalloc.settings import hashed_settings
-from geoalloc.store import write_own
+from geoalloc.store import Settings, fingerprint
 
 RECIPE = 1
 CHECK_RECIPE = 1
-
-
-class Calibrating(Probing[Calibration]):
-    def __init__(self, profile: MeasuredProfile, settings: Calibrate) -> None:
-        self.settings = settings
-        identity = {"recipe": RECIPE, "calibrate": hashed_settings(settings)}
-        super().__init__(profile, "calibrate", identity)
-
-    def find(self) -> Calibration | None:
-        found = self.stored(Calibration)
-        return found and replace(found, model=self.profile.reference.label)
-
-    def build(self) -> None:
-        from tqdm import tqdm
-
-        from geoalloc.probes.narrowing import WidthCurves
-
-        pass
-
-        with self.materials() as materials:
-            probe = WidthCurves(*materials, self.settings)
-            curves: Curves = self.resumed(Curves(probe.ran, probe.baseline.tolist(), []))
-            done, total = len(curves.layers), len(probe.widths)
-            for layer in tqdm(range(done, total), "Calibrating", total, initial=done, unit="layer"):
-                curves.layers.append(probe.measure(layer))
-                write_own(self.unfinished, vars(curves))
-        # Without the user's own statistics, which may change while this file does not.
-        found = {"answers": answers(curves, self.profile.plain()), "fit": fit_layers(curves)}
-        write_own(self.path, {**self.profile.about, **found, **vars(curves)})
-        self.unfinished.unlink()
-
-
-class ScheduleCheck(Probing[ScheduleLosses]):
-    """Widths name it, so the names and order of the rules do not count."""
-
-    def __init__(self, curves: Calibrating, rules: dict[str, CheckedRule]) -> None:
-        self.settings, self.rules = curves.settings, rules
-        self._schedules = [*map(list, sorted({tuple(rule.widths) for rule in rules.values()}))]
-        keys = ("check_sequences", "length", "tokens_per_neuron", "seed")
-        self._read = {key: getattr(self.settings, key) for key in keys}
-        identity = {"recipe": CHECK_RECIPE, "schedules": self._schedules, **self._read}
-        super().__init__(curves.profile, "check", identity)
-
-    def find(self) -> ScheduleLosses | None:
-        return self.stored(ScheduleLosses)
-
-    def build(self) -> None:
-        from geoalloc.probes.narrowing import schedule_losses
-
-        with self.materials() as materials:
-            check = schedule_losses(*materials, self.settings, self._schedules)
-        settings = self._read | vars(check.settings)
-        write_own(self.path, {"rules": self.rules, **vars(check), "settings": settings})
-
 
 ROUNDING = 1e-9  # an error below this share of the error without neurons is float32's rounding
 STRAIGHT = 0.98  # the R² from which a curve counts as a power law
@@ -87,13 +40,85 @@ _WITH_INTERVALS = ("C", "a", "bend", "lambda", "lambda_C")
 _WITHOUT_INTERVALS = ("a_narrow", "a_wide", "r2", "r2_exponential", "lambda_r2")
 
 
+@dataclass(frozen=True)
+class Calibrating:
+    """calibrate-FP.json, in the profile's folder."""
+
+    profile: MeasuredProfile
+    settings: Calibrate
+
+    @property
+    def path(self) -> Path:
+        key = fingerprint({"recipe": RECIPE, "calibrate": hashed_settings(self.settings)})
+        return self.profile.file(f"calibrate-{key}.json")
+
+    def find(self) -> Calibration | None:
+        found = self.profile.find_result(self.path.name, Calibration)
+        return found and self._labelled(found)
+
+    def ensure(self) -> Calibration:
+        return self._labelled(self.profile.ensure_result(self.path.name, Calibration, self._narrow))
+
+    def _labelled(self, stored: Calibration) -> Calibration:
+        # The same content may have been measured under another name.
+        return replace(stored, model=self.profile.reference.label)
+
+    def _narrow(
+        self, model: Any, tokenizer: Any, texts: list[str], progress: Progress
+    ) -> dict[str, Any]:
+        from tqdm import tqdm
+
+        from geoalloc.probes.narrowing import WidthCurves
+
+        probe = WidthCurves(model, tokenizer, texts, self.settings)
+        curves: Curves = progress.resume(Curves(probe.ran, probe.baseline.tolist(), []))
+        done, total = len(curves.layers), len(probe.widths)
+        for layer in tqdm(range(done, total), "Calibrating", total, initial=done, unit="layer"):
+            curves.layers.append(probe.measure(layer))
+            progress.save(curves)
+        found = {"answers": answers(curves, self.profile.plain()), "fit": fit_layers(curves)}
+        return {**self.profile.about, **found, **vars(curves)}
+
+
+@dataclass(frozen=True)
+class ScheduleCheck:
+    """check-FP.json, in the profile's folder. FP holds the rules' widths, and not their names."""
+
+    profile: MeasuredProfile
+    settings: Calibrate
+    rules: Mapping[str, CheckedRule]
+
+    @property
+    def path(self) -> Path:
+        key = fingerprint({"recipe": CHECK_RECIPE, "schedules": self._schedules, **self._asked})
+        return self.profile.file(f"check-{key}.json")
+
+    @property
+    def _schedules(self) -> list[list[int]]:
+        return [*map(list, sorted({tuple(rule.widths) for rule in self.rules.values()}))]
+
+    @property
+    def _asked(self) -> Settings:
+        keys = ("check_sequences", "length", "tokens_per_neuron", "seed")
+        return {key: getattr(self.settings, key) for key in keys}
+
+    def ensure(self) -> ScheduleLosses:
+        return self.profile.ensure_result(self.path.name, ScheduleLosses, self._narrow)
+
+    def _narrow(self, model: Any, tokenizer: Any, texts: list[str], _: Progress) -> dict[str, Any]:
+        from geoalloc.probes.narrowing import schedule_losses
+
+        check = schedule_losses(model, tokenizer, texts, self.settings, self._schedules)
+        return {"rules": self.rules, **vars(check), "settings": self._asked | vars(check.settings)}
+
+
 def width_unit(measured: Curves) -> float:
-    """The reference's own width: the mean, so that unequal layers share one unit."""
+    """The width that counts as w = 1: the reference's mean, which unequal layers can share."""
     return float(np.mean([row.width for row in measured.layers]))
 
 
 def fit_layers(measured: Curves) -> Fit:
-    """Each estimate and its fit's quality, as lists over layers. NAME_interval is 95%."""
+    """Fit error = C w^(-a) and rise = λ error in each layer. `Calibration` lists the keys."""
     settings, unit = measured.settings, width_unit(measured)
     spliced = [settings.widths.index(share) for share in settings.spliced]
     fits = [_fit_layer(row, unit, spliced) for row in measured.layers]
@@ -137,6 +162,7 @@ def _jackknife(values: Any) -> np.ndarray:
 
 
 def _estimate(name: str, replicates: np.ndarray) -> dict[str, Any]:
+    """The estimate and its 95% jackknife interval, from a row that `_jackknife` began."""
     from scipy.special import stdtrit
 
     value, count = float(replicates[0]), len(replicates) - 1
@@ -149,7 +175,7 @@ def _r2(x: np.ndarray, y: np.ndarray) -> float | None:
 
 
 def predicted_exponents(profile: Profile) -> np.ndarray:
-    """s/d, at the paper's s."""
+    """The paper's a = s/d in each layer, at its s = 3."""
     return Allocation().regularity / np.asarray(profile.dimension)
 
 
@@ -206,9 +232,10 @@ def _repeatability(calibration: Curves, key: str) -> float | None:
 
 
 def _predictors(calibration: Curves, profile: Profile) -> dict[str, Any]:
+    """Each kind of work, and the simple curves that it should beat."""
     rows = calibration.layers
     work = {
-        f"{statistic}_{space}" if statistic in STATISTICS else statistic: curve
+        work_name(statistic, space): curve
         for statistic, spaces in profile.work.items()
         for space, curve in spaces.items()
     }
@@ -218,3 +245,8 @@ def _predictors(calibration: Curves, profile: Profile) -> dict[str, Any]:
         "baseline: 1 - block cosine": [1 - np.mean(row.cosine) for row in rows],
         "baseline: update variance": [np.mean(row.error_at_zero) for row in rows],
     }
+
+
+def work_name(statistic: str, space: str) -> str:
+    """Such as topo_hyper. A further statistic has only one space, and goes by its own name."""
+    return f"{statistic}_{space}" if statistic in STATISTICS else statistic

@@ -1,4 +1,4 @@
-"""The paper's Figure 2: each kind of work over depth, for one model or several."""
+"""The figures of profiles, diagnoses and calibrations, and of one cloud for the notebooks."""
 
 import textwrap
 from collections.abc import Sequence
@@ -31,52 +31,16 @@ from geoalloc.reporting.labels import profile_labels
 
 _STATISTICS = {"shift": "Shift", "gromov": "Gromov-Wasserstein", "topo": "Topological"}
 _SPACES = {"raw": "raw", "sphere": "spherical", "hyper": "hyperbolic"}
+_BACKING = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}  # behind a note
+_CLOUD_STYLES = (
+    {"label": "Z, before the FFN", "color": "tab:blue", "s": 9, "linewidths": 0},
+    {"label": "H, after it", "color": "tab:orange", "s": 9, "linewidths": 0},
+)
 
 
-def profile_grid(profiles: Sequence[Profile]) -> Figure:
-    """Statistics by spaces, with a user's own statistics in further rows."""
-    own = sorted({name for profile in profiles for name in profile.work} - _STATISTICS.keys())
-    panels = [(statistic, space) for statistic in _STATISTICS for space in SPACES]
-    panels += [(name, "raw") for name in own]
-    rows = -(-len(panels) // len(SPACES))
-    labels = [textwrap.fill(label, 110) for label in profile_labels(profiles)]
-    legend_lines = sum(label.count("\n") + 1 for label in labels)
-
-    figure = Figure(figsize=(10.5, 2.5 * rows + 0.5 + 0.2 * legend_lines), layout="constrained")
-    figure.suptitle("Work by depth, scaled to unit mean. Bands: ± 1 standard error over clouds.")
-    for index, (statistic, space) in enumerate(panels):
-        axes = figure.add_subplot(rows, len(SPACES), index + 1)
-        title = statistic if statistic in own else f"{_STATISTICS[statistic]}, {_SPACES[space]}"
-        for order, profile in enumerate(profiles):
-            _draw_curve(axes, profile, statistic, space, curve_style(order))
-        axes.set_title(title + _choose_scale(axes), fontsize="medium", parse_math=False)
-        axes.axhline(1, color="0.8", linewidth=0.8, zorder=0)
-        axes.set_xlim(0, 1.02)
-        axes.spines[["top", "right"]].set_visible(False)
-        if index % len(SPACES) == 0:
-            axes.set_ylabel("work / mean work")
-        if index >= len(panels) - len(SPACES):
-            axes.set_xlabel("relative depth, l / L")
-
-    handles = [Line2D([], [], **curve_style(number)) for number in range(len(profiles))]
-    legend = figure.legend(handles, labels, loc="outside lower center", frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    return figure
-
-
-def _choose_scale(axes: Axes) -> str:
-    """Return a note for the title. One layer's Gromov work can be thousands of times another's."""
-    values = [value for line in axes.lines for value in np.asarray(line.get_ydata())]
-    if values and 0 < 100 * min(values) < max(values):
-        axes.set(yscale="log", ylim=(min(values) / 2, max(values) * 2))
-        return " (log scale)"
-    axes.set_ylim(bottom=0)
-    return ""
-
-
-def curve_style(number: int) -> dict[str, Any]:
-    lap, colour = divmod(number, 10)
+def curve_style(index: int) -> dict[str, Any]:
+    """The colour, dashes and marker of the `index`th curve in a panel."""
+    lap, colour = divmod(index, 10)
     line = ("-", "--", ":", "-.")[lap % 4]
     return {
         "color": colormaps["tab10"](colour),
@@ -86,7 +50,64 @@ def curve_style(number: int) -> dict[str, Any]:
     }
 
 
-def _draw_curve(
+def _legend_height(labels: Sequence[str]) -> float:
+    """In inches."""
+    return 0.2 * sum(label.count("\n") + 1 for label in labels)
+
+
+def _add_legend(figure: Figure, labels: Sequence[str]) -> None:
+    """Name each model's `curve_style`, below the panels. A $ in a name starts no formula."""
+    handles = [Line2D([], [], **curve_style(index)) for index in range(len(labels))]
+    legend = figure.legend(handles, labels, loc="outside lower center", frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+
+def _frame(axes: Axes, title: str) -> None:
+    axes.set_title(title, fontsize="medium", parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+# Profiles
+
+
+def profile_grid(profiles: Sequence[Profile]) -> Figure:
+    """The paper's Figure 2: work over depth, by statistic and space, then further statistics."""
+    own = sorted({name for profile in profiles for name in profile.work} - _STATISTICS.keys())
+    panels = [(statistic, space) for statistic in _STATISTICS for space in SPACES]
+    panels += [(name, "raw") for name in own]
+    rows = -(-len(panels) // len(SPACES))
+    labels = [textwrap.fill(label, 110) for label in profile_labels(profiles)]
+
+    figure = Figure(figsize=(10.5, 2.5 * rows + 0.5 + _legend_height(labels)), layout="constrained")
+    figure.suptitle("Work by depth, scaled to unit mean. Bands: ± 1 standard error over clouds.")
+    for index, (statistic, space) in enumerate(panels):
+        axes = figure.add_subplot(rows, len(SPACES), index + 1)
+        title = statistic if statistic in own else f"{_STATISTICS[statistic]}, {_SPACES[space]}"
+        for order, profile in enumerate(profiles):
+            _draw_work(axes, profile, statistic, space, curve_style(order))
+        _frame(axes, title + _choose_scale(axes))
+        axes.axhline(1, color="0.8", linewidth=0.8, zorder=0)
+        axes.set_xlim(0, 1.02)
+        if index % len(SPACES) == 0:
+            axes.set_ylabel("work / mean work")
+        if index >= len(panels) - len(SPACES):
+            axes.set_xlabel("relative depth, l / L")
+    _add_legend(figure, labels)
+    return figure
+
+
+def _choose_scale(axes: Axes) -> str:
+    """Use a log scale if the values span decades, as Gromov work can. Return a note to say so."""
+    values = [value for line in axes.lines for value in np.asarray(line.get_ydata())]
+    if values and 0 < 100 * min(values) < max(values):
+        axes.set(yscale="log", ylim=(min(values) / 2, max(values) * 2))
+        return " (log scale)"
+    axes.set_ylim(bottom=0)
+    return ""
+
+
+def _draw_work(
     axes: Axes, profile: Profile, statistic: str, space: str, style: dict[str, Any]
 ) -> None:
     if space not in profile.work.get(statistic, ()):
@@ -100,10 +121,11 @@ def _draw_curve(
         axes.fill_between(depth, low, high, color=style["color"], alpha=0.2, linewidth=0)
 
 
-_PAPER = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
+# Diagnoses
 
 
 def diagnostics_panels(diagnoses: Sequence[Diagnosis]) -> Figure:
+    """The paper's Figure 1: additivity, rank removal and intrinsic dimension."""
     labels = [
         textwrap.fill(
             f"{label}: additivity R² {number(each.additivity['r2'])}, "
@@ -112,28 +134,21 @@ def diagnostics_panels(diagnoses: Sequence[Diagnosis]) -> Figure:
         )
         for label, each in zip(diagnosis_labels(diagnoses), diagnoses, strict=True)
     ]
-    legend_lines = sum(label.count("\n") + 1 for label in labels)
-    figure = Figure(figsize=(12, 3.9 + 0.2 * legend_lines), layout="constrained")
+    figure = Figure(figsize=(12, 3.9 + _legend_height(labels)), layout="constrained")
     figure.suptitle("Diagnostics of the allocation model. Bars and bands: ± 1 standard error.")
     additivity, removal, dimension = figure.subplots(1, 3)
-    styles = [curve_style(index) for index in range(len(diagnoses))]
-    for diagnosis, style in zip(diagnoses, styles, strict=True):
+    for index, diagnosis in enumerate(diagnoses):
+        style = curve_style(index)
         _draw_sets(additivity, diagnosis, style)
         _draw_removal(removal, diagnosis, style, alone=len(diagnoses) == 1)
         _draw_dimension(dimension, diagnosis, style)
 
     _frame_sets(additivity, diagnoses)
     _frame_removal(removal, diagnoses)
-    dimension.set_title("(c) Intrinsic dimension", fontsize="medium")
+    _frame(dimension, "(c) Intrinsic dimension")
     dimension.set(xlim=(0, 1.02), ylim=(0, None))
     dimension.set(xlabel="relative depth, l / L", ylabel="TwoNN dimension")
-    for axes in (additivity, removal, dimension):
-        axes.spines[["top", "right"]].set_visible(False)
-
-    handles = [Line2D([], [], **style) for style in styles]
-    legend = figure.legend(handles, labels, loc="outside lower center", frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    _add_legend(figure, labels)
     return figure
 
 
@@ -145,7 +160,7 @@ def _draw_sets(axes: Axes, diagnosis: Diagnosis, style: dict[str, Any]) -> None:
 
 
 def _frame_sets(axes: Axes, diagnoses: Sequence[Diagnosis]) -> None:
-    axes.set_title("(a) Additivity over sets of layers", fontsize="medium")
+    _frame(axes, "(a) Additivity over sets of layers")
     axes.set(xlabel="sum of single rises (nats)", ylabel="joint rise (nats)")
     rises = [x for each in diagnoses for key in ("summed", "joint") for x in each.additivity[key]]
     if not rises:
@@ -188,10 +203,10 @@ def _frame_removal(axes: Axes, diagnoses: Sequence[Diagnosis]) -> None:
     if top > 0 and (beyond := int((peaks > top).sum())):
         axes.set_ylim(lowest - 0.03 * top, top)
         note = f"{beyond} of {len(peaks)} layers leave the axis, up to {peaks.max():.2g}"
-        axes.text(0.02, 0.98, note, va="top", size="small", transform=axes.transAxes, bbox=_PAPER)
+        axes.text(0.02, 0.98, note, va="top", size="small", transform=axes.transAxes, bbox=_BACKING)
     fitted = min(each.settings.linear_up_to for each in diagnoses)
     axes.axvspan(0, fitted, color="0.94", zorder=0)
-    axes.set_title("(b) Rank removal; λ is fitted in the grey", fontsize="medium")
+    _frame(axes, "(b) Rank removal; λ is fitted in the grey")
     axes.set(xlim=(0, None), xlabel="share of the rank removed", ylabel="rise in loss (nats)")
 
 
@@ -204,14 +219,18 @@ def _draw_dimension(axes: Axes, diagnosis: Diagnosis, style: dict[str, Any]) -> 
         axes.fill_between(depth, low, high, color=style["color"], alpha=0.2, linewidth=0)
 
 
+# A calibration
+
+
 def calibration_panels(calibration: Curves, profile: Profile) -> Figure:
+    """Each layer's error against its width on log axes, and the fitted a and λC by layer."""
     figure = Figure(figsize=(11, 7.5), layout="constrained")
     title = f"Error against width in {profile.model}, on {profile.text}. Bars: 95% intervals."
     figure.suptitle(title, parse_math=False)
     (absolute, relative), (exponent, cost) = figure.subplots(2, 2)
     colours = ScalarMappable(Normalize(1, len(calibration.layers)), "viridis")
     fit = fit_layers(calibration)
-    _draw_curves(absolute, relative, calibration, fit, colours)
+    _draw_errors(absolute, relative, calibration, fit, colours)
     figure.colorbar(colours, ax=relative, label="layer", ticks=MaxNLocator(integer=True), aspect=35)
 
     layers = np.arange(1, len(fit["a"]) + 1)
@@ -226,23 +245,15 @@ def calibration_panels(calibration: Curves, profile: Profile) -> Figure:
     cost.axhline(0, color="0.8", linewidth=0.8, zorder=0)
     cost.set_ylabel("λC (nats); linear near 0, then logarithmic")
 
-    for axes, name in (
-        (absolute, "(a) Held-out error, with the fitted power laws"),
-        (relative, "(b) The same points, as a share of the error with no neurons"),
-        (exponent, "(c) The exponent, and the paper's prediction"),
-        (cost, "(d) The coefficient of the rise in loss"),
-    ):
-        axes.set_title(name, fontsize="medium")
-        axes.spines[["top", "right"]].set_visible(False)
+    _frame(absolute, "(a) Held-out error, with the fitted power laws")
+    _frame(relative, "(b) The same points, as a share of the error with no neurons")
+    _frame(exponent, "(c) The exponent, and the paper's prediction")
+    _frame(cost, "(d) The coefficient of the rise in loss")
     return figure
 
 
-def _draw_curves(
-    absolute: Axes,
-    relative: Axes,
-    calibration: Curves,
-    fit: Fit,
-    colours: ScalarMappable,
+def _draw_errors(
+    absolute: Axes, relative: Axes, calibration: Curves, fit: Fit, colours: ScalarMappable
 ) -> None:
     unit = width_unit(calibration)
     for axes, label in ((absolute, "mean squared error"), (relative, "share of the error")):
@@ -268,10 +279,7 @@ def _draw_estimates(axes: Axes, fit: Fit, key: str, label: str) -> None:
     axes.set_xlabel("layer")
 
 
-_STYLES = (
-    {"label": "Z, before the FFN", "color": "tab:blue", "s": 9, "linewidths": 0},
-    {"label": "H, after it", "color": "tab:orange", "s": 9, "linewidths": 0},
-)
+# One cloud, for the tour in notebooks/
 
 
 def clouds_figure(z: Array, h: Array) -> Figure:
@@ -283,7 +291,7 @@ def clouds_figure(z: Array, h: Array) -> Figure:
         sides = np.split(left[:, :2] * spread[:2], 2)
         moves = list(np.stack(sides, axis=1))
         axes.add_collection(LineCollection(moves, color="0.85", linewidth=0.5, zorder=0))
-        for side, style in zip(sides, _STYLES, strict=True):
+        for side, style in zip(sides, _CLOUD_STYLES, strict=True):
             axes.scatter(*side.T, **style)
         shown = (spread[:2] ** 2).sum() / (spread**2).sum()
         name = "Scaled to unit length" if normalised else "Raw"
@@ -297,7 +305,7 @@ def diagrams_figure(z: Array, h: Array) -> Figure:
     figure = Figure(figsize=(11, 3.8), layout="constrained")
     for axes, (name, space) in zip(figure.subplots(1, 3), SPACES.items(), strict=True):
         diagrams = [space.distance(cloud.diagram) for cloud in _clouds(z, h, space.normalised)]
-        for diagram, style in zip(diagrams, _STYLES, strict=True):
+        for diagram, style in zip(diagrams, _CLOUD_STYLES, strict=True):
             axes.scatter(*diagram.T, **style)
         corner = axes.get_xlim()[0]
         axes.axline((corner, corner), slope=1, color="0.7", linewidth=0.8)

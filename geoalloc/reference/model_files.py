@@ -1,9 +1,9 @@
-"""The files of one model, in a folder or at a commit of the hub. Loading reads only folders."""
+"""A model's files, in a folder or at a commit of the hub: listing, fetching and purging them."""
 
 import logging
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from contextvars import ContextVar
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -11,6 +11,8 @@ from pathlib import Path
 from geoalloc import hub
 from geoalloc.errors import UserError, require
 from geoalloc.store import Settings, fingerprint, read_json, read_object, slug, write_json
+
+log = logging.getLogger(__name__)
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 # Each in the order in which the libraries look for them.
@@ -34,7 +36,7 @@ _MAX_LAYERS = 10_000
 
 
 def read_config(file: Path) -> Settings:
-    """A transformers config, unless building even a weightless model of it would never end."""
+    """Read a transformers config. Refuse a depth at which building the model would never end."""
     settings = read_object(file)
     for part in (settings, settings.get("text_config")):
         for layers in map(part.get, DEPTH) if isinstance(part, dict) else ():
@@ -43,30 +45,28 @@ def read_config(file: Path) -> Settings:
     return settings
 
 
-def weight_files(folder: Path, choices: tuple[str, ...] = WEIGHTS) -> list[Path]:
-    """The first of `choices` that is there, or the shards that it lists."""
-    first = next((name for name in choices if (folder / name).exists()), None)
-    return [folder / name for name in _shards(folder, first)] if first else []
+def weight_choices(folder: Path) -> tuple[str, ...]:
+    """The files that transformers would look for, in its order. A config may name its own."""
+    named = read_object(folder / CONFIG).get("transformers_weights")
+    require(
+        named is None or re.fullmatch(r"[^/]+\.safetensors(\.index\.json)?", str(named)),
+        f"transformers_weights in {folder / CONFIG} is {named!r}. It must name a safetensors file "
+        "or index that lies beside the config.",
+    )
+    return WEIGHTS if named is None else (named,)
 
 
-def _shards(folder: Path, first: str) -> list[str]:
-    if not first.endswith(".json"):
-        return [first]
-    shards = read_object(folder / first).get("weight_map")
-    require(shards and isinstance(shards, dict), f"{folder / first} lists no weights. Restore it.")
-    assert shards
-    return sorted(set(shards.values()))
+def weight_files(folder: Path, choices: tuple[str, ...]) -> list[Path]:
+    """The first of `choices` that the folder holds, or its shards if that is an index."""
+    return [folder / name for name in folder_files(folder).weights(choices)]
 
 
 @dataclass(frozen=True)
 class ModelFiles:
     location: str  # the hub id, or the path
     sizes: dict[str, int]  # in bytes, by name
-    commit: str | None = None
+    commit: str | None = None  # None for a folder
     unlisted: str | None = None  # why the hub gave no list, so that `sizes` is of the cache alone
-
-    def first(self, choices: tuple[str, ...]) -> str | None:
-        return next((name for name in choices if name in self.sizes), None)
 
     @property
     def folder(self) -> Path:
@@ -75,15 +75,23 @@ class ModelFiles:
             return Path(self.location)
         return cache_entry(self.location) / "snapshots" / self.commit
 
+    def first(self, choices: tuple[str, ...]) -> str | None:
+        return next((name for name in choices if name in self.sizes), None)
+
     def small(self) -> list[str]:
-        """All that loading reads but the weights."""
+        """Every file that loading reads, except the weights."""
         wanted = (name for name in self.sizes if any(fnmatch(name, each) for each in _SMALL))
         return [name for name in wanted if not name.endswith(_LARGE)]
 
-    def weights(self, choices: tuple[str, ...] = WEIGHTS) -> list[str]:
-        """It reads an index, so the small files must have been fetched."""
+    def weights(self, choices: tuple[str, ...]) -> list[str]:
+        """The first of `choices`, or its shards if that is an index, which must be fetched."""
         first = self.first(choices)
-        return _shards(self.folder, first) if first else []
+        if first is None or not first.endswith(".json"):
+            return [first] if first else []
+        shards = read_object(self.folder / first).get("weight_map")
+        if not (shards and isinstance(shards, dict)):
+            raise UserError(f"{self.folder / first} lists no weights. Restore it.")
+        return sorted(set(shards.values()))
 
     def bytes_of(self, names: list[str]) -> int:
         return sum(self.sizes.get(name, 0) for name in names)
@@ -91,8 +99,11 @@ class ModelFiles:
     def absent(self, names: list[str]) -> list[str]:
         return [name for name in names if not (self.folder / name).exists()]
 
-    def fetch(self, names: list[str], *, purge: bool = False) -> None:
-        """transformers would take a file that the hub fails to send for one that does not exist."""
+    def fetch(self, names: list[str]) -> None:
+        """Bring these files of a hub model into the Hugging Face cache.
+
+        Left to itself, transformers takes a file that the hub fails to send for an absent one.
+        """
         if self.commit is None:
             return
         from huggingface_hub import constants, hf_hub_download
@@ -100,8 +111,7 @@ class ModelFiles:
         # Another program may have filled the cache, with only the files that it needed.
         if constants.HF_HUB_OFFLINE and self.folder.exists():
             names = [name for name in names if name.endswith(_LARGE)]
-        purging = purged_later(self.location) if purge else nullcontext()
-        with purging, hub.explained(self.location, "model"):
+        with hub.explained(self.location, "model"):
             for name in self.absent(names):
                 hf_hub_download(self.location, name, revision=self.commit)
 
@@ -112,7 +122,7 @@ def folder_files(folder: Path) -> ModelFiles:
 
 
 def hub_files(root: Path, repo: str, wanted: str | None = None) -> ModelFiles:
-    """The list is recorded beside the revision. Without it, what is cached must do."""
+    """A hub model's files, as recorded under `root`, or else as the hub or its cache lists them."""
     commit = hub.revision(root, repo, "model", wanted)
     record = root / "revisions" / f"{slug(repo)}-{fingerprint({'files': [repo, commit]})}.json"
     if record.exists():
@@ -138,60 +148,63 @@ def _listing(repo: str, commit: str) -> dict[str, int]:
     return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
 
-log = logging.getLogger(__name__)
-
-_downloads: ContextVar[dict[str, set[Path]] | None] = ContextVar("downloads", default=None)
-
-
-@contextmanager
-def one_download() -> Iterator[None]:
-    """Purge when the outermost such block ends, so that a model loaded twice is fetched once."""
-    if _downloads.get() is not None:
-        yield
-        return
-    downloads: dict[str, set[Path]] = {}
-    token = _downloads.set(downloads)
-    try:
-        yield
-    finally:
-        _downloads.reset(token)
-        for repo, added in downloads.items():
-            _delete(repo, cache_entry(repo), added)
-
-
-@contextmanager
-def purged_later(repo: str) -> Iterator[None]:
-    """What this block adds to the model's cache entry is deleted at the end of `one_download`.
-
-    It goes by file, since the entry may already hold a tokenizer or another revision.
-    """
-    downloads, entry = _downloads.get(), cache_entry(repo)
-    assert downloads is not None
-    before = _contents(entry)
-    try:
-        yield
-    finally:
-        downloads.setdefault(repo, set()).update(_contents(entry) - before)
-
-
 def cache_entry(repo: str) -> Path:
+    """The model's folder in the Hugging Face cache."""
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
 
 
-def _contents(entry: Path) -> set[Path]:
+class Downloads:
+    """What a command has added to the Hugging Face cache, for `reference.purge` to delete.
+
+    It goes by file, since the cache may already hold the tokenizer or another revision.
+    """
+
+    def __init__(self) -> None:
+        self._added: dict[str, set[Path]] | None = None  # by hub id; None outside any block
+
+    @contextmanager
+    def deleted_afterwards(self) -> Iterator[None]:
+        """Of nested blocks only the outermost deletes, so a model loaded twice is fetched once."""
+        if self._added is not None:
+            yield
+            return
+        added: dict[str, set[Path]] = {}
+        self._added = added
+        try:
+            yield
+        finally:
+            self._added = None
+            for repo, paths in added.items():
+                _delete(repo, paths)
+
+    def fetch(self, files: ModelFiles, names: list[str]) -> None:
+        """Fetch these files. Outside any block they are kept."""
+        if self._added is None or files.commit is None:
+            files.fetch(names)
+            return
+        before = _in_cache(files.location)
+        try:
+            files.fetch(names)
+        finally:
+            self._added.setdefault(files.location, set()).update(_in_cache(files.location) - before)
+
+
+def _in_cache(repo: str) -> set[Path]:
+    entry = cache_entry(repo)
     return {entry, *entry.rglob("*")} if entry.exists() else set()
 
 
-def _delete(repo: str, entry: Path, added: set[Path]) -> None:
+def _delete(repo: str, added: set[Path]) -> None:
     from huggingface_hub import scan_cache_dir
 
+    entry = cache_entry(repo)
     folders = {path for path in added if path.is_dir()}
     blobs = {path for path in added if path.parent == entry / "blobs"}
     for path in added - folders - blobs:
         path.unlink(missing_ok=True)
-    # Whatever has come to need one of these blobs since then keeps it.
+    # Another revision may have come to need one of these blobs since it was fetched.
     needed = {link.readlink().name for link in entry.glob("snapshots/**/*") if link.is_symlink()}
     if blobs := {blob for blob in blobs if blob.name not in needed}:
         # The hub's own deletion, since a blob may be a link into a store that models share.

@@ -5,16 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from geoalloc.errors import require
-from geoalloc.settings import (
-    MAX_SEQUENCE,
-    MAX_SEQUENCES,
-    at_least,
-    at_most,
-    between,
-    hashed,
-    one_of,
-    unhashed,
-)
+from geoalloc.settings import MAX_SEQUENCE, MAX_SEQUENCES, check_bounds, hashed, unhashed
 
 DTYPES = ("auto", "float32", "bfloat16")
 
@@ -37,6 +28,7 @@ class Reference:
         "auto",
         "auto, float32 or bfloat16. auto takes a stored profile in either, and otherwise bfloat16 "
         "on a GPU that has it.",
+        choices=DTYPES,
     )
     device: str = unhashed(
         "auto", "auto, cpu, cuda or cuda:N. auto takes a GPU unless trainer.accelerator=cpu."
@@ -48,8 +40,8 @@ class Reference:
     purge: bool = unhashed(False, "Afterwards, delete the files that this command downloaded.")
 
     def __post_init__(self) -> None:
+        check_bounds(self, "reference")
         require(self.source, "reference.source must name a hub id, a folder or a profile file.")
-        one_of("reference.dtype", self.dtype, DTYPES)
         require(
             re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device),
             f"reference.device must be auto, cpu, cuda or cuda:N, not {self.device!r}.",
@@ -58,41 +50,43 @@ class Reference:
 
 @dataclass
 class Diagnose:
-    sequences: int = hashed(8, "Held-out sequences on which the loss is read. At least 2.")
-    length: int = hashed(128, "Tokens in each sequence, or the model's context if that is shorter.")
+    sequences: int = hashed(
+        8, "Held-out sequences on which the loss is read. At least 2.", ge=2, le=MAX_SEQUENCES
+    )
+    length: int = hashed(
+        128,
+        "Tokens in each sequence, or the model's context if that is shorter.",
+        ge=4,
+        le=MAX_SEQUENCE,
+    )
     fractions: list[float] = hashed(
         [0.05, 0.1, 0.2, 0.35, 0.5],
         "The perturbations, as rising shares of a projection's rank to remove.",
     )
     linear_up_to: float = hashed(
-        0.2, "The sensitivity λ is fitted to the fractions up to this one."
+        0.2, "The sensitivity λ is fitted to the fractions up to this one.", ge=0, le=1
     )
     sets: int = hashed(
-        24, "Sets of layers that are perturbed together, to test whether their losses add."
+        24,
+        "Sets of layers that are perturbed together, to test whether their losses add.",
+        ge=0,
+        le=10**5,
     )
-    set_size: int = hashed(4, "A set holds from 2 to this many layers.")
-    seed: int = hashed(0, "Chooses the sequences and the sets.")
+    set_size: int = hashed(4, "A set holds from 2 to this many layers.", ge=2)
+    seed: int = hashed(0, "Chooses the sequences and the sets.", ge=0)
 
     def __post_init__(self) -> None:
-        at_least("diagnose.sequences", self.sequences, 2)
-        at_least("diagnose.length", self.length, 4)
-        at_most("diagnose.sequences", self.sequences, MAX_SEQUENCES)
-        at_most("diagnose.length", self.length, MAX_SEQUENCE)
+        check_bounds(self, "diagnose")
         require(
             all(isinstance(each, int | float) and 0 < each <= 1 for each in self.fractions)
             and all(low < high for low, high in pairwise(self.fractions)),
             f"diagnose.fractions must rise, from above 0 to at most 1, unlike {self.fractions}.",
         )
-        between("diagnose.linear_up_to", self.linear_up_to, 0, 1)
         require(
             self.fitted >= 2,
             f"The fit needs two of diagnose.fractions={self.fractions} at or below "
             f"diagnose.linear_up_to={self.linear_up_to}. Add small fractions, or raise that limit.",
         )
-        at_least("diagnose.sets", self.sets, 0)
-        at_most("diagnose.sets", self.sets, 10**5)
-        at_least("diagnose.set_size", self.set_size, 2)
-        at_least("diagnose.seed", self.seed, 0)
 
     @property
     def fitted(self) -> int:
@@ -121,21 +115,34 @@ class Calibrate:
     tokens_per_neuron: int = hashed(
         MIN_TOKENS_PER_NEURON,
         "Tokens that a refit sees, for each neuron of the widest one. The default is the least.",
+        ge=MIN_TOKENS_PER_NEURON,
+        le=MAX_SEQUENCES,
     )
-    sequences: int = hashed(16, "Sequences on which the refits are scored. At least 4.")
-    length: int = hashed(128, "Tokens in each sequence, or the model's context if that is shorter.")
-    seed: int = hashed(0, "Chooses the documents to fit on and to score on, and their order.")
+    # Repeatability takes two halves, each with a spread.
+    sequences: int = hashed(
+        16, "Sequences on which the refits are scored. At least 4.", ge=4, le=MAX_SEQUENCES
+    )
+    length: int = hashed(
+        128,
+        "Tokens in each sequence, or the model's context if that is shorter.",
+        ge=8,
+        le=MAX_SEQUENCE,
+    )
+    seed: int = hashed(0, "Chooses the documents to fit on and to score on, and their order.", ge=0)
     # The check has a fingerprint of its own, which holds these three in a resolved form.
     rules: list[str] = unhashed(
         _RULES.split(),
         "Options of allocation= to try on the reference without training. [] turns that off.",
     )
     budget: float = unhashed(
-        0.25, "The share of the reference's FFN neurons that those rules keep."
+        0.25, "The share of the reference's FFN neurons that those rules keep.", gt=0, lt=1
     )
-    check_sequences: int = unhashed(32, "Sequences on which those rules are scored.")
+    check_sequences: int = unhashed(
+        32, "Sequences on which those rules are scored.", ge=2, le=MAX_SEQUENCES
+    )
 
     def __post_init__(self) -> None:
+        check_bounds(self, "calibrate")
         require(
             len(self.widths) >= MIN_WIDTHS
             and all(isinstance(share, int | float) for share in self.widths)
@@ -148,18 +155,7 @@ class Calibrate:
             f"calibrate.spliced must be one or more of calibrate.widths={self.widths}, in that "
             f"order, unlike {self.spliced}.",
         )
-        at_least("calibrate.tokens_per_neuron", self.tokens_per_neuron, MIN_TOKENS_PER_NEURON)
-        at_least("calibrate.sequences", self.sequences, 4)  # two halves, each with a spread
-        at_least("calibrate.length", self.length, 8)
-        at_least("calibrate.seed", self.seed, 0)
         require(
             all(isinstance(name, str) for name in self.rules),
             "calibrate.rules must be a flat list of names, such as [cosine,topo_hyper].",
         )
-        require(
-            0 < self.budget < 1, f"calibrate.budget must lie between 0 and 1, not {self.budget}."
-        )
-        at_least("calibrate.check_sequences", self.check_sequences, 2)
-        for key in ("tokens_per_neuron", "sequences", "check_sequences"):
-            at_most(f"calibrate.{key}", getattr(self, key), MAX_SEQUENCES)
-        at_most("calibrate.length", self.length, MAX_SEQUENCE)

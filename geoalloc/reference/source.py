@@ -1,136 +1,83 @@
-"""The reference model: how it is fetched, checked and loaded."""
+"""What `reference.source` names, and fetching it: a hub model, a folder, a run or an adapter.
+
+Nothing here imports torch, or needs a network once `root` has recorded the model's commit.
+"""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+import shutil
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+
+from rich.filesize import decimal
 
 from geoalloc import hub, runs
 from geoalloc.errors import UserError, require
-from geoalloc.machine import cores
 from geoalloc.pinned import NO_FILES, PinnedFile, PinnedFiles, pin_matching
 from geoalloc.reference.model_files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
     WEIGHTS,
+    Downloads,
     ModelFiles,
+    cache_entry,
     folder_files,
     hub_files,
-    one_download,
+    weight_choices,
 )
 from geoalloc.reference.settings import Reference
-from geoalloc.reference.weights import weight_choices
 from geoalloc.store import Settings, fingerprint, read_json, read_object, slug, write_json
 
 log = logging.getLogger(__name__)
 
+# The files of a folder that decide what the model computes.
+_MODEL_FILES = (
+    "config.json *.safetensors *.safetensors.index.json pytorch_model*.bin* *.py tokenizer* "
+    "special_tokens_map.json added_tokens.json vocab.* merges.txt *.model *.tiktoken "
+    "adapter_config.json adapter_model.bin"
+)
+
 
 @dataclass(frozen=True)
 class ReferenceModel:
-    kind: Literal["hub", "folder", "run"]  # a run is whatever `load_run` reads
-    source: ModelFiles
+    """A model, fixed by its commit or its content. `geoalloc.reference.loading` loads it."""
+
     label: str
     revision: str  # the hub's commit, or a digest of the content
-    files: PinnedFiles
+    base: ModelFiles  # the config and the full weights
     settings: Reference
+    adapter: ModelFiles | None = None  # to merge into them; it may lie in the same place
+    is_run: bool = False  # whether it takes `load_run` to read the base
+    files: PinnedFiles = NO_FILES  # the local ones, which must not change while it is measured
     card: int | None = None  # the GPU that `reference.device=auto` means, if there is one
-    base: "ReferenceModel | None" = None  # the model that an adapter names, if none lies beside it
     unmerged: str | None = None  # the revision under which earlier releases ignored its adapter
+    downloads: Downloads = field(default_factory=Downloads, compare=False, repr=False)
 
     @property
     def location(self) -> str:
-        return self.source.location
+        """The hub id or the path that the user gave."""
+        return (self.adapter or self.base).location
 
-    @one_download()
-    def check(self) -> None:
-        """Fail now, without its weights, if the reference is gated or cannot be read."""
-        from geoalloc.probes.anatomy import text_blocks
-        from geoalloc.reference.loading import weightless
-
-        self._device()
-        self.fetch(weights=False)
-        with self._explained():
-            if self._parts[0].kind != "run":
-                text_blocks(weightless(self._architecture(), self.settings.trust_remote_code))
-            self._tokenizer()
-        self.weights()
-
-    @contextmanager
-    def loaded(self, *, states_only: bool = False) -> Iterator[tuple[Any, Any]]:
-        """Yield the causal LM, in eval mode on its device, and its tokenizer.
-
-        `states_only` promises to read neither its logits nor its weights.
-        On exit the weights are freed, and with `reference.purge` what this downloaded is deleted.
-        """
-        import torch
-
-        from geoalloc.model.device import device_name, has_bfloat16
-
-        device, name = self._device(), self.settings.dtype
-        if name == "auto":
-            name = "bfloat16" if device.type == "cuda" and has_bfloat16(device) else "float32"
-        log.info("Loading %s in %s on %s (%s).", self.label, name, device, device_name(device))
-        with one_download(), ExitStack() as afterwards:
-            model = self.model(getattr(torch, name), states_only=states_only)
-            with self._explained():
-                tokenizer = self._tokenizer()
-            if torch.get_num_threads() > cores():
-                afterwards.callback(torch.set_num_threads, torch.get_num_threads())
-                torch.set_num_threads(cores())
-            # The caller's name for the model outlives this block, and training may need the memory.
-            afterwards.callback(torch.cuda.empty_cache)
-            afterwards.callback(model.to, "meta")
-            yield model.to(device).eval(), tokenizer
-
-    def model(self, dtype: Any, *, states_only: bool) -> Any:
-        """On the CPU, with its adapter merged."""
-        from geoalloc.model.saving import load_run
-        from geoalloc.reference.loading import load_pretrained, without_adapter
-
-        self.fetch()
-        plain, trusted = self._parts[0], self.settings.trust_remote_code
-        with self._explained():
-            if plain.kind == "run":
-                with without_adapter(plain.source.folder) as bare:
-                    model = load_run(bare)
-                # model.to(dtype) would round the rotary frequencies too.
-                for parameter in model.parameters():
-                    parameter.data = parameter.data.to(dtype)
-            else:
-                folder, label = plain.source.folder, plain.location
-                model = load_pretrained(folder, label, dtype, trusted=trusted, head=not states_only)
-            if ADAPTER_CONFIG in self.source.sizes:
-                from geoalloc.reference.loading import merged
-
-                log.info("Merging the adapter into the weights of %s.", plain.location)
-                model = merged(model, self.source.folder, self.location)
-        require(
-            states_only or not getattr(model, "is_quantized", False),
-            f"{self.location} is quantised, so its weights cannot be edited. It can be measured, "
-            "but not diagnosed or calibrated. Name the model that it was made from.",
-        )
-        return model
+    def purging(self) -> AbstractContextManager[None]:
+        """With `reference.purge`, what is fetched within this block is deleted at its end."""
+        return self.downloads.deleted_afterwards() if self.settings.purge else nullcontext()
 
     def fetch(self, *, weights: bool = True) -> None:
         """Bring a hub model's files into the Hugging Face cache."""
-        for part in self._parts:
-            source = part.source
-            cached = source.first((CONFIG, ADAPTER_CONFIG))
-            require(cached or not source.unlisted, str(source.unlisted))
-            source.fetch(source.small(), purge=self.settings.purge)
+        for source in filter(None, (self.base, self.adapter)):
+            if source.unlisted and not source.first((CONFIG, ADAPTER_CONFIG)):
+                raise UserError(source.unlisted)
+            self.downloads.fetch(source, source.small())
         for source, names in self.weights() if weights else ():
-            source.fetch(names, purge=self.settings.purge)
+            self.downloads.fetch(source, names)
 
     def weights(self) -> list[tuple[ModelFiles, list[str]]]:
-        """The files of the model's weights, and of its adapter's. The rest must be fetched."""
-        plain = self._parts[0].source
-        wanted = [(plain, weight_choices(plain.folder))]
-        if ADAPTER_CONFIG in self.source.sizes:
-            wanted.append((self.source, ADAPTER_WEIGHTS))
+        """The weight files of the base and of the adapter. Fetch the other files first."""
+        wanted = [(self.base, weight_choices(self.base.folder))]
+        if self.adapter:
+            wanted.append((self.adapter, ADAPTER_WEIGHTS))
         for source, choices in wanted:
             first, fault = source.first(choices), f"{source.location} has no {choices[0]}."
             require(first, source.unlisted or f"{fault} Save it with save_pretrained.")
@@ -141,78 +88,43 @@ class ReferenceModel:
             )
         return [(source, source.weights(choices)) for source, choices in wanted]
 
-    @property
-    def _parts(self) -> list["ReferenceModel"]:
-        """The first holds the config and the full weights."""
-        return [self.base, self] if self.base else [self]
 
-    def _device(self) -> Any:
-        from geoalloc.model.device import choose_device
-
-        asked = self.settings.device
-        asked = "cpu" if asked == "auto" and self.card is None else asked
-        return choose_device(asked, "reference.device", self.card or 0)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        from safetensors import SafetensorError
-
-        try:
-            yield
-        except UserError:
-            raise
-        except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
-            reason = " ".join(str(error).split())
-            if "trust_remote_code" in reason:
-                reason = (
-                    "it needs its own code. To trust that, set reference.trust_remote_code=true."
-                )
-            raise UserError(f"Cannot load {self.location}: {reason}") from error
-
-    def _tokenizer(self) -> Any:
-        """An adapter's own, if it has one, since it may have added tokens."""
-        from transformers import AutoTokenizer
-
-        own = self.source.first(("tokenizer.json", "tokenizer_config.json"))
-        source = self.source if own else self._parts[0].source
-        missing = (
-            f"{source.location} has a missing or damaged tokenizer. Save the model's own there."
+def fetch_all(models: list[ReferenceModel]) -> None:
+    """Fetch the models to keep. A gated one, or too small a disk, stops it before any weights."""
+    models = list({(model.revision, model.location): model for model in models}.values())
+    if any(model.settings.purge for model in models):
+        log.warning(
+            "Warning: prepare keeps what it fetches, and reference.purge deletes only a command's "
+            "own downloads. To hold one model at a time, give it to diagnose and skip prepare."
         )
-        trusted = self.settings.trust_remote_code
-        config = None
-        if self._parts[0].kind != "run":
-            # It would read config.json for itself, and reject a pruned model's list of widths.
-            config = self._architecture()
-            # transformers corrects the tokenizers of some models, which it knows by their hub ids.
-            config.name_or_path = self._parts[0].location
+    refusals, total = [], 0
+    for model in models:
         try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                source.folder, trust_remote_code=trusted, config=config
-            )
-        except (OSError, ValueError, TypeError) as error:
-            if "trust_remote_code" in str(error):
-                raise
-            raise UserError(missing) from error
-        # Given a model's config and no vocabulary, transformers may make up an empty tokenizer.
-        require(len(tokenizer) > len(tokenizer.added_tokens_decoder), missing)
-        return tokenizer
-
-    def _architecture(self) -> Any:
-        from geoalloc.reference.loading import architecture
-
-        plain = self._parts[0].source
-        return architecture(plain.folder / CONFIG, plain.location, self.settings.trust_remote_code)
-
-
-# The files of a folder that decide what the model computes.
-_MODEL_FILES = (
-    "config.json *.safetensors *.safetensors.index.json pytorch_model*.bin* *.py tokenizer* "
-    "special_tokens_map.json added_tokens.json vocab.* merges.txt *.model *.tiktoken "
-    "adapter_config.json adapter_model.bin"
-)
+            model.fetch(weights=False)
+            files = model.weights()
+        except UserError as refusal:
+            refusals.append(str(refusal))
+            continue
+        size = sum(source.bytes_of(names) for source, names in files)
+        absent = sum(source.bytes_of(source.absent(names)) for source, names in files)
+        log.info("%s: %s%s", model.label, decimal(size), "" if absent else ", already here")
+        total += absent
+    require(not refusals, " ".join(refusals))
+    if total:
+        cache = cache_entry(models[0].location).parent
+        free = shutil.disk_usage(cache).free
+        log.info("Fetching %s into %s, where %s are free.", decimal(total), cache, decimal(free))
+        require(
+            total < free,
+            f"The models need {decimal(total)}, and {cache} has {decimal(free)} free. Point "
+            "HF_HOME at a larger disk, or skip prepare and give diagnose reference.purge=true.",
+        )
+    for model in models:
+        model.fetch()
 
 
 def is_profile_file(settings: Reference) -> bool:
+    """Whether `reference.source` names a profile's JSON file, and so no model."""
     path = Path(settings.source).expanduser()
     require(
         settings.revision is None or not path.exists(),
@@ -226,52 +138,63 @@ def is_profile_file(settings: Reference) -> bool:
 
 
 def pin_reference(root: Path, settings: Reference) -> ReferenceModel:
-    """Say what the reference is, without torch, and without a network once `root` knows it."""
+    """The model that `settings` name, with its adapter if it has one that is to be merged."""
     require(
         not is_profile_file(settings),
         f"This needs the model itself, and reference.source={settings.source} is only its profile. "
         "Name the model's hub id or folder, or a run folder.",
     )
     model = _pin(root, settings)
-    source, adapter = model.source, {ADAPTER_CONFIG, *ADAPTER_WEIGHTS}
-    # The config may give the weights any name, and a hub model's has not been fetched yet.
-    others = {name: size for name, size in source.sizes.items() if name not in adapter}
-    has_weights = source.first(WEIGHTS) or any(name.endswith(".safetensors") for name in others)
-    whole = CONFIG in others and has_weights
-    if settings.merge_adapter is False and others != source.sizes:
-        require(
-            whole, f"{model.location} holds only an adapter. Leave reference.merge_adapter out."
-        )
-        revision = fingerprint({"without adapter": model.revision})
-        return replace(model, source=replace(source, sizes=others), revision=revision)
-    if ADAPTER_CONFIG not in source.sizes:
-        require(
-            not source.first(ADAPTER_WEIGHTS),
-            f"{model.location} holds an adapter's weights, but not its {ADAPTER_CONFIG}. Restore "
-            "that file, or set reference.merge_adapter=false to measure the model without it.",
-        )
+    named = model.base
+    if not named.first((ADAPTER_CONFIG, *ADAPTER_WEIGHTS)):
         return model
-    if not whole:
-        base = _pin_base(root, source)
-        files = replace(model.files, files=[*model.files.files, *base.files.files])
-        revision = fingerprint({"adapter": model.revision, "base": base.revision})
-        return replace(model, base=base, files=files, revision=revision)
+    if settings.merge_adapter is False:
+        require(
+            _has_full_weights(named),
+            f"{named.location} holds only an adapter. Leave reference.merge_adapter out.",
+        )
+        return replace(model, revision=fingerprint({"without adapter": model.revision}))
+    require(
+        ADAPTER_CONFIG in named.sizes,
+        f"{named.location} holds an adapter's weights, but not its {ADAPTER_CONFIG}. Restore "
+        "that file, or set reference.merge_adapter=false to measure the model without it.",
+    )
+    if not _has_full_weights(named):
+        base = _pin_base(root, named)
+        return replace(
+            model,
+            revision=fingerprint({"adapter": model.revision, "base": base.revision}),
+            base=base.base,
+            adapter=named,
+            is_run=base.is_run,
+            files=replace(model.files, files=[*model.files.files, *base.files.files]),
+        )
     # Merging leaves no mark in the files, and merging twice gives a model that nobody trained.
     require(
         settings.merge_adapter,
-        f"{model.location} holds both full weights and an adapter. If the weights already include "
+        f"{named.location} holds both full weights and an adapter. If the weights already include "
         "it, set reference.merge_adapter=false. If they are its base, set "
         "reference.merge_adapter=true.",
     )
-    if source.commit:
-        revision = fingerprint({"merged": source.commit})
-        return replace(model, revision=revision, unmerged=source.commit)
+    if named.commit:
+        revision = fingerprint({"merged": named.commit})
+        return replace(model, adapter=named, revision=revision, unmerged=named.commit)
     # Earlier releases hashed an adapter's safetensors. A pickled one left the base's own revision.
     hashed = [file for file in model.files.files if file.path.name != ADAPTER_CONFIG]
-    return replace(model, unmerged=_digest(hashed) if ADAPTER_WEIGHTS[0] in source.sizes else None)
+    unmerged = _digest(hashed) if ADAPTER_WEIGHTS[0] in named.sizes else None
+    return replace(model, adapter=named, unmerged=unmerged)
+
+
+def _has_full_weights(files: ModelFiles) -> bool:
+    # The config may give the weights any name, and a hub model's has not been fetched yet.
+    others = files.sizes.keys() - set(ADAPTER_WEIGHTS)
+    return CONFIG in others and any(
+        name in WEIGHTS or name.endswith(".safetensors") for name in others
+    )
 
 
 def _pin(root: Path, settings: Reference) -> ReferenceModel:
+    """The hub id or folder, taken as a base whatever it holds."""
     source, path = settings.source, Path(settings.source).expanduser()
     if not path.exists():
         require(
@@ -279,19 +202,52 @@ def _pin(root: Path, settings: Reference) -> ReferenceModel:
             f"reference.source={source} does not exist. Check the path.",
         )
         listed = hub_files(root, source, settings.revision)
-        return ReferenceModel("hub", listed, source, str(listed.commit), NO_FILES, settings)
-    kind, label = _folder_kind(path)
+        return ReferenceModel(source, str(listed.commit), listed, settings)
+    if runs.is_run(path):
+        label, is_run = _finished_run_label(path), True
+    else:
+        label, is_run = path.resolve().name, _is_saved_run(path)
     pinned = pin_matching(root, path, _MODEL_FILES)
-    return ReferenceModel(kind, folder_files(path), label, _digest(pinned.files), pinned, settings)
+    revision = _digest(pinned.files)
+    return ReferenceModel(label, revision, folder_files(path), settings, None, is_run, pinned)
 
 
 def _digest(files: list[PinnedFile]) -> str:
     # The name of a lone file means nothing.
-    return fingerprint({file.path.name * (len(files) > 1): file.digest for file in files})
+    return fingerprint({file.path.name if len(files) > 1 else "": file.digest for file in files})
+
+
+def _finished_run_label(path: Path) -> str:
+    run = runs.read_run(path)
+    require(
+        run.status == "finished",
+        f"The run {path} is {run.status}, and only a finished run can be the reference.",
+    )
+    require((path / runs.WEIGHTS).exists(), f"The run {path} has lost its {runs.WEIGHTS}.")
+    return f"{run.identity.size}-{run.identity.allocation}-seed{run.identity.seed}"
+
+
+def _is_saved_run(path: Path) -> bool:
+    """Whether a model from `load_run` saved this folder. No stock class can build its FFNs."""
+    if not (path / CONFIG).exists():
+        require(
+            (path / ADAPTER_CONFIG).exists(),
+            f"The folder {path} holds no config.json. Name a model folder, one seed's run folder, "
+            "or a profile.json itself.",
+        )
+        return False
+    saved = "geoalloc_format" in read_object(path / CONFIG)
+    require(
+        not saved or (path / "tokenizer.json").exists(),
+        f"The folder {path} holds no tokenizer.json. Save the run's tokenizer there too, with "
+        "AutoTokenizer.from_pretrained(RUN).save_pretrained(FOLDER).",
+    )
+    return saved
 
 
 def _pin_base(root: Path, adapter: ModelFiles) -> ReferenceModel:
-    stated = _adapter_settings(root, adapter)
+    """The model that an adapter's config names as its base."""
+    stated = _adapter_config(root, adapter)
     name = stated.get("base_model_name_or_path")
     advice = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to a hub id or a folder."
     require(name, f"The adapter {adapter.location} names no base model. {advice}")
@@ -299,59 +255,32 @@ def _pin_base(root: Path, adapter: ModelFiles) -> ReferenceModel:
     folder = next((place for place in places if place.is_dir()), None)
     named = Reference(str(folder)) if folder else Reference(str(name), stated.get("revision"))
     try:
-        base = _pin(root, named)
+        model = _pin(root, named)
     except UserError as error:
         cause = str(error).removeprefix("reference.source=")
         raise UserError(
             f"The adapter {adapter.location} needs its base. {cause} {advice}"
         ) from error
     require(
-        ADAPTER_CONFIG not in base.source.sizes,
+        ADAPTER_CONFIG not in model.base.sizes,
         f"The base of the adapter {adapter.location}, {name}, holds an adapter too. {advice}",
     )
-    return base
+    return model
 
 
-def _adapter_settings(root: Path, adapter: ModelFiles) -> Settings:
+def _adapter_config(root: Path, adapter: ModelFiles) -> Settings:
+    """A hub adapter's is recorded under `root`, so that it can be named after it is purged."""
+    file = adapter.folder / ADAPTER_CONFIG
     if adapter.commit is None:
-        return read_object(adapter.folder / ADAPTER_CONFIG)
+        return read_object(file)
     from huggingface_hub import hf_hub_download
 
-    repo, key = adapter.location, fingerprint({"adapter": [adapter.location, adapter.commit]})
-    record = root / "revisions" / f"{slug(repo)}-{key}.json"
+    repo, commit = adapter.location, adapter.commit
+    record = root / "revisions" / f"{slug(repo)}-{fingerprint({'adapter': [repo, commit]})}.json"
     if not record.exists():
         # Outside the cache, where `reference.purge` would take it for the user's own.
         with TemporaryDirectory() as scratch, hub.explained(repo, "model"):
-            file = adapter.folder / ADAPTER_CONFIG
             if not file.exists():
-                commit = adapter.commit
                 file = Path(hf_hub_download(repo, file.name, revision=commit, cache_dir=scratch))
             write_json(record, {"adapter": read_object(file)}, format=1)
     return dict(read_json(record, format=1)["adapter"])
-
-
-def _folder_kind(path: Path) -> tuple[Literal["folder", "run"], str]:
-    """And its label."""
-    if runs.is_run(path):
-        run = runs.read_run(path)
-        require(
-            run.status == "finished",
-            f"The run {path} is {run.status}, and only a finished run can be the reference.",
-        )
-        require((path / runs.WEIGHTS).exists(), f"The run {path} has lost its {runs.WEIGHTS}.")
-        return "run", f"{run.identity.size}-{run.identity.allocation}-seed{run.identity.seed}"
-    if (path / ADAPTER_CONFIG).exists() and not (path / CONFIG).exists():
-        return "folder", path.resolve().name
-    require(
-        (path / "config.json").exists(),
-        f"The folder {path} holds no config.json. Name a model folder, one seed's run folder, "
-        "or a profile.json itself.",
-    )
-    # Saved by a model from `load_run`. No stock class can build its FFNs.
-    compact = "geoalloc_format" in read_object(path / "config.json")
-    require(
-        not compact or (path / "tokenizer.json").exists(),
-        f"The folder {path} holds no tokenizer.json. Save the run's tokenizer there too, with "
-        "AutoTokenizer.from_pretrained(RUN).save_pretrained(FOLDER).",
-    )
-    return "run" if compact else "folder", path.resolve().name

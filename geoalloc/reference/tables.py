@@ -1,4 +1,4 @@
-"""A profile as tables on the terminal."""
+"""A profile, a diagnosis and a calibration as tables on the terminal, and diagnostics.csv."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,31 +16,64 @@ from geoalloc.allocation.measurements import (
     Refitting,
     ScheduleLosses,
 )
-from geoalloc.geometry.work import STATISTICS
-from geoalloc.reference.calibration import STRAIGHT, Fit, answers, fit_layers, predicted_exponents
+from geoalloc.reference.calibration import (
+    STRAIGHT,
+    Fit,
+    answers,
+    fit_layers,
+    predicted_exponents,
+    work_name,
+)
 from geoalloc.reference.diagnosis import (
     Diagnosis,
-    correlations,
+    association,
     one_per_model,
-    sharing_caution,
+    scale,
     standard_error,
 )
 from geoalloc.reporting.labels import differences, profile_labels
 from geoalloc.reporting.tables.sheets import write_sheet
 from geoalloc.terminal import print_notes, print_table
 
+FORMAT = 1  # of diagnostics.csv
+UNRELIABLE = 0.8  # below this, noise in λ shrinks Pearson's r by more than a tenth
+UNREPEATABLE = UNRELIABLE / (2 - UNRELIABLE)  # the same for half the sequences, by Spearman-Brown
+
+_CORRELATIONS = ("lambda_pearson", "lambda_spearman", "norm_pearson", "norm_spearman")
+_HEADINGS = ("work", "r with λ", "ρ with λ", "r with norm", "ρ with norm")
+_LEGEND = "r is Pearson's and ρ Spearman's, over layers; norm is the residual norm."
+_COLUMNS = (
+    *("scope", "model", "statistic", "space", *_CORRELATIONS, "in_pool", "layers", "tokens"),
+    *("lambda_reliability", "lambda_repeatability", "lambda_negative"),
+    *("additivity_r2", "additivity_r2_identity", "format"),
+)
+
+
+def number(value: float | None, format: str = ".2f") -> str:
+    return "n/a" if value is None else f"{value:{format}}"
+
+
+def _sharing_caution(sequences: int, documents: int) -> list[str]:
+    """A note, if the sequences cannot be the independent samples that their errors assume."""
+    shared = f"{documents} documents" if documents > 1 else "one document"
+    note = f"The {sequences} sequences share {shared}, so the uncertainty is understated."
+    return [note] if sequences > documents else []
+
+
+# A profile
+
 
 def print_profile(out: Console, profile: Profile) -> None:
-    out.print(_headline(profile), end="\n\n")
-    for columns in _tables(profile):
+    out.print(_profile_headline(profile), end="\n\n")
+    for columns in _profile_tables(profile):
         layers = map(str, range(1, len(profile.dimension) + 1))
         print_table(out, ["layer", *columns], zip(layers, *columns.values(), strict=True), text="")
         out.print()
-    print_notes(out, _notes(profile))
+    print_notes(out, _profile_notes(profile))
     out.print()
 
 
-def _headline(profile: Profile) -> str:
+def _profile_headline(profile: Profile) -> str:
     line = profile.model + (f" on {profile.text}" if profile.text else "")
     settings = profile.settings
     if {"cloud_sizes", "length", "dtype"} <= settings.keys():
@@ -53,23 +86,22 @@ def _headline(profile: Profile) -> str:
     return line
 
 
-def _tables(profile: Profile) -> Iterator[dict[str, list[str]]]:
+def _profile_tables(profile: Profile) -> Iterator[dict[str, list[str]]]:
     """One table for each statistic, and one for the rest."""
     errors = profile.standard_error or Quantities()
 
     def work(name: str, space: str) -> list[str]:
-        return _cells(profile.work[name][space], errors.work.get(name, {}).get(space))
+        return _means_with_errors(profile.work[name][space], errors.work.get(name, {}).get(space))
 
     for name, spaces in profile.work.items():
-        built_in = name in STATISTICS
-        yield {f"{name}_{space}" if built_in else name: work(name, space) for space in spaces}
+        yield {work_name(name, space): work(name, space) for space in spaces}
     yield {
-        "dimension": _cells(profile.dimension, errors.dimension),
-        "residual norm": _cells(profile.residual_norm, errors.residual_norm),
+        "dimension": _means_with_errors(profile.dimension, errors.dimension),
+        "residual norm": _means_with_errors(profile.residual_norm, errors.residual_norm),
     }
 
 
-def _cells(means: list[float], errors: list[float] | None) -> list[str]:
+def _means_with_errors(means: list[float], errors: list[float] | None) -> list[str]:
     """A column with one number of decimals, at which its least value keeps three digits."""
     least = min((mean for mean in means if mean > 0), default=1.0)
     decimals = min(9, max(0, 2 - math.floor(math.log10(least))))
@@ -82,7 +114,7 @@ def _cells(means: list[float], errors: list[float] | None) -> list[str]:
     ]
 
 
-def _notes(profile: Profile) -> Iterator[str]:
+def _profile_notes(profile: Profile) -> Iterator[str]:
     if blocks := profile.settings.get("blocks"):
         yield f"The layers are the model's blocks with an FFN: {', '.join(map(str, blocks))}."
     if profile.standard_error:
@@ -98,22 +130,7 @@ def _notes(profile: Profile) -> Iterator[str]:
         yield f"Its solver converged in {settled:.1%} of the cases."
 
 
-FORMAT = 1
-UNRELIABLE = 0.8  # below this, noise in λ shrinks Pearson's r by more than a tenth
-UNREPEATABLE = UNRELIABLE / (2 - UNRELIABLE)  # the same for half the sequences, by Spearman-Brown
-
-_CORRELATIONS = ("lambda_pearson", "lambda_spearman", "norm_pearson", "norm_spearman")
-_HEADINGS = ("work", "r with λ", "ρ with λ", "r with norm", "ρ with norm")
-_LEGEND = "r is Pearson's and ρ Spearman's, over layers; norm is the residual norm."
-_COLUMNS = (
-    *("scope", "model", "statistic", "space", *_CORRELATIONS, "in_pool", "layers", "tokens"),
-    *("lambda_reliability", "lambda_repeatability", "lambda_negative"),
-    *("additivity_r2", "additivity_r2_identity", "format"),
-)
-
-
-def number(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.2f}"
+# A diagnosis
 
 
 def diagnosis_labels(diagnoses: Sequence[Diagnosis]) -> list[str]:
@@ -137,15 +154,15 @@ def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
         f"{settings.length} tokens; {settings.dtype} weights, float32 arithmetic\n"
     )
     _print_sensitivity(out, diagnosis)
-    out.print(f"\n{_additivity(diagnosis)}\n")
+    out.print(f"\n{_additivity_line(diagnosis)}\n")
     _print_correlations(out, [diagnosis])
     print_notes(out, [_LEGEND, *_noise_notes(diagnosis)])
 
 
 def print_association(out: Console, diagnoses: Sequence[Diagnosis]) -> None:
-    """Each model's correlations, then the pooled ones."""
+    """Print each model's correlations, and then the pooled ones."""
     for label, diagnosis in zip(diagnosis_labels(diagnoses), diagnoses, strict=True):
-        out.print(f"\nDiagnostics of {label}\n{_additivity(diagnosis)}\n")
+        out.print(f"\nDiagnostics of {label}\n{_additivity_line(diagnosis)}\n")
         _print_correlations(out, [diagnosis])
         print_notes(out, _noise_notes(diagnosis))
     if len(pool := one_per_model(diagnoses)) > 1:
@@ -155,10 +172,11 @@ def print_association(out: Console, diagnoses: Sequence[Diagnosis]) -> None:
 
 
 def write_association(path: Path, diagnoses: Sequence[Diagnosis]) -> None:
-    write_sheet(path, _COLUMNS, _records(diagnoses))
+    """Write diagnostics.csv: a row for each diagnosis and kind of work, then the pooled rows."""
+    write_sheet(path, _COLUMNS, _sheet_rows(diagnoses))
 
 
-def _records(diagnoses: Sequence[Diagnosis]) -> Iterator[dict[str, Any]]:
+def _sheet_rows(diagnoses: Sequence[Diagnosis]) -> Iterator[dict[str, Any]]:
     pool = one_per_model(diagnoses)
     for label, each in zip(diagnosis_labels(diagnoses), diagnoses, strict=True):
         about = {
@@ -174,26 +192,29 @@ def _records(diagnoses: Sequence[Diagnosis]) -> Iterator[dict[str, Any]]:
             "additivity_r2_identity": each.additivity["r2_identity"],
             "format": FORMAT,
         }
-        yield from (about | row for row in _rows([each]))
-    yield from ({"scope": "pooled", "format": FORMAT} | row for row in _rows(pool))
+        yield from (about | row for row in _correlation_rows([each]))
+    yield from ({"scope": "pooled", "format": FORMAT} | row for row in _correlation_rows(pool))
 
 
-def _rows(diagnoses: Sequence[Diagnosis]) -> Iterator[dict[str, Any]]:
-    association, scale = correlations(diagnoses, "association"), correlations(diagnoses, "scale")
-    for statistic, spaces in association.items():
+def _correlation_rows(diagnoses: Sequence[Diagnosis]) -> Iterator[dict[str, Any]]:
+    """A row for each kind of work, over the layers of these models."""
+    with_norm = scale(diagnoses)
+    for statistic, spaces in association(diagnoses).items():
         for space, with_lambda in spaces.items():
             row: dict[str, Any] = {"statistic": statistic, "space": space}
             row |= {f"lambda_{kind}": value for kind, value in with_lambda.items()}
-            yield row | {f"norm_{kind}": value for kind, value in scale[statistic][space].items()}
+            yield row | {
+                f"norm_{kind}": value for kind, value in with_norm[statistic][space].items()
+            }
 
 
 def _print_correlations(out: Console, diagnoses: Sequence[Diagnosis]) -> None:
     rows = (
         [
-            row["statistic"] + (f"_{row['space']}" if row["statistic"] in STATISTICS else ""),
+            work_name(row["statistic"], row["space"]),
             *(number(row[column]) for column in _CORRELATIONS),
         ]
-        for row in _rows(diagnoses)
+        for row in _correlation_rows(diagnoses)
     )
     print_table(out, _HEADINGS, rows, text="work")
 
@@ -218,7 +239,7 @@ def _print_sensitivity(out: Console, diagnosis: Diagnosis) -> None:
     print_notes(out, [note])
 
 
-def _additivity(diagnosis: Diagnosis) -> str:
+def _additivity_line(diagnosis: Diagnosis) -> str:
     fit = diagnosis.additivity
     return (
         f"Additivity over {len(fit['joint'])} sets: R² {number(fit['r2'])} with slope "
@@ -249,25 +270,24 @@ def _noise_notes(diagnosis: Diagnosis) -> Iterator[str]:
         "additivity is flattered too."
     )
     yield count + meaning if fit["negative"] else count
-    yield from sharing_caution(settings.sequences, settings.documents)
+    yield from _sharing_caution(settings.sequences, settings.documents)
 
 
-def _shown(value: float | None, format: str = ".2f") -> str:
-    return "n/a" if value is None else f"{value:{format}}"
+# A calibration
 
 
 def print_calibration(out: Console, calibration: Curves, profile: Profile) -> None:
     settings = calibration.settings
     out.print(f"{profile.model} on {profile.text}")
-    print_notes(out, _sample(settings, calibration.baseline))
+    print_notes(out, _sample_notes(settings, calibration.baseline))
     out.print()
-    _print_layers(out, fit_layers(calibration), profile)
+    _print_fits(out, fit_layers(calibration), profile)
     found = answers(calibration, profile)
     out.print()
     _print_questions(out, found)
     out.print("\nWhat ranks the layers as C and λC do?\n")
     ranking = found["ranking"] | {"repeat: half against half": found["repeatability"]}
-    rows = ([name, _shown(rho["C"]), _shown(rho["lambda_C"])] for name, rho in ranking.items())
+    rows = ([name, number(rho["C"]), number(rho["lambda_C"])] for name, rho in ranking.items())
     print_table(out, ["predictor", "ρ with C", "ρ with λC"], rows, text="predictor")
     chance = min(1, 1.96 / max(1, found["fitted_layers"] - 1) ** 0.5)
     note = (
@@ -278,28 +298,28 @@ def print_calibration(out: Console, calibration: Curves, profile: Profile) -> No
     print_notes(out, [note])
 
 
-def _sample(settings: Refitting, baseline: list[float]) -> list[str]:
+def _sample_notes(settings: Refitting, baseline: list[float]) -> list[str]:
     sample = (
         f"Refitted on {settings.fit_tokens:,} tokens, with {settings.dtype} weights. The "
         f"intact loss is {np.mean(baseline):.4f} on {len(baseline)} other sequences of "
         f"{settings.length} tokens."
     )
-    return [sample, *sharing_caution(len(baseline), settings.scored_documents)]
+    return [sample, *_sharing_caution(len(baseline), settings.scored_documents)]
 
 
-def _print_layers(out: Console, fit: Fit, profile: Profile) -> None:
+def _print_fits(out: Console, fit: Fit, profile: Profile) -> None:
     def cells(key: str, format: str) -> list[str]:
-        return [_shown(value, format) for value in fit[key]]
+        return [number(value, format) for value in fit[key]]
 
     def margins(key: str, format: str) -> list[str]:
-        return [_shown(ends and np.ptp(ends) / 2, format) for ends in fit[f"{key}_interval"]]
+        return [number(ends and np.ptp(ends) / 2, format) for ends in fit[f"{key}_interval"]]
 
-    factors = [_shown(ends and (ends[1] / ends[0]) ** 0.5) for ends in fit["C_interval"]]
+    factors = [number(ends and (ends[1] / ends[0]) ** 0.5) for ends in fit["C_interval"]]
     columns = [
         ("layer", [str(layer + 1) for layer in range(len(fit["a"]))]),
         *(("C", cells("C", ".3g")), ("×÷", factors)),
         *(("a", cells("a", ".2f")), ("±", margins("a", ".2f"))),
-        ("3/d", [_shown(value) for value in predicted_exponents(profile)]),
+        ("3/d", [number(value) for value in predicted_exponents(profile)]),
         ("R²", cells("r2", ".3f")),
         *(("λ", cells("lambda", ".1e")), ("±", margins("lambda", ".0e"))),
         ("λ R²", cells("lambda_r2", ".2f")),
@@ -322,25 +342,25 @@ def _print_questions(out: Console, found: Mapping[str, Any]) -> None:
 
     rows = [
         ("Does a power law hold?", ""),
-        ("  median R² on log axes", _shown(law["median_r2"], ".3f")),
+        ("  median R² on log axes", number(law["median_r2"], ".3f")),
         (f"  layers with R² of {STRAIGHT} or more", layers(law["straight"])),
         ("  layers where it fits better than an exponential", layers(law["beats_exponential"])),
         ("  layers with one slope at both ends, within the interval", layers(law["unbent"])),
-        ("  median of a at the wide end less a at the narrow end", _shown(law["median_bend"])),
+        ("  median of a at the wide end less a at the narrow end", number(law["median_bend"])),
         ("Does a match 3/d?", ""),
-        ("  median a", _shown(exponent["median_a"])),
-        ("  median a between the two narrowest widths", _shown(exponent["median_a_narrow"])),
-        ("  median a between the two widest", _shown(exponent["median_a_wide"])),
-        ("  median 3/d", _shown(exponent["median_predicted"])),
+        ("  median a", number(exponent["median_a"])),
+        ("  median a between the two narrowest widths", number(exponent["median_a_narrow"])),
+        ("  median a between the two widest", number(exponent["median_a_wide"])),
+        ("  median 3/d", number(exponent["median_predicted"])),
         ("  layers whose interval for a holds 3/d", layers(exponent["covered"])),
-        ("  ρ of a with 3/d", _shown(exponent["spearman"])),
+        ("  ρ of a with 3/d", number(exponent["spearman"])),
     ]
     print_table(out, ["question", "answer"], rows, text="question")
     print_notes(out, ["Where the two ends differ, a and its match depend on calibrate.widths."])
 
 
 def print_check(out: Console, check: ScheduleLosses, rules: Mapping[str, CheckedRule]) -> None:
-    """The first of `rules` is the baseline."""
+    """Print each rule's loss, and its paired difference from that of the first rule."""
     losses = {
         name: np.array(check.losses[check.schedules.index(rule.widths)])
         for name, rule in rules.items()
@@ -348,7 +368,7 @@ def print_check(out: Console, check: ScheduleLosses, rules: Mapping[str, Checked
     baseline = next(iter(rules))
     total = sum(rules[baseline].widths)
     out.print(f"\nEvery FFN narrowed at once, to {total:,} neurons in all")
-    print_notes(out, _sample(check.settings, check.baseline))
+    print_notes(out, _sample_notes(check.settings, check.baseline))
     out.print()
     rows = []
     for name, rule in rules.items():
