@@ -161,7 +161,7 @@ def test_a_config_that_windows_saved_is_built(encoding, arguments, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("widths", [[48, 32, 16], [32, 32, 32]])
 def test_a_pruned_models_budget_is_of_its_weights(widths, arguments, tmp_path):
-    from tests.reference.test_loading import pruned
+    from tests.reference.checkpoints import pruned
 
     pruned("llama", widths).save_pretrained(folder := tmp_path / "model")
     saved = written(arguments, tmp_path, f"size.like={folder}", "size.multiple=8")

@@ -1,47 +1,26 @@
 """An artefact is published under the identity of what built it, and holds no other's file."""
 
-import json
 import os
 import shutil
 
 import pytest
 
-from geoalloc import machine, runs
+from geoalloc import runs
 from geoalloc.data import shards, tokenizer
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs, job_of
-from geoalloc.probes import survey
-from geoalloc.probes.sensitivity import RankRemoval
-from geoalloc.reference.profile import stored_profiles
 from geoalloc.train import train
 from tests.artefacts.test_tokens import TRUST, word_tokenizer
 from tests.data import corpora
 from tests.data.corpora import config_for, prose, write_jsonl
-from tests.references import measuring, save_reference
 from tests.resolved import (
-    calibration_of,
-    diagnosis_of,
-    ensure_profile,
     ensure_tokens,
-    find_profile,
     in_this_process,
     known_run,
     probe_documents,
-    profile_folder,
 )
-from tests.running import make_config
 from tests.toy_runs import repeatable
 from tests.training.test_checkpoints import stop_at
-
-QUICK = ["diagnose.sequences=2", "diagnose.length=16", "diagnose.sets=0", "data.probe_share=0.6"]
-QUICK += ["calibrate.sequences=4", "calibrate.length=32", "reference.device=cpu"]
-
-
-@pytest.fixture
-def configure(tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "cores", lambda: 1)
-    model = save_reference(tmp_path / "model")
-    return lambda *more: make_config(*measuring(tmp_path, model, *QUICK, *more))
 
 
 def before(monkeypatch, owner, name, action):
@@ -105,70 +84,6 @@ def test_a_tokenizer_that_changes_while_it_is_copied_gives_no_tokens(tmp_path, m
     assert not list(tmp_path.glob("out/tokens/*/manifest.json"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("change", ["weights", "new file"])
-def test_a_reference_that_changes_meanwhile_gives_no_profile(
-    configure, tmp_path, monkeypatch, change
-):
-    config, model = configure(), tmp_path / "model"
-    folder = profile_folder(config)
-    actions = {
-        "weights": lambda: save_reference(model, seed=1),
-        "new file": lambda: (model / "added_tokens.json").write_text("{}"),
-    }
-    before(monkeypatch, survey, "survey", actions[change])
-    with pytest.raises(UserError, match="changed while it was read"):
-        ensure_profile(config)
-    assert not list(folder.glob("*"))
-
-
-@pytest.mark.slow
-def test_a_reference_that_changes_meanwhile_gives_no_diagnosis(configure, tmp_path, monkeypatch):
-    stored = diagnosis_of(configure())
-    before(monkeypatch, RankRemoval, "rises", lambda: save_reference(tmp_path / "model", seed=1))
-    with pytest.raises(UserError, match="changed while it was read"):
-        stored.ensure()
-    assert [path.name for path in stored.path.parent.iterdir()] == ["profile.json"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("resolve", "setting"),
-    [(diagnosis_of, "diagnose.seed=1"), (calibration_of, "measure.seed=1")],
-)
-def test_a_measurement_of_other_settings_is_refused(configure, resolve, setting):
-    own, other = resolve(configure()), resolve(configure(setting))
-    own.ensure()
-    other.profile.ensure()
-    shutil.copy(own.path, other.path)
-    with pytest.raises(UserError, match=f"{other.path.name} belongs to .*{own.path.name}"):
-        other.ensure()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("setting", "released"), [("measure.seed=1", 0), ("data.seed=1", 1)])
-def test_another_profile_is_refused(configure, setting, released):
-    ensure_profile(configure())
-    content = json.loads((profile_folder(configure()) / "profile.json").read_text())
-    if released:
-        del content["owner"]
-    (folder := profile_folder(configure(setting))).mkdir()
-    (folder / "profile.json").write_text(json.dumps(content))
-    with pytest.raises(UserError, match=r"profile\.json belongs to"):
-        find_profile(configure(setting))
-
-
-@pytest.mark.slow
-def test_a_report_refuses_a_profile_in_anothers_folder_but_not_a_backup(configure):
-    ensure_profile(config := configure())
-    folder = profile_folder(config)
-    copy = shutil.copytree(folder, f"{folder}.bak")
-    assert len(stored_profiles(config.root_path)) == 2
-    shutil.move(copy, folder.with_name("model-0123456789"))
-    with pytest.raises(UserError, match=r"profile\.json belongs to"):
-        stored_profiles(config.root_path)
-
-
 @pytest.mark.parametrize(("kind", "read"), [("tokens", ensure_tokens), ("text", probe_documents)])
 def test_the_text_or_tokens_of_another_corpus_are_refused(tmp_path, kind, read):
     configs = [
@@ -216,14 +131,3 @@ def test_runs_of_merged_roots_are_found_under_any_size_name(toy, tmp_path):
     cosine = known_run(toy.config("size.name=a", "seed=1", "allocation=cosine")).identity
     assert runs.uniform_partner(toy.root, cosine) == toy.folder("seed=1")
     assert toy.folder("seed=1").parents[1] != first.folder.parents[1]
-
-
-@pytest.mark.slow
-def test_a_build_clears_its_own_partial_files_and_no_others(configure):
-    stored = diagnosis_of(configure())
-    (folder := stored.path.parent).mkdir(parents=True)
-    own = [f".unfinished-{stored.name}.0.partial", ".profile.json.0.partial"]
-    for name in (*own, ".calibrate-0123456789.json.0.partial"):
-        (folder / name).touch()
-    stored.ensure()
-    assert [path.name for path in folder.glob(".*")] == [".calibrate-0123456789.json.0.partial"]

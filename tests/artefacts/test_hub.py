@@ -12,18 +12,13 @@ import pyarrow
 import pytest
 from huggingface_hub import constants
 from pyarrow import parquet
-from transformers import AutoTokenizer
 
-from geoalloc.calibrate import calibrate
-from geoalloc.diagnose import diagnose
 from geoalloc.errors import UserError
 from geoalloc.hub import revision
-from geoalloc.inputs import Inputs
-from geoalloc.prepare import prepare
 from tests.data.corpora import read_all, write_jsonl
 from tests.data.loopback_hub import HANG_UP
-from tests.reference.test_loading import assert_loads_as, saved
-from tests.references import save_reference, tiny_model
+from tests.reference.checkpoints import assert_loads_as
+from tests.references import tiny_model
 from tests.resolved import ensure_profile, ensure_tokens, probe_documents, reference_of
 
 LIMITED = {"RateLimit": '"api";r=0;t=120', "RateLimit-Policy": '"fixed window";"api";q=500;w=300'}
@@ -204,68 +199,3 @@ def test_a_gate_names_the_licence_page(hub, use, waits, status, cause):
     with pytest.raises(UserError, match=f"{cause}.*https://huggingface.co/{use[1]} "):
         use[0]()
     assert not waits
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("repo", ["owner/name", "deepseek-ai/deepseek-coder-tiny"])
-def test_the_tokenizer_is_the_one_that_transformers_gives_for_the_id(hub, configure, repo):
-    save_reference(hub.folder, "gpt2")
-    (hub.folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
-    with reference_of(configure(repo)).loaded() as (_, tokenizer):
-        assert type(tokenizer) is type(AutoTokenizer.from_pretrained(repo))
-        assert (type(tokenizer).__name__ == "GPT2Tokenizer") == (repo == "owner/name")
-
-
-def weights_fetched(hub):
-    return [path for path in hub.downloads if path.endswith(".safetensors")]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("verb", [diagnose, lambda *given: calibrate(*given, lambda *_: [])])
-def test_a_command_that_purges_downloads_once(hub, configure, verb, monkeypatch):
-    monkeypatch.setattr("geoalloc.figures.save_figure", lambda _, stem: stem)
-    small = [
-        "diagnose.sequences=2",
-        "diagnose.sets=0",
-        "calibrate.sequences=4",
-        "allocation=cosine",
-    ]
-    small += ["diagnose.length=32", "calibrate.length=32", "calibrate.check_sequences=2"]
-    verb(configure("owner/name", "reference.purge=true", *small), Inputs())
-    assert len(weights_fetched(hub)) == 1
-    assert not list(hub.cache.glob("models--*"))
-
-
-@pytest.fixture
-def paper(hub, configure, tmp_path):
-    hub.repos["owner/other"] = saved(tiny_model(seed=1), tmp_path / "other", max_shard_size="99KB")
-    (tmp_path / "other/consolidated.safetensors").write_text("a second copy, as Mistral keeps")
-    names = ("owner/name", "owner/other")
-    return [configure(name, "experiment=paper_diagnostics") for name in names]
-
-
-@pytest.mark.slow
-def test_prepare_gives_the_sizes_and_fetches_each_model_once(hub, paper, caplog, monkeypatch):
-    said = []
-    hub.refuses = lambda _, path: said.append(caplog.text) if path.endswith("tensors") else None
-    prepare(paper, Inputs())
-    files = [hub.folder / "model.safetensors", *hub.repos["owner/other"].glob("model-*")]
-    assert f"Fetching {sum(file.stat().st_size for file in files) / 1000:.1f} kB" in said[0]
-    prepare(paper, Inputs())
-    assert len(weights_fetched(hub)) == len(files) > 2
-    assert not (paper[0].root_path / "tokens").exists()
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert_loads_as(paper[1], tiny_model(seed=1))
-
-
-@pytest.mark.slow
-def test_prepare_fetches_no_weights_unless_all_can_be_had(hub, paper, monkeypatch):
-    gated = (403, {"X-Error-Code": "GatedRepo"})
-    hub.refuses = lambda _, path: gated if "other/resolve/" in path else None
-    with pytest.raises(UserError, match=r"huggingface\.co/owner/other"):
-        prepare(paper, Inputs())
-    hub.refuses = lambda *_: None
-    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=300_000))
-    with pytest.raises(UserError, match="larger disk"):
-        prepare(paper, Inputs())
-    assert not weights_fetched(hub)

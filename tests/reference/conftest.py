@@ -1,6 +1,7 @@
 import pytest
 from huggingface_hub import constants
 
+from geoalloc import machine
 from tests.data import loopback_hub as fake
 from tests.references import measuring, save_reference
 from tests.running import make_config
@@ -34,3 +35,8 @@ def hub(folder, tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         yield server
+
+
+@pytest.fixture(autouse=True)
+def one_core(monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 1)  # spares the start of worker processes

@@ -9,25 +9,30 @@ from huggingface_hub import constants
 
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs
+from geoalloc.reference import loading
 from geoalloc.reference.profile import CHECKED, stored_profiles
-from geoalloc.reference.source import ReferenceModel
 from geoalloc.store import file_digest, fingerprint
 from tests.allocation.profiles import noisy_profile
-from tests.reference.test_loading import BIAS, MERGE, adapted, edit_weights
-from tests.reference.test_source import edit_config
+from tests.reference.checkpoints import (
+    BIAS,
+    MERGE,
+    adapted,
+    edit_config,
+    edit_weights,
+)
 from tests.references import FAMILIES, save_reference, tiny_model
 from tests.resolved import calibration_of, diagnosis_of, ensure_profile, find_profile
 
 
 @pytest.fixture
 def loads(monkeypatch):
-    labels, load = [], ReferenceModel.model
+    labels, load = [], loading.load_model
 
     def counted(reference, *arguments, **options):
         labels.append(reference.label)
         return load(reference, *arguments, **options)
 
-    monkeypatch.setattr(ReferenceModel, "model", counted)
+    monkeypatch.setattr(loading, "load_model", counted)
     return labels
 
 
@@ -66,9 +71,14 @@ def test_nothing_is_reused_of_a_model_that_lost_a_tensor(folder, configure, hub,
     edit_weights(folder, {BIAS: torch.ones(32)})
     config = configure(folder if place == "folder" else "owner/name")
     before = (path := store_unchecked(config)).read_bytes()
-    for stored in (Inputs().profile(config), diagnosis_of(config), calibration_of(config)):
+    reads = (
+        Inputs().profile(config).find,
+        diagnosis_of(config).ensure,
+        calibration_of(config).find,
+    )
+    for read in reads:
         with pytest.raises(UserError, match=f"{BIAS}.* is not used"):
-            stored.find()
+            read()
     assert len(loads) == 1 and path.read_bytes() == before
     assert not stored_profiles(config.root_path)
 

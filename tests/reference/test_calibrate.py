@@ -1,3 +1,5 @@
+"""Calibrating a tiny model, the calibrated rule, and the check of schedules."""
+
 import json
 import logging
 import math
@@ -32,7 +34,7 @@ from tests.resolved import (
     find_widths,
     profile_folder,
 )
-from tests.running import geoalloc, imported_by, make_config
+from tests.running import imported_by, make_config
 
 SMALL = ["reference.device=cpu", "calibrate.sequences=4", "calibrate.length=32"]
 SMALL += ["calibrate.check_sequences=4"]
@@ -76,7 +78,7 @@ def checked_rules(config, listed):
 
 
 def ensure_check(config, rules):
-    check = ScheduleCheck(calibration_of(config), rules)
+    check = ScheduleCheck(Inputs().measured_profile(config), config.calibrate, rules)
     check.ensure()
     return check
 
@@ -89,14 +91,16 @@ def plant(config, **fit):
 
 
 @pytest.mark.slow
-def test_the_command_prints_the_stored_numbers_and_repeats_nothing(finished):
+def test_the_command_prints_the_stored_numbers_and_repeats_nothing(finished, capsys, caplog):
     config = make_config(*finished)
     listed = [Allocation(kind="cosine"), Allocation(kind="measured", statistic="topo"), CALIBRATED]
     rules = checked_rules(config, listed)
     check = json.loads(ensure_check(config, rules).path.read_text())
-    process = geoalloc("calibrate", *finished, "calibrate.rules=[calibrated,topo_raw,cosine]")
-    assert "Loading" not in process.stderr
-    printed, path = process.stdout, calibration_of(config).path
+    caplog.clear()
+    named = make_config(*finished, "calibrate.rules=[calibrated,topo_raw,cosine]")
+    calibrate(named, Inputs(), lambda _, names: rules_named(names))
+    assert "Loading" not in caplog.text
+    printed, path = capsys.readouterr().out, calibration_of(config).path
     stored = json.loads(path.read_text())
     assert (stored["format"], stored["model"], len(stored["answers"]["ranking"])) == (1, "toy", 13)
     assert f"{stored['fit']['C'][2]:.3g}" in printed
@@ -189,7 +193,7 @@ def test_the_check_takes_your_own_rule_and_reports_its_caps(copied, capsys):
     assert [rule.widths for rule in rules.values()] == [[36] * 3, [45, 36, 27], [48, 48, 12]]
     check = ensure_check(config, rules)
     assert check.path.name == "check-7c1510133c.json"
-    print_check(console(), check.find(), rules)
+    print_check(console(), check.ensure(), rules)
     printed = capsys.readouterr().out
     assert "cosine #2 is capped at the original width in these layers: 1." in printed
 

@@ -1,7 +1,8 @@
+"""Diagnosing a tiny model: its file, its tables, and resuming it."""
+
 import json
 import math
 import shutil
-import signal
 import subprocess
 import time
 from dataclasses import replace
@@ -100,10 +101,10 @@ def test_a_killed_command_resumes_to_the_same_file(fresh, monkeypatch):
     overrides, path, expected = fresh
     unfinished = path.with_name(f"unfinished-{path.name}")
     with subprocess.Popen(command("diagnose", *overrides), stderr=subprocess.DEVNULL) as process:
-        while not unfinished.exists():
-            assert process.poll() is None
+        deadline = time.monotonic() + 300
+        while not unfinished.exists() and process.poll() is None and time.monotonic() < deadline:
             time.sleep(0.001)
-        process.send_signal(signal.SIGKILL)
+        process.kill()
     kept = json.loads(unfinished.read_text())
     assert kept["layers"] and not path.exists()
     passes = Passes(monkeypatch)

@@ -1,3 +1,5 @@
+"""A diagnosis's statistics, tables and figure, on planted rises."""
+
 import csv
 import json
 

@@ -1,44 +1,31 @@
 """What is measured is what the user saved: its logits are held against the model in memory."""
 
-import json
 import shutil
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
+from peft import IA3Config, PromptTuningConfig
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 from geoalloc import load_run
 from geoalloc.errors import UserError
-from tests.reference.test_source import edit_config
-from tests.references import VOCAB, save_reference, tiny_model, tiny_tokenizer
-from tests.resolved import ensure_profile, reference_of
-
-MERGE = "reference.merge_adapter=true"
-IDS = torch.arange(2, 22)[None]
-BIAS = "model.layers.1.mlp.down_proj.bias"
-
-
-def logits(config):
-    with reference_of(config).loaded() as (model, _), torch.no_grad():
-        return model(IDS).logits
-
-
-def assert_loads_as(config, model):
-    torch.testing.assert_close(logits(config), model.eval()(IDS).logits, atol=1e-4, rtol=0)
-
-
-def edit_weights(folder, changes, file="model.safetensors"):
-    """None removes a tensor."""
-    weights = {k: v for k, v in (load_file(folder / file) | changes).items() if v is not None}
-    save_file(weights, folder / file, metadata={"format": "pt"})
-
-
-def saved(model, folder, **options):
-    model.save_pretrained(folder, **options)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
+from geoalloc.export import export as export_run
+from geoalloc.exporting.settings import ExportConfig
+from geoalloc.reference.loading import loaded, require_loadable
+from tests.reference.checkpoints import (
+    BIAS,
+    MERGE,
+    adapted,
+    assert_loads_as,
+    edit_config,
+    edit_weights,
+    logits,
+    pruned,
+    saved,
+)
+from tests.references import FAMILIES, VOCAB, save_reference, tiny_model
+from tests.resolved import calibration_of, diagnosis_of, ensure_profile, reference_of
 
 
 @pytest.mark.slow
@@ -112,24 +99,8 @@ def test_a_hub_models_own_code_runs_once_trusted(hub, folder, configure, tmp_pat
     classes = {"AutoConfig": "settings.Config", "AutoModelForCausalLM": "network.Model"}
     edit_config(folder, model_type="trusted", auto_map=classes)
     config = configure("owner/name", "reference.trust_remote_code=true")
-    reference_of(config).check()
+    require_loadable(reference_of(config))
     assert_loads_as(config, tiny_model())
-
-
-def pruned(family, widths, **options):
-    model = tiny_model(family, **options)
-    for name, parameter in model.named_parameters():
-        if 48 in parameter.shape or (96 in parameter.shape and "gate_up" in name):
-            width = widths[int(next(part for part in name.split(".") if part.isdigit()))]
-            axis = next(axis for axis, size in enumerate(parameter.shape) if size in (48, 96))
-            kept = parameter.shape[axis] // 48 * width
-            parameter.data = parameter.data.narrow(axis, 0, kept).contiguous()
-    for module in model.modules():
-        if hasattr(module, "nf"):
-            module.nf = len(module.bias)
-        elif isinstance(module, torch.nn.Linear):
-            module.out_features, module.in_features = module.weight.shape
-    return model
 
 
 @pytest.mark.slow
@@ -156,7 +127,7 @@ def test_the_weights_that_the_config_names_are_the_ones_read(folder, configure, 
 def test_named_weights_that_are_not_beside_the_config_are_refused(folder, configure, name):
     edit_config(folder, transformers_weights=name)
     with pytest.raises(UserError, match=name):
-        reference_of(configure(folder)).check()
+        require_loadable(reference_of(configure(folder)))
 
 
 @pytest.mark.slow
@@ -192,20 +163,6 @@ def test_a_multimodal_checkpoint_loads_with_its_text_tower(family, text, configu
     edit_weights(folder, dict.fromkeys(tower))
     assert tower
     assert_loads_as(configure(folder), model)
-
-
-def adapted(model, folder, base=None, kind=None, **options):
-    """Save an adapter of `model` that changes it, and return the unmerged model."""
-    torch.manual_seed(0)
-    lora = {"r": 2, "target_modules": ["q_proj", "down_proj"], "init_lora_weights": False}
-    wrapped = get_peft_model(model, kind or LoraConfig(**lora | options))
-    for parameter in wrapped.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.05 * torch.randn_like(parameter)
-    wrapped.save_pretrained(folder, save_embedding_layers=model.config.vocab_size == VOCAB + 8)
-    path = folder / "adapter_config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": base}))
-    return wrapped
 
 
 IA3 = IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"])
@@ -313,3 +270,105 @@ def test_an_adapter_that_cannot_be_merged_whole_is_refused(folder, configure, tm
     shutil.copy(adapter / "adapter_model.safetensors", folder)
     with pytest.raises(UserError, match=r"but not its adapter_config\.json"):
         logits(configure(folder))
+
+
+def weights_of(config):
+    with loaded(reference_of(config)) as (model, _):
+        return {name: weight.clone() for name, weight in model.state_dict().items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_loads_from_a_folder_and_is_freed(tmp_path, configure, family):
+    config = configure(save_reference(tmp_path / family, family))
+    ids = torch.arange(20)[None]
+    with loaded(reference_of(config)) as (model, _):
+        torch.testing.assert_close(
+            model(ids).logits, tiny_model(family)(ids).logits, atol=1e-2, rtol=0
+        )
+        assert (model.config._attn_implementation == "eager") == (family == "gemma2")
+    assert model.device.type == "meta"
+
+
+@pytest.mark.slow
+def test_a_saved_run_loads_at_its_own_widths(toy, configure, tmp_path):
+    run = toy.train("allocation=manual", "allocation.widths=[128,48,16]")
+    model, saved = load_run(run.folder), tmp_path / "compact"
+    model.save_pretrained(saved)
+    with pytest.raises(UserError, match=r"holds no tokenizer\.json\. Save the run's"):
+        reference_of(configure(saved))
+    AutoTokenizer.from_pretrained(run.folder).save_pretrained(saved)
+    assert reference_of(configure(saved)).label == "compact"
+    torch.testing.assert_close(weights_of(configure(saved)), model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_an_exports_padding_is_never_counted(toy, configure, tmp_path):
+    def exported(*widths):
+        run = toy.train("allocation=manual", f"allocation.widths={list(widths)}")
+        export_run(ExportConfig(run=str(run.folder), out=str(out := tmp_path / str(widths[0]))))
+        return configure(out, "calibrate.sequences=4", "diagnose.sequences=2", "diagnose.sets=0")
+
+    padded = exported(128, 48, 16)
+    with pytest.raises(UserError, match=r"layer 2 is padded .* 48 neurons.* run folder"):
+        calibration_of(padded).ensure()
+    # The rank is at most the model's width, 32, so only the narrower layer's is overstated.
+    with pytest.raises(UserError, match=r"layer 3 is padded .* 16 neurons.* run folder"):
+        diagnosis_of(padded).ensure()
+    assert [row.width for row in calibration_of(exported(64, 64, 64)).ensure().layers] == [64] * 3
+
+
+def test_weights_that_would_be_left_random_are_refused(folder, configure):
+    weights = load_file(folder / "model.safetensors")
+    del weights["model.layers.1.mlp.up_proj.weight"]
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    with pytest.raises(UserError, match=r"layers\.1\.mlp\.up_proj\.weight is missing"):
+        weights_of(configure(folder))
+    edit_config(save_reference(folder), intermediate_size=40)
+    with pytest.raises(UserError, match=r"another shape \(9 in all\)"):
+        weights_of(configure(folder))
+    (folder / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(UserError, match="Cannot load"):
+        weights_of(configure(folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("remote", [False, True])
+def test_pickles_load_only_when_asked(folder, configure, hub, remote):
+    weights = tiny_model().state_dict()
+    (folder / "model.safetensors").unlink()
+    torch.save(weights, folder / "pytorch_model.bin")
+    source = "owner/name" if remote else folder
+    with pytest.raises(UserError, match=r"reference\.allow_pickle=true"):
+        weights_of(configure(source))
+    torch.testing.assert_close(
+        weights_of(configure(source, "reference.allow_pickle=true")), weights
+    )
+
+
+def test_remote_code_is_not_run(folder, configure, tmp_path):
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config"})
+    with pytest.raises(UserError, match=r"reference\.trust_remote_code=true"):
+        weights_of(configure(folder))
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "gemma2"])
+def test_a_folder_without_a_tokenizer_says_so_before_any_text_is_read(tmp_path, configure, family):
+    tiny_model(family).save_pretrained(tmp_path / "bare")
+    config = configure(tmp_path / "bare")
+    with pytest.raises(UserError, match="bare has a missing or damaged tokenizer"):
+        ensure_profile(config)
+    assert not (config.root_path / "text").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("repo", ["owner/name", "deepseek-ai/deepseek-coder-tiny"])
+def test_the_tokenizer_is_the_one_that_transformers_gives_for_the_id(hub, configure, repo):
+    save_reference(hub.folder, "gpt2")
+    (hub.folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    with loaded(reference_of(configure(repo))) as (_, tokenizer):
+        assert type(tokenizer) is type(AutoTokenizer.from_pretrained(repo))
+        assert (type(tokenizer).__name__ == "GPT2Tokenizer") == (repo == "owner/name")

@@ -1,3 +1,5 @@
+"""A calibration's fits, tables and figure, on planted curves."""
+
 from dataclasses import replace
 
 import numpy as np

@@ -8,17 +8,24 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from geoalloc import load_run, machine, measure_profile
+from geoalloc import load_run, measure_profile
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs
 from geoalloc.measure import measure
-from geoalloc.pinned import NO_FILES
 from geoalloc.probes.settings import Measure
+from geoalloc.reference.loading import loaded
+from geoalloc.reference.model_files import ModelFiles
 from geoalloc.reference.profile import MeasuredProfile
 from geoalloc.reference.settings import Reference
 from geoalloc.reference.source import ReferenceModel
 from geoalloc.runs import find_runs
-from tests.references import SMALL, measuring, save_reference, tiny_model, tiny_tokenizer
+from tests.references import (
+    SMALL,
+    SMALL_OVERRIDES,
+    measuring,
+    tiny_model,
+    tiny_tokenizer,
+)
 from tests.resolved import (
     ensure_profile,
     ensure_tokens,
@@ -33,15 +40,9 @@ from tests.running import geoalloc, make_config
 REPOSITORY = Path(__file__).parents[2]
 
 
-@pytest.fixture(autouse=True)
-def one_core(monkeypatch):
-    monkeypatch.setattr(machine, "cores", lambda: 1)  # spares the start of worker processes
-
-
 @pytest.fixture
-def configure(tmp_path):
-    folder = save_reference(tmp_path / "model")
-    return lambda *more: make_config(*measuring(tmp_path, folder, "reference.device=cpu", *more))
+def configure(configure, folder):
+    return lambda *more: configure(folder, *more)
 
 
 @pytest.mark.slow
@@ -94,7 +95,7 @@ def test_the_fingerprint_is_pinned(tmp_path):
     text = SimpleNamespace(
         root=tmp_path, fingerprint="0123456789", source=SimpleNamespace(label="")
     )
-    model = ReferenceModel("hub", "a/b", "a/b", "c" * 40, NO_FILES, Reference(), None)
+    model = ReferenceModel("a/b", "c" * 40, ModelFiles("a/b", {}), Reference())
     assert MeasuredProfile(text, model, Measure(), {}).file("x").parent.name == "a_b-697e9ce0ce"
 
 
@@ -121,8 +122,8 @@ def test_a_profile_file_needs_neither_text_nor_model(configure, tmp_path, capsys
     assert find_profile(config).work == curves["work"]
     measure(config, Inputs())
     assert capsys.readouterr().out.startswith("[mine]\n")
-    with pytest.raises(UserError, match="only its profile"), reference_of(config).loaded():
-        pass
+    with pytest.raises(UserError, match="only its profile"):
+        reference_of(config)
 
 
 @pytest.mark.slow
@@ -143,37 +144,24 @@ def test_the_tables_show_each_mean_with_its_error(configure, capsys):
 
 
 @pytest.mark.slow
-def test_the_example_statistic_trains_a_run_that_is_then_the_reference(tmp_path):
-    model, root = save_reference(tmp_path / "model"), tmp_path / "root"
-    shared = [
-        f"root={root}",
-        "size=tiny",
-        "data=sample",
-        "data.max_tokens=2e4",
-        "trainer.accelerator=cpu",
-    ]
-    shared += [f"measure.{key}={value}" for key, value in SMALL.items()]
-    example = [
-        "--config-dir",
-        "examples/conf",
-        "+statistic=neighbours",
-        f"reference.source={model}",
-    ]
-    rule = ["allocation=topo_raw", "allocation.statistic=turnover"]
+def test_the_example_statistic_trains_a_run_that_is_then_the_reference(
+    folder, tmp_path, report, capsys
+):
+    shared = [f"root={tmp_path}", "size=tiny", "data=sample", "data.max_tokens=2e4"]
+    shared += ["trainer.accelerator=cpu", *SMALL_OVERRIDES]
+    rule = [f"reference.source={folder}", "allocation=topo_raw", "allocation.statistic=turnover"]
     training = ["train.steps=2", "train.val_tokens=2048", "train.geometry=true", "logger=csv"]
-
-    def verb(name, *more):
-        return geoalloc(
-            name, *example, *shared, *more, cwd=REPOSITORY, env={"OMP_NUM_THREADS": "1"}
-        )
-
-    verb("train", *rule, *training)
-    (run,) = find_runs(root)
+    example = ["--config-dir", "examples/conf", "+statistic=neighbours"]
+    geoalloc("train", *example, *shared, *rule, *training, cwd=REPOSITORY)
+    (run,) = find_runs(tmp_path)
     assert run.result.allocation == "turnover" and len(set(run.result.widths)) > 1
-    assert "turnover" in verb("measure").stdout
-    table = [line.split() for line in verb("allocate", *rule).stdout.splitlines()]
-    assert [int(row[1]) for row in table if row and row[0].isdigit()] == run.result.widths
-    assert "turnover" in geoalloc("report", f"root={root}").stdout
+    assert "turnover" in report()[0]
+
+    entry = "+measure.statistics.turnover={_target_:examples.neighbours.turnover,k:10}"
+    config = make_config(*shared, *rule, entry)
+    assert find_widths(config).values == run.result.widths
+    measure(config, Inputs())
+    assert "Statistic turnover" in capsys.readouterr().out
 
     config = make_config(*shared, f"reference.source={run.folder}", "allocation=topo_hyper")
     profile = ensure_profile(config)
@@ -182,7 +170,7 @@ def test_the_example_statistic_trains_a_run_that_is_then_the_reference(tmp_path)
     assert profile.work["shift"]["raw"] == pytest.approx(last["work"]["shift"]["raw"], rel=1e-5)
 
     config.reference.dtype = "bfloat16"
-    with reference_of(config).loaded() as (rounded, tokenizer):
+    with loaded(reference_of(config)) as (rounded, tokenizer):
         assert rounded.dtype == torch.bfloat16
         exact = load_run(run.folder).model.rotary_emb.inv_freq
         assert torch.equal(rounded.model.rotary_emb.inv_freq, exact)

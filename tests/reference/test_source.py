@@ -1,46 +1,25 @@
-import json
+"""Naming a reference, fetching it from a loopback hub, and purging it."""
+
 import shutil
+from types import SimpleNamespace
 
 import pytest
-import torch
-from huggingface_hub import hf_hub_download, scan_cache_dir
-from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
-from geoalloc import load_run
+from geoalloc.calibrate import calibrate
+from geoalloc.diagnose import diagnose
 from geoalloc.errors import UserError
-from geoalloc.export import export as export_run
-from geoalloc.exporting.settings import ExportConfig
+from geoalloc.inputs import Inputs
+from geoalloc.prepare import prepare
+from geoalloc.reference.loading import loaded
 from tests.data import loopback_hub as fake
-from tests.references import FAMILIES, save_reference, tiny_model
-from tests.resolved import calibration_of, diagnosis_of, ensure_profile, reference_of
-
-
-def load(config):
-    with reference_of(config).loaded() as (model, _):
-        return {name: weight.clone() for name, weight in model.state_dict().items()}
+from tests.reference.checkpoints import assert_loads_as, edit_config, logits, saved
+from tests.references import save_reference, tiny_model
+from tests.resolved import ensure_profile, reference_of
 
 
 def cached(hub):
     return {path: path.is_file() and path.read_bytes() for path in hub.cache.glob("models--*/**/*")}
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_loads_from_a_folder_and_is_freed(tmp_path, configure, family):
-    config = configure(save_reference(tmp_path / family, family))
-    ids = torch.arange(20)[None]
-    with reference_of(config).loaded() as (model, _):
-        torch.testing.assert_close(
-            model(ids).logits, tiny_model(family)(ids).logits, atol=1e-2, rtol=0
-        )
-        assert (model.config._attn_implementation == "eager") == (family == "gemma2")
-    assert model.device.type == "meta"
 
 
 def test_a_folder_counts_by_content_and_is_labelled_by_name(folder, configure, tmp_path):
@@ -73,68 +52,6 @@ def test_a_damaged_config_is_named(folder, configure):
     (folder / "config.json").write_text("{")
     with pytest.raises(UserError, match=r"config\.json is damaged"):
         reference_of(configure(folder))
-
-
-@pytest.mark.slow
-def test_a_saved_run_loads_at_its_own_widths(toy, configure, tmp_path):
-    run = toy.train("allocation=manual", "allocation.widths=[128,48,16]")
-    model, saved = load_run(run.folder), tmp_path / "compact"
-    model.save_pretrained(saved)
-    with pytest.raises(UserError, match=r"holds no tokenizer\.json\. Save the run's"):
-        reference_of(configure(saved))
-    AutoTokenizer.from_pretrained(run.folder).save_pretrained(saved)
-    assert reference_of(configure(saved)).label == "compact"
-    torch.testing.assert_close(load(configure(saved)), model.state_dict(), atol=0, rtol=0)
-
-
-@pytest.mark.slow
-def test_an_exports_padding_is_never_counted(toy, configure, tmp_path):
-    def exported(*widths):
-        run = toy.train("allocation=manual", f"allocation.widths={list(widths)}")
-        export_run(ExportConfig(run=str(run.folder), out=str(out := tmp_path / str(widths[0]))))
-        return configure(out, "calibrate.sequences=4", "diagnose.sequences=2", "diagnose.sets=0")
-
-    padded = exported(128, 48, 16)
-    with pytest.raises(UserError, match=r"layer 2 is padded .* 48 neurons.* run folder"):
-        calibration_of(padded).ensure()
-    # The rank is at most the model's width, 32, so only the narrower layer's is overstated.
-    with pytest.raises(UserError, match=r"layer 3 is padded .* 16 neurons.* run folder"):
-        diagnosis_of(padded).ensure()
-    assert [row.width for row in calibration_of(exported(64, 64, 64)).ensure().layers] == [64] * 3
-
-
-def test_weights_that_would_be_left_random_are_refused(folder, configure):
-    weights = load_file(folder / "model.safetensors")
-    del weights["model.layers.1.mlp.up_proj.weight"]
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    with pytest.raises(UserError, match=r"layers\.1\.mlp\.up_proj\.weight is missing"):
-        load(configure(folder))
-    edit_config(save_reference(folder), intermediate_size=40)
-    with pytest.raises(UserError, match=r"another shape \(9 in all\)"):
-        load(configure(folder))
-    (folder / "model.safetensors").write_bytes(b"cut short")
-    with pytest.raises(UserError, match="Cannot load"):
-        load(configure(folder))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("remote", [False, True])
-def test_pickles_load_only_when_asked(folder, configure, hub, remote):
-    weights = tiny_model().state_dict()
-    (folder / "model.safetensors").unlink()
-    torch.save(weights, folder / "pytorch_model.bin")
-    source = "owner/name" if remote else folder
-    with pytest.raises(UserError, match=r"reference\.allow_pickle=true"):
-        load(configure(source))
-    torch.testing.assert_close(load(configure(source, "reference.allow_pickle=true")), weights)
-
-
-def test_remote_code_is_not_run(folder, configure, tmp_path):
-    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    edit_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config"})
-    with pytest.raises(UserError, match=r"reference\.trust_remote_code=true"):
-        load(configure(folder))
-    assert not (tmp_path / "ran").exists()
 
 
 def test_a_gated_model_fails_before_any_text_is_read(hub, configure, monkeypatch):
@@ -179,7 +96,7 @@ def test_purge_keeps_exactly_what_was_there_before(hub, configure, there):
         hf_hub_download("owner/name", name)
     before = cached(hub)
     config = configure("owner/name", "reference.purge=true")
-    with pytest.raises(KeyboardInterrupt), reference_of(config).loaded():
+    with pytest.raises(KeyboardInterrupt), loaded(reference_of(config)):
         assert len(cached(hub)) > len(before)
         raise KeyboardInterrupt
     assert cached(hub) == before
@@ -187,7 +104,7 @@ def test_purge_keeps_exactly_what_was_there_before(hub, configure, there):
 
 
 def test_purge_keeps_a_blob_that_another_revision_has_come_to_need(hub, configure):
-    with reference_of(configure("owner/name", "reference.purge=true")).loaded():
+    with loaded(reference_of(configure("owner/name", "reference.purge=true"))):
         (weights,) = hub.cache.glob("*/snapshots/*/model.safetensors")
         link = weights.parents[1] / ("f" * 40) / weights.name
         link.parent.mkdir()
@@ -197,15 +114,72 @@ def test_purge_keeps_a_blob_that_another_revision_has_come_to_need(hub, configur
 
 def test_purge_leaves_a_local_folder_alone(folder, configure):
     before = sorted(folder.iterdir())
-    load(configure(folder, "reference.purge=true"))
+    logits(configure(folder, "reference.purge=true"))
     assert sorted(folder.iterdir()) == before
 
 
+def weights_fetched(hub):
+    return [path for path in hub.downloads if path.endswith(".safetensors")]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2", "gemma2"])
-def test_a_folder_without_a_tokenizer_says_so_before_any_text_is_read(tmp_path, configure, family):
-    tiny_model(family).save_pretrained(tmp_path / "bare")
-    config = configure(tmp_path / "bare")
-    with pytest.raises(UserError, match="bare has a missing or damaged tokenizer"):
-        ensure_profile(config)
-    assert not (config.root_path / "text").exists()
+@pytest.mark.parametrize(
+    "verb",
+    [
+        diagnose,
+        lambda config, inputs: calibrate(config, inputs, lambda *_: []),
+        lambda config, inputs: inputs.calibration(config).ensure(),
+    ],
+    ids=["diagnose", "calibrate", "the calibrated rule"],
+)
+def test_a_command_that_purges_downloads_once(hub, configure, verb, monkeypatch):
+    monkeypatch.setattr("geoalloc.figures.save_figure", lambda _, stem: stem)
+    small = [
+        "diagnose.sequences=2",
+        "diagnose.sets=0",
+        "calibrate.sequences=4",
+        "allocation=cosine",
+    ]
+    small += ["diagnose.length=32", "calibrate.length=32", "calibrate.check_sequences=2"]
+    verb(configure("owner/name", "reference.purge=true", *small), Inputs())
+    assert len(weights_fetched(hub)) == 1
+    assert not list(hub.cache.glob("models--*"))
+
+
+@pytest.fixture
+def paper(hub, configure, tmp_path):
+    hub.repos["owner/other"] = saved(tiny_model(seed=1), tmp_path / "other", max_shard_size="99KB")
+    (tmp_path / "other/consolidated.safetensors").write_text("a second copy, as Mistral keeps")
+    names = ("owner/name", "owner/other")
+    return [
+        configure(name, "experiment=paper_diagnostics", "reference.purge=true") for name in names
+    ]
+
+
+@pytest.mark.slow
+def test_prepare_gives_the_sizes_and_fetches_each_model_once(hub, paper, caplog, monkeypatch):
+    said = []
+    hub.refuses = lambda _, path: said.append(caplog.text) if path.endswith("tensors") else None
+    prepare(paper, Inputs())
+    files = [hub.folder / "model.safetensors", *hub.repos["owner/other"].glob("model-*")]
+    assert f"Fetching {sum(file.stat().st_size for file in files) / 1000:.1f} kB" in said[0]
+    prepare(paper, Inputs())
+    assert len(weights_fetched(hub)) == len(files) > 2
+    assert not (paper[0].root_path / "tokens").exists()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_loads_as(paper[1], tiny_model(seed=1))
+    assert "prepare keeps what it fetches" in caplog.text
+    assert list(hub.cache.glob("*other/snapshots/*/*.safetensors"))
+
+
+@pytest.mark.slow
+def test_prepare_fetches_no_weights_unless_all_can_be_had(hub, paper, monkeypatch):
+    gated = (403, {"X-Error-Code": "GatedRepo"})
+    hub.refuses = lambda _, path: gated if "other/resolve/" in path else None
+    with pytest.raises(UserError, match=r"huggingface\.co/owner/other"):
+        prepare(paper, Inputs())
+    hub.refuses = lambda *_: None
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=300_000))
+    with pytest.raises(UserError, match="larger disk"):
+        prepare(paper, Inputs())
+    assert not weights_fetched(hub)

@@ -3,7 +3,6 @@ import sys
 import numpy as np
 import pytest
 
-from geoalloc import machine
 from geoalloc.errors import UserError
 from geoalloc.probes.settings import Measure
 from geoalloc.reference.profile import statistic_file, stored_profiles
@@ -40,7 +39,6 @@ def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(machine, "cores", lambda: 1)
     (tmp_path / "mine").mkdir()
     write("mine/__init__.py", "import torch")
     write("mine/units.py", "UNIT = 1")
