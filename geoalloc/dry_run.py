@@ -17,7 +17,7 @@ from rich.filesize import decimal as size_on_disk
 from geoalloc import runs
 from geoalloc.allocation.settings import Allocation
 from geoalloc.config import Config
-from geoalloc.data.manifest import read_manifest
+from geoalloc.data.shards import read_manifest
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs
 from geoalloc.model.size import Size

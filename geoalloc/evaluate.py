@@ -23,10 +23,9 @@ from rich.console import Console
 from geoalloc.cli.app import run_verb
 from geoalloc.cli.verb import Verb
 from geoalloc.data.documents import VALIDATION, Source
-from geoalloc.data.markers import own_marker
-from geoalloc.data.saved import saved_splits
+from geoalloc.data.files import TEST, saved_splits, split_of
 from geoalloc.data.settings import HELD_OUT, Data
-from geoalloc.data.split_names import TEST, split_of
+from geoalloc.data.sources import own_marker
 from geoalloc.data.streaming import split_names
 from geoalloc.errors import UserError, require
 from geoalloc.evaluation.settings import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig

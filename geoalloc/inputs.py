@@ -17,14 +17,12 @@ from geoalloc.allocation.rules import Rule, resolve_rule, statistic_of
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget
 from geoalloc.config import Config
-from geoalloc.data.characters import META, character_ids
-from geoalloc.data.decoded_text import DecodedText
 from geoalloc.data.documents import Source
-from geoalloc.data.markers import own_marker
 from geoalloc.data.settings import Data
-from geoalloc.data.sources import resolve_source
+from geoalloc.data.sources import own_marker, resolve_source
 from geoalloc.data.text import Text
-from geoalloc.data.tokens import Tokens, pin_tokenizer
+from geoalloc.data.tokenizer import META, character_ids, pin_tokenizer
+from geoalloc.data.tokens import Tokens
 from geoalloc.errors import UserError, require
 from geoalloc.geometry.names import ON_DEMAND, STATISTICS
 from geoalloc.model.size import OWN_BPE
@@ -90,9 +88,7 @@ class Inputs:
         if not source.tokenised:
             return Text(root, data, source)
         _require_their_tokenizer(source, size.tokenizer)
-        return DecodedText(
-            root, data, source, self._once(pin_tokenizer, root, size.tokenizer, size.vocab)
-        )
+        return Text(root, data, source, self._once(pin_tokenizer, root, size.tokenizer, size.vocab))
 
     def tokens(self, config: Config) -> Tokens:
         root, size, text = config.root_path, config.size, self.text(config)

@@ -2,17 +2,17 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
 
+from geoalloc.data.corpus import CHUNK_TOKENS, Ids
 from geoalloc.data.documents import Source, normalised
-from geoalloc.data.markers import marker_in, own_marker
 from geoalloc.data.settings import NO_SEPARATOR, Data
-from geoalloc.data.token_stream import CHUNK_TOKENS, Ids
+from geoalloc.data.sources import marker_in, own_marker
 from geoalloc.data.tokenizer import FILE, count_ids, loaded, settled, specials
 from geoalloc.errors import require
 from geoalloc.store import read_object
@@ -25,11 +25,13 @@ _ENOUGH_TOKENS = 10_000  # for some id to come from the last quarter of the voca
 _TRUST = "data.trust_tokenizer=true"
 
 
-def sample_of(texts: Iterator[str]) -> list[str]:
+def sample_of(texts: Iterable[str]) -> list[str]:
+    """The first SAMPLE_CHARS characters of `texts`."""
     found, left = [], SAMPLE_CHARS
-    while left > 0 and (text := next(texts, None)) is not None:
+    for text in texts:
         found.append(text[:left].strip())  # a leading space is implied, for some tokenizers
-        left -= len(text) + 1
+        if (left := left - len(text) - 1) <= 0:
+            break
     return found
 
 
@@ -38,7 +40,7 @@ def start_of(source: Source) -> list[str]:
 
 
 def require_read_whole(folder: Path, texts: Sequence[str], data: Data, label: str) -> None:
-    """`texts` are documents of `label`, and `folder` holds the tokenizer that reads them."""
+    """Stop if the tokenizer in `folder` loses some of `texts`, or would spell out their markers."""
     marker = marker_in(iter(texts), own_marker(folder), are_rows=True)
     require(
         not marker or data.separator == NO_SEPARATOR,
@@ -62,7 +64,7 @@ def require_read_whole(folder: Path, texts: Sequence[str], data: Data, label: st
 
 
 def require_as_given(folder: Path, given: Path, texts: Sequence[str]) -> None:
-    """transformers may rebuild a tokenizer by its class, without what the user's file adds."""
+    """Stop if our copy encodes otherwise than `given`: transformers may rebuild it by its class."""
     if not (given / FILE).is_file():
         return
     ours, theirs = (Counter(chain(*_encoded(loaded(each), texts))) for each in (folder, given))
@@ -79,7 +81,7 @@ def _encoded(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
 
 
 def require_no_other_beside(folder: Path, source: Source, data: Data) -> None:
-    """A tokenizer that lies with token files, or in the folder that was named, wrote them."""
+    """Stop if another tokenizer lies with the token files, since that one wrote them."""
     places = {file.path.absolute().parent for file in source.files}
     if source.validation and source.other_splits:  # train/ and val/ may lie beside it
         places.add(Path(os.path.commonpath([*places, Path(source.other_splits[0]).absolute()])))
@@ -98,7 +100,7 @@ def require_no_other_beside(folder: Path, source: Source, data: Data) -> None:
 
 
 def require_fitting(folder: Path, ids: Ids, label: str) -> None:
-    """By the start of ids that another program wrote."""
+    """Stop if another program's ids leave the top of the vocabulary unused, or are padded."""
     start, vocab = ids[:CHUNK_TOKENS], count_ids(folder)
     require(
         len(start) < _ENOUGH_TOKENS or start.max() >= 0.75 * vocab,

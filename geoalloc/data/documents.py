@@ -38,15 +38,17 @@ class Part:
 
 @dataclass(frozen=True)
 class Source:
+    """A corpus, pinned to its content."""
+
     label: str
     identity: str  # a hash of the content, or a hub id and commit
     list_parts: Callable[[], Sequence[Part]]  # may need the network
     streamed: bool = False  # read only as far as it is needed
-    files: Sequence[PinnedFile] = ()  # the user's own that hold it, in order
-    tokenised: bool = False  # they hold ids, so it has no parts
+    files: Sequence[PinnedFile] = ()  # the local files that hold it, in order
+    tokenised: bool = False  # its files hold ids, so it has no parts
     validation: "Source | None" = None  # the user's own validation set
-    separator: str | None = None  # that its parts are read with: the user's, or one found in them
-    other_splits: Sequence[str] = ()  # the files beside its own that their names hold out
+    separator: str | None = None  # the user's, or a marker that was found in its files
+    other_splits: Sequence[str] = ()  # files beside it that are named for validation or test
 
     @cached_property
     def parts(self) -> Sequence[Part]:
@@ -74,7 +76,7 @@ def digest_of(text: str, seed: int) -> bytes:
 
 
 def side_of(digest: bytes, data: Data, has_validation: bool = False) -> str:
-    """The two held-out sides lie at opposite ends, so one's share never moves the other."""
+    """A document's side. Probe and validation lie at opposite ends, so neither moves the other."""
     draw = int.from_bytes(digest[-8:], "big") / 2**64
     if draw < data.probe_share:
         return PROBE

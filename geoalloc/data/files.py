@@ -1,13 +1,21 @@
-"""`data=files`: a file, a folder or a glob."""
+"""The files that a path names, which of them hold text, and which split each is for."""
 
+# Names stay strings here. With pathlib, a corpus of 100,000 files takes seconds on every command.
+# ruff: noqa: PTH112, PTH114, PTH118, PTH207
+
+import glob
 import logging
 import mimetypes
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-from geoalloc.data.documents import Part, Source
-from geoalloc.data.listing import Listing, size_of
+from geoalloc.data.documents import TRAIN, VALIDATION, Part
 from geoalloc.data.readers import (
     FORMATS,
     USE_TOKENS,
@@ -17,26 +25,234 @@ from geoalloc.data.readers import (
     read_records,
     rule_of,
 )
-from geoalloc.data.saved import arrow_files, saved_splits, split_meant
 from geoalloc.data.settings import Data
 from geoalloc.errors import UserError, require
-from geoalloc.pinned import PinnedFile, pin
+from geoalloc.pinned import PinnedFile
+from geoalloc.store import read_object
 
 log = logging.getLogger(__name__)
+
+TEST = "test"
 
 _MEDIA = ("image/", "audio/", "video/", "font/", "application/pdf")
 
 
-def text_source(label: str, files: list[str], data: Data, root: Path) -> Source:
-    pinned = pin(root, files)
-    identity = pinned.identity([format_read(file) for file in files])
-    return Source(
-        label, identity, lambda: [file_part(f, data) for f in pinned.files], files=pinned.files
+@dataclass(frozen=True)
+class Listing:
+    label: str
+    folder: Path  # all the files lie below it
+    files: list[str]
+    searched: bool = False  # they are all that a folder holds, of whatever kind
+    unentered: tuple[str, ...] = ()  # the folders that a glob matches
+
+    def relative(self, files: list[str]) -> list[str]:
+        start = len(_prefix(self.folder))
+        return [file[start:] for file in files]
+
+
+def list_files(key: str, given: str, root: Path) -> Listing:
+    """The files of `given`, which is a file, a folder or a glob. Errors name the setting `key`."""
+    path = Path(given).expanduser()
+    if path.is_file():
+        return Listing(path.name.partition(".")[0], path.parent, [str(path)])
+    if path.is_dir():
+        return Listing(path.resolve().name, path, files_under(path, root), searched=True)
+    # A folder that exists is taken literally, even if its name holds brackets.
+    folder = next(parent for parent in path.parents if parent.is_dir())
+    files, folders = _matches(folder, path.relative_to(folder), root)
+    require(files, f"{key}={given} matches no file. Check it, from {Path.cwd()}.")
+    entered = {name.rpartition("/")[0] for name in (*files, *folders)}
+    unentered = tuple(name for name in folders if name not in entered)
+    return Listing(folder.resolve().name, folder, files, unentered=unentered)
+
+
+def files_under(folder: Path, root: Path) -> list[str]:
+    """The files below `folder` by name, without hidden ones and without geoalloc's own output."""
+    _require_apart(folder, root)
+    return list(_walk(_prefix(folder), str(root.resolve()), (str(folder.resolve()),)))
+
+
+def size_of(files: list[str]) -> int:
+    return sum(map(os.path.getsize, filter(os.path.isfile, files)))
+
+
+def _prefix(folder: Path) -> str:
+    return str(folder / "_")[:-1]
+
+
+def _walk(prefix: str, root: str, above: tuple[str, ...]) -> Iterator[str]:
+    for entry in sorted(os.scandir(prefix or "."), key=lambda entry: entry.name):
+        path = prefix + entry.name
+        if entry.name.startswith("."):
+            continue
+        if not entry.is_dir():
+            yield path
+            continue
+        real = os.path.realpath(path) if entry.is_symlink() else os.path.join(above[-1], entry.name)
+        if real not in above and not _is_output(real, root):
+            yield from _walk(f"{path}/", root, (*above, real))
+
+
+def _matches(folder: Path, pattern: Path, root: Path) -> tuple[list[str], list[str]]:
+    """The files and the folders that a glob matches."""
+    _require_apart(folder, root)
+    prefix, output = _prefix(folder), str(root.resolve())
+
+    @cache
+    def is_barred(inner: str) -> bool:
+        """Whether a folder is in our own output, or in a link back up that would repeat files."""
+        if not inner:
+            return False
+        real = os.path.realpath(prefix + inner)
+        above = ((folder / parent).resolve() for parent in Path(inner).parents)
+        loops = os.path.islink(prefix + inner) and Path(real) in above
+        return loops or _is_output(real, output) or is_barred(inner.rpartition("/")[0])
+
+    # Unlike Path.glob, this passes over hidden files, as a shell does.
+    found = glob.glob(str(pattern), root_dir=folder, recursive=True)
+    files: list[str] = []
+    folders: list[str] = []
+    for name in sorted({name.rstrip("/") for name in found}, key=lambda name: name.split("/")):
+        is_folder = os.path.isdir(prefix + name)
+        if not is_barred(name if is_folder else name.rpartition("/")[0]):
+            (folders if is_folder else files).append(prefix + name)
+    return files, folders
+
+
+def _is_output(folder: str, root: str) -> bool:
+    """Whether `folder` is this job's root, or was an earlier job's. Both have no links."""
+    return folder == root or os.path.isdir(f"{folder}/cache/digests")
+
+
+def _require_apart(folder: Path, root: Path) -> None:
+    require(
+        folder.resolve() != root.resolve(),
+        f"data.path searches {folder}, which is also root, so results would be read as text. "
+        "Choose another root=, such as a subfolder.",
     )
 
 
+# Splits, by the files' names. One rule serves text and tokens.
+
+_WORDS = {
+    **dict.fromkeys(("train", "training", "pretrain", "pretraining", "trainval", "trn"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval", "evaluation"), VALIDATION),
+    **dict.fromkeys(("validate", "heldout", "held_out", "held-out", "holdout"), VALIDATION),
+    **dict.fromkeys(("test", "testing", "testa", "testb", "tst"), TEST),
+}
+_ANYWHERE = re.compile("|".join(_WORDS))
+_WORD = re.compile(rf"(?<![^\W_\d])({_ANYWHERE.pattern})(?:set|data)?(?![^\W_\d])")
+_WHOLE = re.compile(rf"({_ANYWHERE.pattern})(_?set|_?data)?[-_\d]*(\.\w+)*")
+_CAMEL = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_COMMON = ("dev", "eval", "evaluation", "validate", "test", "testing")  # also a text's subject
+_PAGE = re.compile(r"\.(md|markdown|rst|py|[ch]|cpp|js|ts|go|rs|java|sh)\b")  # or of code
+
+
+class _Named(NamedTuple):
+    split: str
+    before: str  # the path up to the word that gives the split
+    is_plain: bool  # the word can mean nothing else here
+
+
+def split_of(name: str) -> str | None:
+    """The split that a name such as `dev` or `test_clean` stands for, if any."""
+    found = _named(name.lower(), 0)
+    return found.split if found else None
+
+
+def _named(path: str, depth: int) -> _Named | None:
+    """The split that the words in `path` name, if any.
+
+    A folder or file that is named for a split and nothing else wins over a word in a longer name.
+    Of several, the one at `depth` wins, so all that lies in train/ is for training.
+    """
+    if not (_ANYWHERE.search(path) and (words := list(_WORD.finditer(path)))):  # for speed
+        return None
+    parts = path.split("/")
+    wholes = [at for at, part in enumerate(parts) if _WHOLE.fullmatch(part)]
+    if wholes:
+        at = depth if depth in wholes else wholes[-1]
+        words = [word for word in words if path.count("/", 0, word.start()) == at][:1]
+    word = words[-1]
+    return _Named(_WORDS[word[1]], path[: word.start()], bool(wholes) or word[1] not in _COMMON)
+
+
+def sort_by_name(
+    files: Sequence[str], *, is_text: bool, trust: bool | None
+) -> dict[str, list[str]]:
+    """The files of each split. Those that are named for none are for training.
+
+    `trust` is data.split_by_name. While it is None, names that leave a doubt are an error.
+    """
+    start = os.path.commonprefix(files)  # noqa: RUF071, since it may end inside a file's name
+    shared = len(re.sub(r"[^-_./ ]*$", "", start))
+    paths = {file: _CAMEL.sub("_", file[shared:]).lower() for file in files}
+    places = (enumerate(path.split("/")) for path in paths.values() if TRAIN in path)
+    wholes = ((at, part) for each in places for at, part in each if _WHOLE.fullmatch(part))
+    depth = min((at for at, part in wholes if part.startswith(TRAIN)), default=-1)
+    named = {file: each for file, path in paths.items() if (each := _named(path, depth))}
+    held = {file: each for file, each in named.items() if each.split != TRAIN}
+    trained = {each.before for each in named.values() if each.split == TRAIN}
+    unnamed = [file for file in files if file not in named]
+    is_one_split = not unnamed and len({each.split for each in named.values()}) == 1
+    if trust is False or is_one_split or (is_text and not trained and not trust):
+        held = {}
+    if held and not trust:
+        doubted = [f for f, each in held.items() if not (each.is_plain or each.before in trained)]
+        if trained and size_of(unnamed) > size_of(list(named)):
+            # Most of it is in no split, so the words may be subjects, as in a manual's pages.
+            twins = (f for f, each in held.items() if each.before in trained)
+            doubted = [f for f in twins if not _PAGE.search(f)] if is_text else doubted
+            held = {} if is_text else held
+        require(
+            not doubted,
+            f"It is unclear whether {some_of(doubted)} should be held out, as the name suggests. "
+            "Set data.split_by_name=true if so, or data.split_by_name=false for one corpus.",
+        )
+    splits: dict[str, list[str]] = {TRAIN: [], VALIDATION: [], TEST: []}
+    for file in files:
+        splits[held[file].split if file in held else TRAIN].append(file)
+    return splits
+
+
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + " and more" * (len(names) > 3)
+
+
+# Folders that `save_to_disk` of `datasets` wrote, for a `Dataset` or a `DatasetDict`
+
+_STATE, _INFO, _SPLITS = "state.json", "dataset_info.json", "dataset_dict.json"
+
+
+def saved_splits(folder: Path) -> dict[str, Path]:
+    """The folder of each split, or nothing if `folder` was not saved so."""
+    if (folder / _SPLITS).is_file():
+        return {name: folder / name for name in read_object(folder / _SPLITS).get("splits", [])}
+    is_dataset = (folder / _STATE).is_file() and (folder / _INFO).is_file()
+    return {"train": folder} if is_dataset and "_data_files" in read_object(folder / _STATE) else {}
+
+
+def _split_for(splits: dict[str, Path], side: str) -> str | None:
+    """The only split, the one named `side`, or else the first whose name has a word for it."""
+    if side in splits:
+        return side
+    meant = (name for name in splits if split_of(name) == side)
+    return next(iter(splits) if len(splits) == 1 else meant, None)
+
+
+def arrow_files(folder: Path) -> list[Path]:
+    """The files of one split, in the order of its rows. The folder may also hold caches of `map`."""
+    files = [folder / each["filename"] for each in read_object(folder / _STATE)["_data_files"]]
+    for file in files:
+        require(file.is_file(), f"{file} is missing from its dataset. Copy or save it again.")
+    return files
+
+
+# Text files
+
+
 def text_files(listing: Listing, side: str) -> list[str]:
-    """Those to read. Of a saved dataset, they are its split for `side`."""
+    """The files to read as text. Of a saved dataset, they are its split for `side`."""
     folder = listing.folder
     if folders := listing.unentered:
         note = "Folders that the glob matches are not read: %d, such as %s. Use ** to go deeper."
@@ -44,7 +260,7 @@ def text_files(listing: Listing, side: str) -> list[str]:
     if not listing.searched:
         return listing.files
     if splits := saved_splits(folder):
-        split = split_meant(splits, side)
+        split = _split_for(splits, side)
         require(
             split,
             f"The dataset in {folder} has no {side} split. Name the folder of one of its splits: "
@@ -76,7 +292,7 @@ def text_files(listing: Listing, side: str) -> list[str]:
 
 
 def _require_little(left_out: list[str], read: list[str]) -> None:
-    """A README must not stand in for the corpus beside it."""
+    """Stop if most of a folder is left out, lest a README be trained on in place of the corpus."""
     others = [
         name for name in left_out if not str(mimetypes.guess_type(name)[0]).startswith(_MEDIA)
     ]
@@ -90,6 +306,7 @@ def _require_little(left_out: list[str], read: list[str]) -> None:
 
 
 def file_part(file: PinnedFile, data: Data) -> Part:
+    """A local file, read in the format of its suffix."""
     name = str(file.location)
     format = format_read(name)
 
@@ -101,7 +318,7 @@ def file_part(file: PinnedFile, data: Data) -> Part:
 
 
 def while_unchanged(records: Iterator[str], file: PinnedFile) -> Iterator[str]:
-    """No record is given that may be newer than the file's digest."""
+    """The `records` of `file`, until it changes. None of them is newer than its digest."""
     check = file.watch()
     while batch := list(islice(records, 16)):
         check()

@@ -1,4 +1,4 @@
-"""Ids for scoring a finished run: those of a source, and those that it was trained with."""
+"""The data of a finished run: the ids to score it on, and those that it was trained on."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -6,17 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
+from geoalloc.data.corpus import Ids, TokenStream
 from geoalloc.data.documents import START, TRAIN, Source, documents
-from geoalloc.data.manifest import MANIFEST, Manifest, read_manifest, verify
 from geoalloc.data.settings import NO_SEPARATOR, Data
-from geoalloc.data.shards import encoded
+from geoalloc.data.shards import MANIFEST, Manifest, encoded, read_manifest
 from geoalloc.data.sources import resolve_source
 from geoalloc.data.token_files import noted_validation, open_token_files, sides_of
-from geoalloc.data.token_stream import Ids, TokenStream
 from geoalloc.data.tokenizer import Encoder, count_ids
 from geoalloc.errors import UserError
 from geoalloc.runs import Run
-from geoalloc.store import artefact_folder, fingerprint
+from geoalloc.store import artefact_folder, as_record, fingerprint, read_json
+
+RUN_WARNINGS = "data_warnings.json"
 
 
 def first_ids(
@@ -27,7 +28,7 @@ def first_ids(
     limit: int | None,
     marks: Sequence[int] | None = None,
 ) -> np.ndarray:
-    """At most `limit` int64 ids. `tokenizer` is a folder with a tokenizer.json.
+    """The first `limit` ids of `source`, as int64. `tokenizer` is a folder with a tokenizer.json.
 
     `marks` are the ids around each document: `end_of_text`, which is the default, and one that
     opens it. Without either, a blank line lies between two.
@@ -64,6 +65,7 @@ def _encoded(
 
 
 def token_folder(root: Path, run: Run) -> Path:
+    """Where the tokens of `run` are, or were."""
     own = {
         key: value
         for key, value in run.identity.protocol_settings.items()
@@ -90,6 +92,7 @@ def training_ids(root: Path, run: Run, end_of_text: int) -> Iterable[Ids] | None
 
 
 def _corpus_of(root: Path, run: Run) -> tuple[Source, Data] | None:
+    """The local corpus that `run` was trained on, if it is still there and unchanged."""
     trained, given = run.identity.protocol_settings, run.command.get("data") or {}
     if given.get("kind") == "hub" and not Path(given["path"]).expanduser().is_dir():
         return None
@@ -103,9 +106,20 @@ def _corpus_of(root: Path, run: Run) -> tuple[Source, Data] | None:
 
 
 def validation_ids(folder: Path, manifest: Manifest, count: int) -> np.ndarray | None:
-    """The first `count` of a token folder's, wherever they lie. None if it has none yet."""
+    """The first `count` validation ids of a token folder, wherever they lie, or None."""
     if shard := manifest.validation:
-        verify(folder, {shard.file: shard.sha256})
-        return np.fromfile(folder / shard.file, manifest.dtype, count).astype(np.int64)
+        return manifest.open(folder, [shard])[:count]
     stream = noted_validation(folder, manifest.vocab_size)
     return None if stream is None else stream[:count]
+
+
+def warnings_of_runs(runs: Sequence[Run]) -> list[str]:
+    """The faults of their corpus that older runs stored. They still taint the losses."""
+    found: list[str] = []
+    for path in (run.folder / RUN_WARNINGS for run in runs):
+        try:
+            if path.exists():
+                found += as_record(read_json(path, format=1).get("warnings"), list[str], path)
+        except (UserError, OSError) as error:
+            found.append(str(error))
+    return list(dict.fromkeys(found))

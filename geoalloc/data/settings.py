@@ -5,16 +5,7 @@ from copy import copy
 from dataclasses import dataclass
 
 from geoalloc.errors import require
-from geoalloc.settings import (
-    MAX_TOKENS,
-    at_least,
-    at_most,
-    between,
-    hashed,
-    one_of,
-    positive,
-    unhashed,
-)
+from geoalloc.settings import MAX_TOKENS, check_bounds, hashed, unhashed
 
 # A URL, user:password@host, or a query such as ?token=...
 _ADDRESS = re.compile(r"://|^[^/]*:[^/]*@|\?[\w-]+=")
@@ -24,12 +15,15 @@ _VALIDATION_SHARE = 0.05
 
 HELD_OUT = "auto"  # as data.split, for scoring: the dataset's one held-out split
 NO_SEPARATOR = "none"
-DTYPES = ("uint16", "uint32", "int32", "int64")
 
 
 @dataclass
 class Data:
-    kind: str = hashed("sample", "Where the text comes from. Choosing data=NAME sets it.")
+    kind: str = hashed(
+        "sample",
+        "Where the text comes from. Choosing data=NAME sets it.",
+        choices=("sample", "files", "hub", "tokens"),
+    )
     # Files count by content, a hub dataset by id and commit.
     path: str | None = unhashed(None, "A local file, folder or glob, or the id of a hub dataset.")
     subset: str | None = hashed(None, "For a hub dataset: its configuration.")
@@ -41,18 +35,26 @@ class Data:
         "be separated by commas, semicolons or tabs.",
     )
     document_chars: int = hashed(
-        4000, "Plain text is cut into documents at the next blank line after this many characters."
+        4000,
+        "Plain text is cut into documents at the next blank line after this many characters.",
+        ge=100,
+        le=2_000_000,
     )
-    seed: int = hashed(0, "Chooses which documents are held out.")
+    seed: int = hashed(0, "Chooses which documents are held out.", ge=0)
     validation_share: float = hashed(
-        _VALIDATION_SHARE, "The share of the documents held out for the validation loss."
+        _VALIDATION_SHARE, "The share of the documents held out for the validation loss.", gt=0
     )
-    probe_share: float = hashed(0.03, "The share of the documents held out for measuring geometry.")
+    probe_share: float = hashed(
+        0.03, "The share of the documents held out for measuring geometry.", gt=0
+    )
     # In the protocol, as the size of the training pool.
     max_tokens: float | None = unhashed(
-        None, "The most training tokens to prepare. By default all, or the budget for a stream."
+        None,
+        "The most training tokens to prepare. By default all, or the budget for a stream.",
+        ge=1,
+        le=MAX_TOKENS,
     )
-    # The two count by what they hold, as data.validation_source.
+    # These two enter the protocol by their content, as data.validation_source.
     validation_path: str | None = unhashed(
         None, "Your own validation set: a local file, folder or glob, of text or of tokens."
     )
@@ -71,8 +73,9 @@ class Data:
         "The integer type of token files without a header: uint16, uint32, int32 or int64. By "
         "default uint16, or uint32 if the tokenizer has over 65,536 ids.",
         added=True,
+        choices=("uint16", "uint32", "int32", "int64"),
     )
-    # These three count by what they lead to.
+    # These three enter the protocol only through the files and text that they select.
     split_by_name: bool | None = unhashed(
         None,
         "Whether local files named as valid.txt and test.txt are held out. By default they are "
@@ -86,7 +89,7 @@ class Data:
     )
 
     def separated_by(self, separator: str | None) -> "Data":
-        """`replace` would check it as if the user had typed it."""
+        """A copy with that separator. `replace` would check it as if the user had typed it."""
         other = copy(self)
         other.separator = separator
         return other
@@ -97,7 +100,7 @@ class Data:
         return bool(self.validation_path or self.validation_split)
 
     def __post_init__(self) -> None:
-        one_of("data.kind", self.kind, ("sample", "files", "hub", "tokens"))
+        check_bounds(self, "data")
         require(self.kind == "sample" or self.path, f"data={self.kind} needs data.path=.")
         require(
             self.kind != "sample" or not self.path,
@@ -113,20 +116,14 @@ class Data:
             self.kind == "hub" or (self.subset, self.split, self.revision) == (None, "train", None),
             "data.subset, data.split and data.revision are for data=hub.",
         )
-        between("data.document_chars", self.document_chars, 100, 2_000_000)
-        at_least("data.seed", self.seed, 0)
-        positive("data.validation_share", self.validation_share)
-        positive("data.probe_share", self.probe_share)
+        self._check_split()
+        self._check_reading()
+
+    def _check_split(self) -> None:
         require(
             self.validation_share + self.probe_share < 1,
             "data.validation_share and data.probe_share leave nothing to train on.",
         )
-        at_least("data.max_tokens", self.max_tokens, 1)
-        at_most("data.max_tokens", self.max_tokens, MAX_TOKENS)
-        self._check_validation()
-        self._check_reading()
-
-    def _check_validation(self) -> None:
         require(
             not self.validation_split or (self.kind == "hub" and not self.validation_path),
             "data.validation_split is for data=hub, in place of data.validation_path.",
@@ -146,12 +143,10 @@ class Data:
             require(self.kind != "sample", "data=sample has no separators. Remove data.separator.")
             for typed, meant in _ESCAPES.items():
                 self.separator = self.separator.replace(typed, meant)
-        if self.dtype is not None:
-            one_of("data.dtype", self.dtype, DTYPES)
-            require(
-                self.kind == "tokens" or self.validation_path,
-                "data.dtype is for token files. Use data=tokens, or remove it.",
-            )
+        require(
+            self.dtype is None or self.kind == "tokens" or self.validation_path,
+            "data.dtype is for token files. Use data=tokens, or remove it.",
+        )
         if self.kind == "tokens":
             require(
                 self.seed == 0,

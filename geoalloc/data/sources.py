@@ -1,30 +1,51 @@
-"""From the `data.*` settings to the source that they name, with its validation set."""
+"""From the `data.*` settings to the corpus that they name, its validation set and separator."""
 
 import logging
 import os
-from collections.abc import Sequence
+import re
+import sys
+import sysconfig
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from io import BytesIO
+from itertools import islice
 from pathlib import Path
 
-from geoalloc.data.documents import TRAIN, VALIDATION, Source
-from geoalloc.data.files import text_files, text_source
-from geoalloc.data.listing import Listing, list_files
-from geoalloc.data.markers import find_marker, holds
-from geoalloc.data.readers import TEXT, TOKEN_SUFFIXES, format_of, format_read, holds_tokens
-from geoalloc.data.sample import sample_source
+from geoalloc.data.compression import COMPRESSIONS
+from geoalloc.data.documents import TRAIN, VALIDATION, Part, Source
+from geoalloc.data.files import (
+    TEST,
+    Listing,
+    file_part,
+    list_files,
+    some_of,
+    sort_by_name,
+    text_files,
+    while_unchanged,
+)
+from geoalloc.data.readers import (
+    TEXT,
+    TOKEN_SUFFIXES,
+    format_of,
+    format_read,
+    holds_tokens,
+    read_records,
+    rule_of,
+)
 from geoalloc.data.settings import NO_SEPARATOR, Data
-from geoalloc.data.split_names import TEST, some_of, sort_by_name
 from geoalloc.data.streaming import hub_source
-from geoalloc.data.unpacking import COMPRESSIONS
-from geoalloc.errors import require
-from geoalloc.pinned import pin, remembered
+from geoalloc.errors import UserError, require
+from geoalloc.pinned import PinnedFile, pin, remembered
+from geoalloc.store import read_object
 
 log = logging.getLogger(__name__)
 
 
 def resolve_source(data: Data, root: Path, markers: Sequence[str] = ()) -> Source:
-    """`markers` are the end-of-text tokens of the tokenizers that will read it, where known."""
+    """Pin the corpus. `markers` are the end-of-text tokens of the tokenizers that will read it."""
     if data.separator == NO_SEPARATOR:
         return _source(data.separated_by(None), root)
     source = _source(data, root)
@@ -35,12 +56,12 @@ def resolve_source(data: Data, root: Path, markers: Sequence[str] = ()) -> Sourc
     if given := data.separator:
         require(
             not all(each.files for each in texts)  # a stream on the hub may hold it
-            or remembered(root, "markers", key | {"is": given}, lambda: holds(files, data, given)),
+            or remembered(root, "markers", key | {"is": given}, lambda: _holds(files, data, given)),
             f"data.separator={given!r} is nowhere in {source.label}. Correct it, or remove it.",
         )
         return replace(source, separator=given)
     key["own"] = sorted(set(markers))
-    found = remembered(root, "markers", key, lambda: find_marker(files, data, key["own"]))
+    found = remembered(root, "markers", key, lambda: _find_marker(files, data, key["own"]))
     return replace(_source(data.separated_by(found), root), separator=found) if found else source
 
 
@@ -48,11 +69,12 @@ def _source(data: Data, root: Path) -> Source:
     validation = _validation(data, root)
     if data.kind in ("files", "tokens"):
         return _local_source(data, root, validation)
-    source = (hub_source if data.kind == "hub" else sample_source)(data, root)
+    source = (hub_source if data.kind == "hub" else _sample_source)(data, root)
     return replace(source, validation=validation)
 
 
 def _validation(data: Data, root: Path) -> Source | None:
+    """The validation set that the settings name, if any."""
     if split := data.validation_split:
         of_split = copy(data)  # `replace` would refuse one split under both keys
         of_split.split = split
@@ -72,6 +94,7 @@ def _validation(data: Data, root: Path) -> Source | None:
 
 
 def _local_source(data: Data, root: Path, validation: Source | None) -> Source:
+    """The training files of `data.path`. Those named for validation validate, by default."""
     listing, is_text = list_files("data.path", str(data.path), root), data.kind == "files"
     found = text_files(listing, TRAIN) if is_text else _token_files(listing)
     given = [str(file.location) for file in validation.files] if validation else []
@@ -123,8 +146,123 @@ def _token_files(listing: Listing) -> list[str]:
 
 
 def _of_files(label: str, files: list[str], is_text: bool, data: Data, root: Path) -> Source:
-    if is_text:
-        return text_source(label, files, data, root)
     pinned = pin(root, files)
-    identity = pinned.identity(["tokens"] * len(files))
-    return Source(label, identity, tuple, files=pinned.files, tokenised=True)
+    identity = pinned.identity([format_read(file) if is_text else "tokens" for file in files])
+
+    def parts() -> list[Part]:
+        return [file_part(file, data) for file in pinned.files] if is_text else []
+
+    return Source(label, identity, parts, files=pinned.files, tokenised=not is_text)
+
+
+# `data=sample`: the running Python's own documentation and standard library
+
+_TESTS = {"test", "tests", "idle_test", "__pycache__"}
+_TABLES = {"encodings", "pydoc_data", "entities.py", "_casefix.py", "stringprep.py"}
+
+
+def _sample_source(data: Data, root: Path) -> Source:
+    library = Path(sysconfig.get_path("stdlib"))
+    topics = library / "pydoc_data" / "topics.py"
+    require(
+        topics.is_file(), f"data=sample needs {topics}. Install all of Python, or use data=files."
+    )
+    pinned = pin(root, [topics, *_modules(library)])
+    first, *modules = pinned.files
+    parts = [Part(str(topics), rule_of(TEXT, data), lambda: while_unchanged(_topics(data), first))]
+    parts += [file_part(module, data) for module in modules]
+    return Source("sample", pinned.identity([TEXT] * len(parts)), lambda: parts)
+
+
+def _modules(library: Path) -> list[Path]:
+    found = []
+    for folder, subfolders, files in os.walk(library):
+        for names in (subfolders, files):
+            names[:] = set(names) - _TESTS - _TABLES
+            if folder == str(library):
+                names[:] = [n for n in names if n.removesuffix(".py") in sys.stdlib_module_names]
+        found += [Path(folder, name) for name in files if name.endswith(".py")]
+    return [path for path in sorted(found, key=str) if path.stat().st_size]
+
+
+def _topics(data: Data) -> Iterator[str]:
+    from pydoc_data.topics import topics
+
+    texts = sorted({text.strip() for text in topics.values()})
+    for text in texts:
+        # A section that is also part of a chapter would be cut differently, and leak across sides.
+        if not any(text in other for other in texts if other != text):
+            yield from read_records(BytesIO(text.encode()), "pydoc topics", TEXT, data)
+
+
+# End-of-text markers that are written out in a corpus
+
+_KNOWN = ("<|endoftext|>", "<|end_of_text|>")
+# These are also HTML, or words. Unless one is the tokenizer's own, it counts only at a line's end.
+_SHORT = ("</s>", "<eos>", "<EOS>", "[EOS]", "<eod>", "<EOD>")
+_STRUCK = re.compile(r"(?<=[^\n>])<s>.*?</s>")
+_SHARE_OF_ROWS = 0.1  # fewer are web pages that mention a marker
+_TABLES, _ROWS = 16, 1000  # that are searched
+
+
+def own_marker(tokenizer: Path) -> list[str]:
+    """The end-of-text token that a tokenizer's folder names, if it does."""
+    path = tokenizer / "tokenizer_config.json"
+    token = read_object(path).get("eos_token") if path.is_file() else None
+    token = token.get("content") if isinstance(token, dict) else token
+    return [token] if isinstance(token, str) and token.startswith(("<", "[")) else []
+
+
+def _uses(text: str, marker: str) -> int:
+    """The evidence that `marker` ends documents: 10 for a use, 1 in mid-sentence, 0 in quotes."""
+    if marker not in text:
+        return 0
+    text, mark = _STRUCK.sub("", text), re.escape(marker)
+    unquoted = len(re.findall(rf"(?<![`'\"]){mark}|{mark}(?![`'\"])", text))
+    return 10 * unquoted - 9 * len(re.findall(rf"[a-z,] {mark}(?= [a-z])", text))
+
+
+def marker_in(texts: Iterator[str], own: Sequence[str], *, are_rows: bool) -> str | None:
+    """The marker that ends documents in `texts`, if any does."""
+    uses: Counter[str] = Counter()
+    count = 0
+    for text in texts:
+        count += are_rows
+        found = {marker: _uses(text, marker) for marker in (*own, *_KNOWN)}
+        for marker in (each for each in _SHORT if each in text):
+            if re.search(rf"(^|[.!?] ){re.escape(marker)}$", text, re.MULTILINE):
+                found[marker] = 10
+        uses.update({marker: min(10, its) for marker, its in found.items()})
+        if not are_rows and max(uses.values()) >= 10:
+            break
+    needed = 10 * max(1, _SHARE_OF_ROWS * count)
+    return next((marker for marker, its in uses.most_common(1) if its >= needed), None)
+
+
+def _find_marker(files: Sequence[PinnedFile], data: Data, own: Sequence[str]) -> str | None:
+    """Look for a marker in all plain text, and in the first rows of the largest tables.
+
+    A chat model's own marker ends each turn of a row, and so must not cut rows.
+    """
+    plain = [file for file in files if format_read(str(file.location)) == TEXT]
+    tables = sorted(set(files).difference(plain), key=lambda file: (-file.size, file.digest))
+    rows = (islice(_as_written([file], data), _ROWS) for file in tables[:_TABLES])
+    return marker_in(_as_written(plain, data), own, are_rows=False) or next(
+        filter(None, (marker_in(each, (), are_rows=True) for each in rows)), None
+    )
+
+
+def _holds(files: Sequence[PinnedFile], data: Data, separator: str) -> bool:
+    """Whether it occurs. White space around it does not count, since plain text is cut there."""
+    return any(separator.strip() in text.replace("\r\n", "\n") for text in _as_written(files, data))
+
+
+def _as_written(files: Sequence[PinnedFile], data: Data) -> Iterator[str]:
+    """The records of `files`, not split at any separator."""
+    whole = replace(data, separator=None, document_chars=20_000)
+    for file in files:
+        name = str(file.location)
+        # Reading it in earnest will say what is wrong with it.
+        with suppress(UserError), file.confirmed().path.open("rb") as stream:
+            yield from read_records(stream, name, format_read(name), whole)
+        file.confirmed()

@@ -10,16 +10,22 @@ from pathlib import Path, PurePath
 from typing import IO
 
 from geoalloc import hub
-from geoalloc.data import readers, records
+from geoalloc.data import readers
+from geoalloc.data.compression import require_sane_size
 from geoalloc.data.documents import Part, Source
-from geoalloc.data.files import file_part, while_unchanged
-from geoalloc.data.listing import files_under, size_of
-from geoalloc.data.saved import arrow_files, saved_splits
+from geoalloc.data.files import (
+    arrow_files,
+    file_part,
+    files_under,
+    saved_splits,
+    size_of,
+    some_of,
+    split_of,
+    while_unchanged,
+)
 from geoalloc.data.settings import HELD_OUT, Data
-from geoalloc.data.split_names import some_of, split_of
-from geoalloc.data.unpacking import require_sane_size
 from geoalloc.errors import UserError, require
-from geoalloc.pinned import PinnedFile, PinnedFiles, pin
+from geoalloc.pinned import PinnedFiles, pin
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +43,7 @@ _OUTAGE_LISTING, _OUTAGE_READING = 90, 600
 
 
 def hub_source(data: Data, root: Path) -> Source:
+    """The dataset at `data.path`, pinned to its commit, or to its content if it is a folder."""
     repo = str(data.path)
     folder = Path(repo).expanduser().resolve()
     require(not folder.is_file(), f"data.path={repo} is a file, not a dataset. Use data=files.")
@@ -49,46 +56,41 @@ def hub_source(data: Data, root: Path) -> Source:
         f"root lies inside the dataset {folder}, so results would be read as text. Move root=.",
     )
     require(not data.revision, f"data.revision is for a hub id, and {repo} is a folder. Remove it.")
-    listing = partial(_paths_under, folder, root)
+
+    def listing() -> list[Path]:
+        return [Path(name) for name in files_under(folder, root)]
+
     pinned = PinnedFiles(pin(root, listing()).files, listing)
     splits, by_path = saved_splits(folder), {file.path: file for file in pinned.files}
     rows = arrow_files(splits[data.split]) if data.split in splits else []
-    # A fingerprint that holds the caches of `map`, or no mark of a like-named split, belongs to
-    # tokens in which those were read as rows too.
+    # Stored tokens whose identity holds the caches of `map`, or lacks "-alone" beside a split of
+    # a like name, took those for rows too. They must not be found again.
     strays = {path for path in by_path if path.suffix == ".arrow"}.difference(rows)
     caches = {path for path in strays if rows and path.is_relative_to(splits[data.split])}
     counted = PinnedFiles([file for file in pinned.files if file.path not in caches])
     # The names say which split a file belongs to.
     identity = counted.identity([str(file.path.relative_to(folder)) for file in counted.files])
     if rows:
-        identity += "-alone" * _has_namesake(data.split, splits)
-        files = [by_path[path] for path in rows]
-        parts = partial(_saved_parts, files, data)
-    else:
-        files = [file for file in pinned.files if _format_of_data(file.path.name)]
-        parts = partial(_folder_parts, folder, data, pinned)
-    return Source(folder.name, identity, parts, streamed=True, files=files)
+        has_namesake = list(map(split_of, splits)).count(split_of(data.split) or "") > 1
+        identity += "-alone" if has_namesake else ""
+    with_text = [file for file in pinned.files if _format_of_data(file.path.name)]
+    files = [by_path[path] for path in rows] or with_text
+
+    def local_parts() -> list[Part]:
+        if rows:
+            return [file_part(file, data) for file in files]
+        return _folder_parts(folder, data, pinned)
+
+    return Source(folder.name, identity, local_parts, streamed=True, files=files)
 
 
 def split_names(data: Data, root: Path) -> list[str]:
-    """Those of the chosen subset."""
+    """The names of the splits of the chosen subset."""
     repo = str(data.path)
     if (folder := Path(repo).expanduser().resolve()).is_dir():
         return list(saved_splits(folder) or _resolve(str(folder), None, data)[1])
     require(not folder.is_file(), f"data.path={repo} is a file, not a dataset. Use data=files.")
     return list(_resolve(repo, hub.revision(root, repo, "dataset", data.revision), data)[1])
-
-
-def _has_namesake(split: str, splits: Iterable[str]) -> bool:
-    return list(map(split_of, splits)).count(split_of(split) or "") > 1
-
-
-def _paths_under(folder: Path, root: Path) -> list[Path]:
-    return [Path(name) for name in files_under(folder, root)]
-
-
-def _saved_parts(files: list[PinnedFile], data: Data) -> list[Part]:
-    return [file_part(file, data) for file in files]
 
 
 def _hub_parts(repo: str, commit: str, data: Data) -> list[Part]:
@@ -147,7 +149,7 @@ def _resolve(repo: str, commit: str | None, data: Data) -> tuple[str, dict[str, 
 
 
 def _note_unused(present: Iterable[str], splits: dict[str, list[str]]) -> None:
-    """`datasets` passes over files of a second format, or with unexpected names, in silence."""
+    """Name the files that `datasets` passes over in silence, for their format or their name."""
     others = sorted(set(present).difference(*splits.values()))
     if unused := [name for name in others if _format_of_data(name) or _is_zip(name)]:
         log.info(
@@ -158,7 +160,7 @@ def _note_unused(present: Iterable[str], splits: dict[str, list[str]]) -> None:
 
 
 def _require_one_format(where: object, others: dict[str, int], read: int) -> None:
-    """`others` are the sizes of the files of a second format. A few notes are no corpus."""
+    """Stop if the files of a second format, whose sizes are `others`, are more than a few notes."""
     require(
         sum(others.values()) <= _NOTES * read,
         f"{where} holds text in several formats, and data=hub would leave out "
@@ -181,7 +183,7 @@ def _part(builder: str, url: str, data: Data) -> Part:
     if format:
         return Part(url, readers.rule_of(format, data), partial(_file_records, url, format, data))
     rule = readers.rule_of(readers.PARQUET, data)
-    return Part(url, rule, lambda: records.separated(_streamed_records(builder, url, data), data))
+    return Part(url, rule, lambda: readers.texts_in(_streamed_cells(builder, url, data), data))
 
 
 def _file_records(url: str, format: str, data: Data) -> Iterator[str]:
@@ -217,8 +219,8 @@ def _zipped_records(file: IO[bytes], url: str, format: str, data: Data) -> Itera
                 yield from readers.read_records(inner, name, kind, data)
 
 
-def _streamed_records(builder: str, url: str, data: Data) -> Iterator[str]:
-    """Each shard is its own stream: it is cast to no other's schema, and reading can jump to it."""
+def _streamed_cells(builder: str, url: str, data: Data) -> Iterator[readers.Cell]:
+    """A shard in a format that only `datasets` reads. Alone, it is cast to no other's schema."""
     from datasets import data_files, load_dataset
 
     row = 0
@@ -227,15 +229,16 @@ def _streamed_records(builder: str, url: str, data: Data) -> Iterator[str]:
         files = data_files.DataFilesDict(train=data_files.DataFilesList([url], [()]))
         shard = load_dataset(builder, data_files=files, split="train", streaming=True)
         if shard.column_names is not None and data.column not in shard.column_names:
-            raise records.missing_column(url, data.column, shard.column_names)
+            raise readers.missing_column(url, data.column, shard.column_names)
         for batch in shard.select_columns(data.column).iter(batch_size=256):
             for value in batch[data.column]:
                 row += 1
-                yield records.checked_text(value, f"{url}, row {row}", data)
+                yield f"{url}, row {row}", value
 
 
 @contextmanager
 def _explained(repo: str, subject: str) -> Iterator[None]:
+    """Turn the libraries' errors into one line for the user."""
     try:
         with hub.explained(repo, "dataset"):
             yield

@@ -5,7 +5,6 @@ version and the number of ids. A `.npy` file says its own type and length. A fil
 a header that was cut between two ids cannot be told from a whole one.
 """
 
-import mmap
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -15,8 +14,8 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
+from geoalloc.data.corpus import TokenStream, chunks
 from geoalloc.data.settings import Data
-from geoalloc.data.token_stream import TokenStream, chunks
 from geoalloc.errors import UserError, require
 from geoalloc.pinned import PinnedFile, remember
 from geoalloc.store import as_record, read_json
@@ -39,7 +38,7 @@ _CONTAINERS = {  # by how they start
 
 
 class TokenFile:
-    """Each read maps only its own pages, so neither memory nor open files grow with the corpus."""
+    """The ids of one file. Each slice is read anew, so memory and open files do not grow."""
 
     def __init__(self, file: PinnedFile, vocab: int, dtype: str | None) -> None:
         """A file without a header holds `dtype`, or else the narrowest type for `vocab` ids."""
@@ -68,22 +67,13 @@ class TokenFile:
 
     def __getitem__(self, span: slice) -> np.ndarray:
         wanted, width = range(self._length)[span], self.dtype.itemsize
-        first = self._offset + wanted.start * width
-        lead = first % mmap.ALLOCATIONGRANULARITY
         self._file = self._file.confirmed()
-        with (
-            self._file.path.open("rb", buffering=0) as file,
-            mmap.mmap(
-                file.fileno(),
-                lead + len(wanted) * width,
-                access=mmap.ACCESS_READ,
-                offset=first - lead,
-            ) as mapped,
-        ):
-            return np.frombuffer(mapped[lead:], self.dtype)
+        with self._file.path.open("rb") as file:
+            file.seek(self._offset + wanted.start * width)
+            return np.frombuffer(file.read(len(wanted) * width), self.dtype, len(wanted))
 
     def check_ids(self, limit: int | None = None) -> None:
-        """Read the whole file, or its first `limit` ids."""
+        """Require that all its ids, or the first `limit`, are in the vocabulary."""
         for at, ids in chunks(TokenStream([self]).part(0, limit)):
             self._require_known(ids, at)
 
@@ -134,7 +124,7 @@ class TokenFile:
         return int(np.prod(shape))
 
     def _check_ends(self) -> None:
-        """The faults that show without reading it all."""
+        """Stop at padding, a wrong integer width or unknown ids, where its two ends show them."""
         start, end = self[: 1 << 16], self[-_UNFILLED:]
         filler = f"of the id {end[-1]}" if end[-1] else "zeros"
         require(
@@ -176,7 +166,7 @@ def _container(start: bytes, width: int) -> str | None:
 
 
 def _is_text(start: bytes) -> bool:
-    """The ids of any real text hold zero bytes, and are not UTF-8."""
+    """Whether it is printable UTF-8, which the ids of a real text never are."""
     text = start.decode(errors="replace")[:-3]  # the last character may be cut
     return "\ufffd" not in text and "".join(text.split()).isprintable() and "\0" not in text
 
@@ -199,7 +189,7 @@ class Sides(NamedTuple):
 
 
 def sides_of(files: Sequence[TokenFile], data: Data, has_validation: bool) -> Sides:
-    """The files hold no list of documents to draw from, so it is their end that is held out."""
+    """Split token files. They hold no list of documents to draw from, so their end is held out."""
     stream = TokenStream(files)
     held = 0 if has_validation else int(len(stream) * data.validation_share)
     end = len(stream) - min(held, MAX_VALIDATION_TOKENS)
@@ -219,12 +209,13 @@ class _Place:
 def note_validation(
     folder: Path, files: Sequence[PinnedFile], dtype: str | None, tokens: int
 ) -> None:
+    """Record that the last `tokens` ids of `files` are the validation set of a token folder."""
     listed = [(str(file.path.absolute()), file.digest, file.stamp) for file in files]
     remember(folder / _PLACE, asdict(_Place(listed, dtype, tokens)))
 
 
 def noted_validation(folder: Path, vocab: int) -> TokenStream | None:
-    """For scoring a run again without its settings. None if nothing was noted."""
+    """The ids that `note_validation` recorded, if any, so a run is scored without its settings."""
     if not (path := folder / _PLACE).exists():
         return None
     place = as_record(read_json(path, format=1), _Place, path)

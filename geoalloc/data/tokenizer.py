@@ -1,19 +1,54 @@
-"""Make or fetch a tokenizer, and encode documents with it."""
+"""Pin, learn or fetch a tokenizer, and encode documents with it."""
 
 import json
+import pickle
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from geoalloc import hub
-from geoalloc.data.characters import stands_as_tokenizer
 from geoalloc.errors import UserError, require
+from geoalloc.model.size import OWN_BPE
+from geoalloc.pinned import NO_FILES, PinnedFiles, pin_matching
 
 END_OF_TEXT = "<|endoftext|>"
 FILE = "tokenizer.json"
+META = "meta.pkl"
+
+_TOKENIZER_FILES = "config.json *token* vocab* merges* *.model tekken.json"
+
+
+@dataclass(frozen=True)
+class TokenizerSource:
+    name: str  # a hub id, a folder, or OWN_BPE
+    identity: str
+    files: PinnedFiles = NO_FILES
+    commit: str | None = None
+
+    def copy_to(self, folder: Path) -> int:
+        """Save it in `folder` as it was when it was pinned; return its end-of-text id."""
+        unchanged = self.files.watch()
+        end_of_text = copy_pretrained(self.name, self.commit, folder)
+        unchanged()
+        return end_of_text
+
+
+def pin_tokenizer(root: Path, name: str, vocab: int) -> TokenizerSource:
+    """`size.tokenizer`, held to its commit, or to the content of its folder."""
+    if name == OWN_BPE:
+        return TokenizerSource(name, f"{OWN_BPE}-{vocab}")
+    if (folder := Path(name).expanduser()).is_dir():
+        pinned = pin_matching(root, folder, META if _characters_alone(folder) else _TOKENIZER_FILES)
+        identity = pinned.identity([file.path.name for file in pinned.files])
+        return TokenizerSource(str(folder), identity, pinned)
+    require(not folder.exists(), f"size.tokenizer={name} is a file. Name its folder.")
+    commit = hub.revision(root, name, "model")
+    return TokenizerSource(name, f"{name}@{commit}", commit=commit)
 
 
 def settled(path: Path) -> bytes:
@@ -30,7 +65,7 @@ def settled(path: Path) -> bytes:
 
 
 def loaded(folder: Path) -> Tokenizer:
-    """As training encodes: a literal <|endoftext|> stays text."""
+    """The tokenizer in `folder`, set as training uses it: a literal <|endoftext|> stays text."""
     tokenizer = Tokenizer.from_buffer(settled(folder / FILE))
     tokenizer.encode_special_tokens = True
     return tokenizer
@@ -74,7 +109,7 @@ def _save(tokenizer: Tokenizer, folder: Path, end: str = END_OF_TEXT) -> int:
 
 def copy_pretrained(name: str, commit: str | None, folder: Path) -> int:
     """Save the tokenizer of a hub model or a folder; return its end-of-text id."""
-    if ids := stands_as_tokenizer(Path(name)):
+    if ids := _characters_alone(Path(name)):
         return _save(_of_characters(ids), folder)
     if (Path(name) / FILE).is_file() and not any(Path(name).glob("*config.json")):
         alone = loaded(Path(name))  # as `tokenizers` saves one, with no word of its end of text
@@ -121,6 +156,7 @@ def delimiters(folder: Path, end_of_text: int) -> list[int]:
 
 
 def decoded_documents(folder: Path, end_of_text: int, ids: np.ndarray) -> list[str]:
+    """The text between each two `delimiters`, without special tokens."""
     pieces = np.split(ids, np.flatnonzero(np.isin(ids, delimiters(folder, end_of_text))))
     texts = [pieces[0].tolist(), *(piece[1:].tolist() for piece in pieces[1:])]
     return list(loaded(folder).decode_batch(texts, skip_special_tokens=True))
@@ -143,3 +179,30 @@ class Encoder:
             "documents. Choose a byte-level size.tokenizer, such as bpe.",
         )
         return np.insert(ids, stops, self._end_of_text), stops + np.arange(1, len(texts) + 1)
+
+
+# nanoGPT's `meta.pkl`, which is the tokenizer of its character-level token files
+
+
+class _PlainData(pickle.Unpickler):
+    """Loads no classes or functions, so a pickle cannot run code."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"{module}.{name} is not plain data")
+
+
+def character_ids(folder: Path) -> dict[str, int] | None:
+    """The id of each character, or None. Other programs keep other things in a meta.pkl."""
+    try:
+        with (folder / META).open("rb") as file:
+            ids = dict(_PlainData(file).load()["stoi"])
+    except (OSError, EOFError, pickle.UnpicklingError, LookupError, TypeError, ValueError):
+        return None
+    single = all(isinstance(each, str) and len(each) == 1 for each in ids)
+    return ids if ids and single and list(ids.values()) == list(range(len(ids))) else None
+
+
+def _characters_alone(folder: Path) -> dict[str, int] | None:
+    """`character_ids`, unless transformers has saved a tokenizer in `folder` too."""
+    saved = ("tokenizer.json", "tokenizer_config.json", "config.json")
+    return None if any((folder / name).exists() for name in saved) else character_ids(folder)

@@ -12,10 +12,10 @@ import torch
 
 from geoalloc.data import checks
 from geoalloc.data.documents import VALIDATION, Source
-from geoalloc.data.manifest import read_manifest
 from geoalloc.data.overlap import ALLOW, MAX_SHARE, leaked
 from geoalloc.data.scoring import first_ids, token_folder, training_ids, validation_ids
 from geoalloc.data.settings import Data
+from geoalloc.data.shards import read_manifest
 from geoalloc.data.token_files import MAX_VALIDATION_TOKENS
 from geoalloc.data.tokenizer import decoded_documents, delimiters
 from geoalloc.errors import UserError, require

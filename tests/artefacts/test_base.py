@@ -14,9 +14,8 @@ from geoalloc.probes import survey
 from geoalloc.probes.sensitivity import RankRemoval
 from geoalloc.reference.profile import stored_profiles
 from geoalloc.train import train
-from tests.artefacts.test_tokens import TRUST, word_tokenizer
 from tests.data import corpora
-from tests.data.corpora import config_for, prose, write_jsonl
+from tests.data.corpora import TRUST, config_for, prose, word_tokenizer, write_jsonl
 from tests.references import measuring, save_reference
 from tests.resolved import (
     calibration_of,
@@ -60,7 +59,9 @@ def before(monkeypatch, owner, name, action):
 def test_a_file_added_while_tokenising_reaches_no_job_of_that_command(toy, monkeypatch):
     clean, added, inputs = toy.train("replicate=1"), toy.text / "added.txt", Inputs()
     shutil.rmtree(toy.root / "tokens")
-    before(monkeypatch, shards, "extend_training", lambda: added.write_text("More text. " * 999))
+    before(
+        monkeypatch, shards.Writer, "extend_training", lambda: added.write_text("More text. " * 999)
+    )
     for seed in (0, 1):
         train(toy.config(f"seed={seed}"), inputs, in_this_process)
     assert known_run(toy.config()).status() == "new"  # a new command sees the new corpus

@@ -1,7 +1,7 @@
 import cloudpickle
 import pytest
 
-from geoalloc.data import listing
+from geoalloc.data import files as listing
 from geoalloc.inputs import Inputs
 from geoalloc.train import preview, train
 from tests.references import save_reference

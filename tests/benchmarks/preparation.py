@@ -50,7 +50,7 @@ def write_corpus(source, path, size):
 def with_tokenizer(config):
     """Stop after the fixed cost of importing transformers and copying the tokenizer."""
     with (
-        patch("geoalloc.data.tokenizer.Encoder", side_effect=InterruptedError),
+        patch("geoalloc.data.shards.Encoder", side_effect=InterruptedError),
         suppress(InterruptedError),
     ):
         ensure_tokens(config)

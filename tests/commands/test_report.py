@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from geoalloc import load_results
-from geoalloc.data.doubts import RUN_WARNINGS
+from geoalloc.data.scoring import RUN_WARNINGS
 from geoalloc.errors import UserError
 from geoalloc.reporting.settings import Filters, ReportConfig
 from geoalloc.store import write_json

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from geoalloc.data import checks, shards, text, tokens
 from geoalloc.data.documents import PROBE, START, VALIDATION, documents
@@ -19,6 +19,7 @@ from tests.resolved import ensure_tokens, probe_documents, text_of
 from tests.running import make_config
 
 REPOSITORY = Path(__file__).parents[2]
+TRUST = "data.trust_tokenizer=true"
 WORDS = ["the", "of", "width", "layer", "naïve", "cloud", "token", "数据", "work", "a", "is", "2"]
 
 
@@ -49,6 +50,21 @@ def write_shards(folder, texts, count):
         table = pyarrow.table({"text": texts[n * size : (n + 1) * size]})
         path = folder / "plain_text" / f"train-{n:05d}-of-{count:05d}.parquet"
         parquet.write_table(table, path, row_group_size=100)
+    return folder
+
+
+def word_tokenizer(folder, words, eos="</s>"):
+    """A tokenizer that pads, truncates and adds a token, as downloaded ones may."""
+    vocab = {word: n for n, word in enumerate(["<unk>", *words, "</s>"])}
+    tokenizer = Tokenizer(models.WordLevel(vocab, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.post_processor = processors.TemplateProcessing("<unk> $A", None, [("<unk>", 0)])
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=9, pad_token="<unk>")
+    folder.mkdir()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
 

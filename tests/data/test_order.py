@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
+from geoalloc.data.corpus import Corpus, TokenStream
 from geoalloc.data.order import window_order
 
 
@@ -39,3 +40,23 @@ def test_place_and_neighbour_say_nothing_about_a_window():
     for known in (np.arange(windows), np.roll(order, 1)):
         table = np.bincount(known * 20 // windows * 20 + order * 20 // windows)
         assert chisquare(table, ddof=38).pvalue > 0.001
+
+
+@pytest.mark.parametrize("case", range(40))
+def test_batches_depend_on_the_seed_alone_and_not_on_batch_size_shards_or_resuming(case, tmp_path):
+    draw = np.random.default_rng(case).integers
+    context, windows, batch, seed = map(int, draw(1, [40, 300, 50, 2**31]))
+    ids = np.arange(windows * context + 1 + draw(context))  # each id tells its place
+
+    def corpus(shards):
+        stream = TokenStream(np.split(ids, np.sort(draw(0, len(ids), shards - 1))))
+        return Corpus(tmp_path, tmp_path, 0, stream, stream, context, context)
+
+    steps = -(-2 * windows // batch)
+    sharded = corpus(9)
+    backwards = [sharded.training_rows(seed, step, batch) for step in reversed(range(steps))]
+    rows = np.concatenate(backwards[::-1])
+    assert (rows == corpus(1).training_rows(seed, 0, steps * batch)).all()
+    assert (np.diff(rows) == 1).all() and rows.shape[1] == context + 1
+    for one_pass in rows[: 2 * windows].reshape(2, windows, -1):  # predicts each token once
+        assert (np.sort(one_pass[:, 1:], axis=None) == ids[1 : windows * context + 1]).all()

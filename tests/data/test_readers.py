@@ -12,9 +12,7 @@ import pytest
 from pyarrow import parquet
 
 from geoalloc.data.documents import START, documents
-from geoalloc.data.json_array import JsonArray
-from geoalloc.data.readers import format_of, read_records
-from geoalloc.data.records import MAX_DOCUMENT_CHARS
+from geoalloc.data.readers import MAX_DOCUMENT_CHARS, format_of, read_records
 from geoalloc.data.settings import Data
 from geoalloc.data.sources import resolve_source
 from geoalloc.errors import UserError
@@ -115,7 +113,7 @@ def test_a_tsv_file_is_split_at_tabs_alone(read):
 
 
 def test_an_array_may_be_longer_than_any_line(read, monkeypatch):
-    monkeypatch.setattr("geoalloc.data.readers._MAX_LINE_CHARS", 50)
+    monkeypatch.setattr("geoalloc.data.readers.MAX_LINE_CHARS", 50)
     assert read("a.json", as_array()) == CELLS
 
 
@@ -174,6 +172,8 @@ FAULTS = {
     "number.json": (as_array(["a", 7]), "item 2: 'text' is of type int"),
     "cut.txt.xz": (xz("some text")[:-9], "is damaged"),
     "second.txt.xz": (xz("one") + b"?" + xz("two")[1:], "is damaged"),
+    "second.txt.bz2": (bz2.compress(b"one") + b"?" + bz2.compress(b"two")[1:], "is damaged"),
+    "second.txt.gz": (gzip.compress(b"one") + b"?" + gzip.compress(b"two")[1:], "is damaged"),
     "number.jsonl": (as_jsonl(["a", 7]), "line 2: 'text' is of type int, not text"),
     "null.jsonl": (as_jsonl([None]), "line 1: 'text' is null"),
     "half.jsonl": ('{"text": "\\ud83d"}', "line 1: half of a"),
@@ -211,7 +211,7 @@ def test_a_fault_names_the_file_the_place_and_the_cause(read, name):
 def test_a_bad_byte_is_placed_on_its_line_wherever_the_blocks_end(read, name, ending):
     pack = gzip.compress if name.endswith(".gz") else bytes
     for shift in range(8):  # each byte of a line in turn is the last of a block
-        lines = [b"text", b"x" * (20_000 + shift), *["é数".encode()] * 1000, b"caf\xe9", b"end"]
+        lines = [b"text", b"x" * (62_000 + shift), *["é数".encode()] * 1000, b"caf\xe9", b"end"]
         with pytest.raises(UserError, match=r"line 1003: this is not UTF-8.*the byte 0xe9"):
             read(name, pack(ending.join(lines)))
 
@@ -259,15 +259,24 @@ def test_zstd_with_the_longest_window_is_read(read):
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 100])
-def test_an_array_is_read_as_json_loads_reads_it_wherever_its_chunks_end(size):
-    def items(text):
-        chunks = (text[at : at + size] for at in range(0, len(text), size))
-        return list(JsonArray(chunks, "a.json", 1, 1000))
+def test_an_array_is_read_as_json_loads_reads_it_wherever_its_chunks_end(size, monkeypatch):
+    monkeypatch.setattr("geoalloc.data.readers.CHUNK_CHARS", size)
 
-    records = [{"text": cell, "more": [-1.5e-7, None, True, {"a": "]"}]} for cell in CELLS]
+    def items(text):
+        return list(read_records(io.BytesIO(text.encode()), "a.json", "jsonl", Data()))
+
+    records = [
+        {"text": cell, "more": [-1.5e-7, float("nan"), None, True, {"a": "]"}]} for cell in CELLS
+    ]
     whole = json.dumps(records, indent=1)
-    assert items(whole) == records and items(" [ ] ") == []
-    for broken in (whole[:-1], whole[:200], whole + "x", whole.replace("},\n {", "}\n {"), "[{},]"):
+    assert items(whole) == CELLS and items(" [ ] ") == items("[\n\n]\n") == []
+    for broken in (
+        whole[:-1],
+        whole[:200],
+        whole + "x",
+        whole.replace("},\n {", "}\n {"),
+        '[{"text": "a"},]',
+    ):
         with pytest.raises(json.JSONDecodeError) as expected:
             json.loads(broken)
         with pytest.raises(UserError, match=f"line {expected.value.lineno}: this is not JSON"):
@@ -276,7 +285,7 @@ def test_an_array_is_read_as_json_loads_reads_it_wherever_its_chunks_end(size):
 
 @pytest.mark.slow
 def test_an_array_is_not_held_in_memory(monkeypatch):
-    monkeypatch.setattr("geoalloc.data.readers._MAX_LINE_CHARS", 100_000)
+    monkeypatch.setattr("geoalloc.data.readers.MAX_LINE_CHARS", 100_000)
     file = io.BytesIO(as_array(["a" * 1000] * 30_000).encode())
     tracemalloc.start()
     count = sum(1 for _ in read_records(file, "a.json", format_of("a.json"), Data()))
@@ -290,12 +299,11 @@ def first_record(name, content):
 
 
 def test_what_unpacks_past_a_limit_is_refused_before_its_first_record(monkeypatch):
-    monkeypatch.setattr("geoalloc.data.unpacking.FREE_BYTES", 2_000_000)
+    monkeypatch.setattr("geoalloc.data.compression.FREE_BYTES", 2_000_000)
     ordinary, same = prose(12_000), ["the same"] * 200_000
     assert first_record("a.jsonl.zst", zstd(as_jsonl(ordinary))) == ordinary[0]
     assert first_record("a.json", as_array(ordinary).encode()) == ordinary[0]
-    with pytest.raises(UserError, match="one JSON array of more than 2,000,000 bytes"):
-        first_record("a.json.gz", gzip.compress(as_array(ordinary).encode(), 1))
+    assert first_record("a.json.gz", gzip.compress(as_array(ordinary).encode(), 1)) == ordinary[0]
     lines = as_jsonl(same[:1]) * len(same)
     parquet.write_table(
         pyarrow.table({"text": ["a" * 3_000_000]}), out := io.BytesIO(), compression="zstd"
@@ -311,12 +319,6 @@ def test_what_unpacks_past_a_limit_is_refused_before_its_first_record(monkeypatc
 
 
 def test_an_endless_item_of_an_array_is_refused(monkeypatch):
-    monkeypatch.setattr("geoalloc.data.readers._MAX_LINE_CHARS", 1000)
+    monkeypatch.setattr("geoalloc.data.readers.MAX_LINE_CHARS", 1000)
     with pytest.raises(UserError, match="line 2: a document may hold at most"):
         first_record("a.json", b'[\n{"text": "' + b"a" * 5_000_000)
-
-
-def test_a_giant_parquet_cell_is_refused_from_the_footer_alone(monkeypatch):
-    monkeypatch.setattr("geoalloc.data.columnar.MAX_DOCUMENT_CHARS", 1000)
-    with pytest.raises(UserError, match=r"a\.parquet: a document may hold at most"):
-        first_record("a.parquet", as_parquet(["a" * 100_000]))

@@ -10,9 +10,9 @@ import pytest
 import safetensors.numpy
 from tokenizers import Tokenizer
 
-from geoalloc.data.manifest import read_manifest
 from geoalloc.data.order import window_order
 from geoalloc.data.scoring import first_ids, validation_ids
+from geoalloc.data.shards import read_manifest
 from geoalloc.data.token_files import TokenFile
 from geoalloc.data.tokenizer import Encoder, train_bpe
 from geoalloc.errors import UserError
@@ -98,7 +98,7 @@ def test_the_windows_are_the_files_own_ids_and_nothing_is_copied(
     train, validation = ids
     write(tmp_path, LAYOUTS[layout](train, validation))
     corpus = ensure_tokens(config())
-    assert corpus.train_tokens == len(train) - int(0.03 * len(train))
+    assert len(corpus.train) == len(train) - int(0.03 * len(train))
     count = corpus.train_windows
     starts = 16 * window_order(5, 0, count, count)
     assert (corpus.training_rows(5, 0, count) == train[starts[:, None] + np.arange(17)]).all()
@@ -112,7 +112,7 @@ def test_the_windows_are_the_files_own_ids_and_nothing_is_copied(
 def test_without_a_validation_file_the_end_is_held_out_after_the_probes(tmp_path, config, ids):
     write(tmp_path, {"all.bin": bare(ids[0])})
     corpus, total = ensure_tokens(config("all.bin")), len(ids[0])
-    assert corpus.train_tokens == total - int(0.05 * total) - int(0.03 * total)
+    assert len(corpus.train) == total - int(0.05 * total) - int(0.03 * total)
     assert (corpus.validation[:] == ids[0][-int(0.05 * total) :]).all()
     tokenizer = Tokenizer.from_file(str(corpus.tokenizer_folder / "tokenizer.json"))
     others = tokenizer.decode([*corpus.train[:], *corpus.validation[:]])
@@ -257,7 +257,7 @@ def test_the_tokenizer_must_be_named_and_one_too_large_is_refused(tmp_path, conf
         text_of(config_for(tmp_path / "out", tmp_path / "in", kind="tokens"))
     with pytest.raises(UserError, match=r"no id above 64.*has 300.*data\.trust_tokenizer=true"):
         ensure_tokens(config())
-    assert ensure_tokens(config("", "data.trust_tokenizer=true")).train_tokens == 18_400
+    assert len(ensure_tokens(config("", "data.trust_tokenizer=true")).train) == 18_400
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from geoalloc.data.doubts import warnings_of_runs
+from geoalloc.data.scoring import warnings_of_runs
 from geoalloc.errors import require
 from geoalloc.reporting.comparisons.causes import Pair, differences, second_causes
 from geoalloc.reporting.comparisons.metric import OWN_LOSS, Metric

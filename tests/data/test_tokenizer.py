@@ -13,13 +13,12 @@ from geoalloc.evaluation.settings import EvaluateConfig, ScoredData
 from geoalloc.inputs import Inputs
 from geoalloc.model.saving import export_tokenizer, load_tokenizer
 from geoalloc.probes.tokenizers import vocabulary
-from tests.data.corpora import config_for, prose, write_jsonl
+from tests.data.corpora import TRUST, config_for, prose, write_jsonl
 from tests.resolved import ensure_tokens
 
 pytestmark = pytest.mark.slow
 
 TEXTS = [f"The {text}" for text in prose(400)]
-TRUST = "data.trust_tokenizer=true"
 
 
 @pytest.fixture

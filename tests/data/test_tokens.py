@@ -10,21 +10,30 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from geoalloc import hub
-from geoalloc.data import selection
+from geoalloc.data import text as selection
 from geoalloc.data.order import window_order
+from geoalloc.data.tokenizer import count_ids
 from geoalloc.errors import UserError
 from geoalloc.store import locked
 from tests.data import corpora
-from tests.data.corpora import config_for, decoded, finish, prose, start, token_files, write_jsonl
+from tests.data.corpora import (
+    TRUST,
+    config_for,
+    decoded,
+    finish,
+    prose,
+    start,
+    token_files,
+    word_tokenizer,
+    write_jsonl,
+)
 from tests.data.loopback_hub import COMMIT, loopback_hub
 from tests.resolved import ensure_tokens, probe_documents, token_settings
 from tests.running import make_config
 
 TEXTS = [*prose(1500), "a literal <|endoftext|> stays text"]
-TRUST = "data.trust_tokenizer=true"
 
 
 @pytest.fixture(autouse=True)
@@ -46,21 +55,6 @@ def built(tmp_path_factory):
 
 def stream_of(corpus, pattern):
     return np.concatenate([np.fromfile(f, "<u2") for f in sorted(corpus.folder.glob(pattern))])
-
-
-def word_tokenizer(folder, words, eos="</s>"):
-    """A tokenizer that pads, truncates and adds a token, as downloaded ones may."""
-    vocab = {word: n for n, word in enumerate(["<unk>", *words, "</s>"])}
-    tokenizer = Tokenizer(models.WordLevel(vocab, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.post_processor = processors.TemplateProcessing("<unk> $A", None, [("<unk>", 0)])
-    tokenizer.enable_truncation(2)
-    tokenizer.enable_padding(length=9, pad_token="<unk>")
-    folder.mkdir()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": eos}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
 
 
 @pytest.mark.slow
@@ -153,7 +147,7 @@ def test_our_bpe_never_sees_held_out_text(built, tmp_path):
     probes = probe_documents(config_for(tmp_path / "a", write_jsonl(tmp_path / "a.jsonl", marked)))
     path = write_jsonl(tmp_path / "b.jsonl", [*TEXTS, *probes])
     corpus = ensure_tokens(config_for(tmp_path / "b", path))
-    assert decoded(corpus, "train-*") == train and corpus.vocab_size == 300
+    assert decoded(corpus, "train-*") == train and count_ids(corpus.tokenizer_folder) == 300
     name = "tokenizer/tokenizer.json"
     assert token_files(tmp_path / "b")[name] == token_files(built[0])[name]
 
