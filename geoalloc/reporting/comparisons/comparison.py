@@ -13,15 +13,26 @@ import numpy as np
 
 from geoalloc.data.scoring import warnings_of_runs
 from geoalloc.errors import require
-from geoalloc.reporting.comparisons.causes import Pair, differences, second_causes
-from geoalloc.reporting.comparisons.metric import OWN_LOSS, Metric
-from geoalloc.reporting.comparisons.protocols import Description, describe
-from geoalloc.reporting.comparisons.variants import Variant, variants_by_protocol
+from geoalloc.reporting.comparisons.causes import Pair
+from geoalloc.reporting.comparisons.causes import differences
+from geoalloc.reporting.comparisons.causes import second_causes
+from geoalloc.reporting.comparisons.metric import Metric
+from geoalloc.reporting.comparisons.metric import OWN_LOSS
+from geoalloc.reporting.comparisons.protocols import Description
+from geoalloc.reporting.comparisons.protocols import describe
+from geoalloc.reporting.comparisons.variants import Variant
+from geoalloc.reporting.comparisons.variants import variants_by_protocol
 from geoalloc.reporting.settings import ReportConfig
-from geoalloc.runs import Identity, Run
+from geoalloc.reporting.settings import matches
+from geoalloc.runs import Identity
+from geoalloc.runs import Run
 from geoalloc.searches import Choice
-from geoalloc.stats.paired import ALPHA, Paired, holm, paired, seeds_needed
-from geoalloc.store import Settings, slug
+from geoalloc.stats.paired import ALPHA
+from geoalloc.stats.paired import Paired
+from geoalloc.stats.paired import holm
+from geoalloc.stats.paired import paired
+from geoalloc.stats.paired import seeds_needed
+from geoalloc.store import Settings
 
 
 @dataclass
@@ -202,13 +213,6 @@ def _require_one_cause(groups: list[list[Pair]], config: ReportConfig) -> None:
     )
 
 
-def answers_to(identity: Identity, name: str) -> bool:
-    """Whether `name` is the run's rule, or its variant as RULE-FP, with hyphens or underscores."""
-    rule, variant = identity.allocation, identity.variant
-    names = (rule, f"{rule}-{variant}", f"{slug(rule)}-{variant}")
-    return name.replace("-", "_") in (each.replace("-", "_") for each in names)
-
-
 def _comparison(
     variants: list[Variant],
     described: Description,
@@ -217,7 +221,9 @@ def _comparison(
     metric: Metric,
 ) -> Comparison:
     first, effect = variants[0].identity, metric.effect(config.effect)
-    candidates = [each for each in variants if answers_to(each.identity, config.baseline)]
+    candidates = [
+        each for each in variants if matches(each.identity, "allocation", config.baseline)
+    ]
     comparison = Comparison(
         size=first.size,
         protocol=first.protocol,
