@@ -13,41 +13,27 @@ from typing import Any
 
 from geoalloc import hub
 from geoalloc.allocation.measurements import read_profile
-from geoalloc.allocation.rules import Rule
-from geoalloc.allocation.rules import resolve_rule
-from geoalloc.allocation.rules import statistic_of
+from geoalloc.allocation.rules import Rule, resolve_rule, statistic_of
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget
 from geoalloc.config import Config
 from geoalloc.data.documents import Source
 from geoalloc.data.settings import Data
-from geoalloc.data.sources import own_marker
-from geoalloc.data.sources import resolve_source
+from geoalloc.data.sources import own_marker, resolve_source
 from geoalloc.data.text import Text
-from geoalloc.data.tokenizer import META
-from geoalloc.data.tokenizer import character_ids
-from geoalloc.data.tokenizer import pin_tokenizer
+from geoalloc.data.tokenizer import META, character_ids, pin_tokenizer
 from geoalloc.data.tokens import Tokens
-from geoalloc.errors import UserError
-from geoalloc.errors import require
-from geoalloc.geometry.work import ON_DEMAND
-from geoalloc.geometry.work import STATISTICS
+from geoalloc.errors import UserError, require
+from geoalloc.geometry.work import ON_DEMAND, STATISTICS
 from geoalloc.model.size import OWN_BPE
 from geoalloc.reference.calibration import Calibrating
-from geoalloc.reference.profile import GivenProfile
-from geoalloc.reference.profile import MeasuredProfile
+from geoalloc.reference.profile import GivenProfile, MeasuredProfile
 from geoalloc.reference.settings import Reference
-from geoalloc.reference.source import ReferenceModel
-from geoalloc.reference.source import is_profile_file
-from geoalloc.reference.source import pin_reference
-from geoalloc.store import T
-from geoalloc.store import artefact_folder
-from geoalloc.store import file_digest
-from geoalloc.store import fingerprint
+from geoalloc.reference.source import ReferenceModel, is_profile_file, pin_reference
+from geoalloc.store import T, artefact_folder, file_digest, fingerprint
 from geoalloc.trained_run import TrainedRun
 from geoalloc.training.job import Job
-from geoalloc.user_code import UserFunction
-from geoalloc.user_code import pin_function
+from geoalloc.user_code import UserFunction, pin_function
 from geoalloc.widths import Allocating
 
 

@@ -9,8 +9,7 @@ from transformers import AutoTokenizer
 from geoalloc.data.tokenizer import train_bpe
 from geoalloc.errors import UserError
 from geoalloc.evaluate import evaluate
-from geoalloc.evaluation.settings import EvaluateConfig
-from geoalloc.evaluation.settings import ScoredData
+from geoalloc.evaluation.settings import EvaluateConfig, ScoredData
 from geoalloc.exporting.folder import export_tokenizer
 from geoalloc.inputs import Inputs
 from geoalloc.model.saving import load_tokenizer

@@ -19,9 +19,7 @@ from unittest.mock import patch
 from tokenizers import Tokenizer
 
 from geoalloc.config import Config
-from geoalloc.data.documents import PROBE
-from geoalloc.data.documents import START
-from geoalloc.data.documents import documents
+from geoalloc.data.documents import PROBE, START, documents
 from geoalloc.data.settings import Data
 from geoalloc.machine import cores
 from geoalloc.model.size import Size

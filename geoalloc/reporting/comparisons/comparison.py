@@ -13,25 +13,14 @@ import numpy as np
 
 from geoalloc.data.scoring import warnings_of_runs
 from geoalloc.errors import require
-from geoalloc.reporting.comparisons.causes import Pair
-from geoalloc.reporting.comparisons.causes import differences
-from geoalloc.reporting.comparisons.causes import second_causes
-from geoalloc.reporting.comparisons.metric import Metric
-from geoalloc.reporting.comparisons.metric import OWN_LOSS
-from geoalloc.reporting.comparisons.protocols import Description
-from geoalloc.reporting.comparisons.protocols import describe
-from geoalloc.reporting.comparisons.variants import Variant
-from geoalloc.reporting.comparisons.variants import variants_by_protocol
-from geoalloc.reporting.settings import ReportConfig
-from geoalloc.reporting.settings import matches
-from geoalloc.runs import Identity
-from geoalloc.runs import Run
+from geoalloc.reporting.comparisons.causes import Pair, differences, second_causes
+from geoalloc.reporting.comparisons.metric import OWN_LOSS, Metric
+from geoalloc.reporting.comparisons.protocols import Description, describe
+from geoalloc.reporting.comparisons.variants import Variant, variants_by_protocol
+from geoalloc.reporting.settings import ReportConfig, matches
+from geoalloc.runs import Identity, Run
 from geoalloc.searches import Choice
-from geoalloc.stats.paired import ALPHA
-from geoalloc.stats.paired import Paired
-from geoalloc.stats.paired import holm
-from geoalloc.stats.paired import paired
-from geoalloc.stats.paired import seeds_needed
+from geoalloc.stats.paired import ALPHA, Paired, holm, paired, seeds_needed
 from geoalloc.store import Settings
 
 
