@@ -20,32 +20,22 @@ from rich.console import Console
 
 from geoalloc.cli.app import run_verb
 from geoalloc.cli.verb import Verb
-from geoalloc.data.documents import Source
-from geoalloc.data.documents import VALIDATION
-from geoalloc.data.files import TEST
-from geoalloc.data.files import saved_splits
-from geoalloc.data.files import split_of
-from geoalloc.data.settings import Data
-from geoalloc.data.settings import HELD_OUT
+from geoalloc.data.documents import VALIDATION, Source
+from geoalloc.data.files import TEST, saved_splits, split_of
+from geoalloc.data.settings import HELD_OUT, Data
 from geoalloc.data.sources import own_marker
 from geoalloc.data.streaming import split_names
 from geoalloc.errors import require
-from geoalloc.evaluation.settings import DEFAULT_TOKENS
-from geoalloc.evaluation.settings import EvaluateConfig
-from geoalloc.evaluation.settings import OWN_TEXT
-from geoalloc.evaluation.stored import Evaluation
-from geoalloc.evaluation.stored import Score
+from geoalloc.evaluation.settings import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
+from geoalloc.evaluation.stored import Evaluation, Score
 from geoalloc.inputs import Inputs
 from geoalloc.machine import cores
 from geoalloc.reporting.comparisons.metric import digits_for
 from geoalloc.reporting.comparisons.variants import variants_by_protocol
 from geoalloc.reporting.frame import RUN_COLUMNS
 from geoalloc.reporting.settings import Filters
-from geoalloc.reporting.tables.section import Section
-from geoalloc.reporting.tables.section import Table
-from geoalloc.reporting.tables.section import print_section
-from geoalloc.runs import Run
-from geoalloc.runs import find_runs
+from geoalloc.reporting.tables.section import Section, Table, print_section
+from geoalloc.runs import Run, find_runs
 from geoalloc.store import slug
 from geoalloc.terminal import console
 

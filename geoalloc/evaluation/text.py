@@ -11,38 +11,22 @@ import numpy as np
 import torch
 
 from geoalloc.data import checks
-from geoalloc.data.documents import Source
-from geoalloc.data.documents import VALIDATION
-from geoalloc.data.overlap import ALLOW
-from geoalloc.data.overlap import MAX_SHARE
-from geoalloc.data.overlap import leaked
-from geoalloc.data.scoring import first_ids
-from geoalloc.data.scoring import token_folder
-from geoalloc.data.scoring import training_ids
-from geoalloc.data.scoring import validation_ids
+from geoalloc.data.documents import VALIDATION, Source
+from geoalloc.data.overlap import ALLOW, MAX_SHARE, leaked
+from geoalloc.data.scoring import first_ids, token_folder, training_ids, validation_ids
 from geoalloc.data.settings import Data
 from geoalloc.data.shards import read_manifest
 from geoalloc.data.token_files import MAX_VALIDATION_TOKENS
-from geoalloc.data.tokenizer import decoded_documents
-from geoalloc.data.tokenizer import delimiters
-from geoalloc.errors import UserError
-from geoalloc.errors import require
-from geoalloc.evaluation.scorer import MIXED
-from geoalloc.evaluation.scorer import Machine
-from geoalloc.evaluation.scorer import Measured
-from geoalloc.evaluation.scorer import Scorer
+from geoalloc.data.tokenizer import decoded_documents, delimiters
+from geoalloc.errors import UserError, require
+from geoalloc.evaluation.scorer import MIXED, Machine, Measured, Scorer
 from geoalloc.evaluation.settings import NOT_SCORING
-from geoalloc.evaluation.stored import Measure
-from geoalloc.evaluation.stored import NATS
-from geoalloc.evaluation.stored import Score
-from geoalloc.evaluation.stored import SharedFault
+from geoalloc.evaluation.stored import NATS, Measure, Score, SharedFault
 from geoalloc.model.loss import SummedLoss
 from geoalloc.model.saving import TOKENIZER
 from geoalloc.runs import Run
 from geoalloc.settings import hashed_settings
-from geoalloc.store import file_digest
-from geoalloc.store import fingerprint
-from geoalloc.store import read_object
+from geoalloc.store import file_digest, fingerprint, read_object
 
 log = logging.getLogger(__name__)
 
