@@ -184,35 +184,48 @@ def sort_by_name(
 
     `trust` is data.split_by_name. While it is None, names that leave a doubt are an error.
     """
+    held = {} if trust is False else _held_out(files, is_text, bool(trust))
+    splits: dict[str, list[str]] = {TRAIN: [], VALIDATION: [], TEST: []}
+    for file in files:
+        splits[held[file].split if file in held else TRAIN].append(file)
+    return splits
+
+
+def _named_files(files: Sequence[str]) -> dict[str, _Named]:
+    """The files that are named for a split, in the part of their paths that they do not share."""
     start = os.path.commonprefix(files)  # noqa: RUF071, since it may end inside a file's name
     shared = len(re.sub(r"[^-_./ ]*$", "", start))
     paths = {file: _CAMEL.sub("_", file[shared:]).lower() for file in files}
     places = (enumerate(path.split("/")) for path in paths.values() if TRAIN in path)
     wholes = ((at, part) for each in places for at, part in each if _WHOLE.fullmatch(part))
     depth = min((at for at, part in wholes if part.startswith(TRAIN)), default=-1)
-    named = {file: each for file, path in paths.items() if (each := _named(path, depth))}
-    held = {file: each for file, each in named.items() if each.split != TRAIN}
-    trained = {each.before for each in named.values() if each.split == TRAIN}
+    return {file: each for file, path in paths.items() if (each := _named(path, depth))}
+
+
+def _held_out(files: Sequence[str], is_text: bool, trusted: bool) -> dict[str, _Named]:
+    """The files that their names hold out for validation or test."""
+    named = _named_files(files)
     unnamed = [file for file in files if file not in named]
-    is_one_split = not unnamed and len({each.split for each in named.values()}) == 1
-    if trust is False or is_one_split or (is_text and not trained and not trust):
+    if not unnamed and len({each.split for each in named.values()}) == 1:
+        return {}  # the user has chosen one split
+    held = {file: each for file, each in named.items() if each.split != TRAIN}
+    if trusted or not held:
+        return held
+    trained = {each.before for each in named.values() if each.split == TRAIN}
+    if is_text and not trained:
+        return {}  # prose that happens to hold a test.rst
+    if is_text and size_of(unnamed) > size_of(list(named)):
+        # Most of it is in no split, so the words may be subjects, as in a manual's pages.
+        doubted = [f for f, each in held.items() if each.before in trained and not _PAGE.search(f)]
         held = {}
-    if held and not trust:
+    else:
         doubted = [f for f, each in held.items() if not (each.is_plain or each.before in trained)]
-        if trained and size_of(unnamed) > size_of(list(named)):
-            # Most of it is in no split, so the words may be subjects, as in a manual's pages.
-            twins = (f for f, each in held.items() if each.before in trained)
-            doubted = [f for f in twins if not _PAGE.search(f)] if is_text else doubted
-            held = {} if is_text else held
-        require(
-            not doubted,
-            f"It is unclear whether {some_of(doubted)} should be held out, as the name suggests. "
-            "Set data.split_by_name=true if so, or data.split_by_name=false for one corpus.",
-        )
-    splits: dict[str, list[str]] = {TRAIN: [], VALIDATION: [], TEST: []}
-    for file in files:
-        splits[held[file].split if file in held else TRAIN].append(file)
-    return splits
+    require(
+        not doubted,
+        f"It is unclear whether {some_of(doubted)} should be held out, as the name suggests. "
+        "Set data.split_by_name=true if so, or data.split_by_name=false for one corpus.",
+    )
+    return held
 
 
 def some_of(names: Sequence[str]) -> str:
@@ -241,7 +254,7 @@ def _split_for(splits: dict[str, Path], side: str) -> str | None:
 
 
 def arrow_files(folder: Path) -> list[Path]:
-    """The files of one split, in the order of its rows. The folder may also hold caches of `map`."""
+    """The files of one split, in the order of its rows, without the caches of `map`."""
     files = [folder / each["filename"] for each in read_object(folder / _STATE)["_data_files"]]
     for file in files:
         require(file.is_file(), f"{file} is missing from its dataset. Copy or save it again.")
@@ -277,13 +290,10 @@ def text_files(listing: Listing, side: str) -> list[str]:
     for name in listing.files:
         if name in rows or not name.startswith(inside):
             (files if name in rows or format_of(name) else left_out).append(name)
-    tokens = next(filter(holds_tokens, left_out), None)
-    require(
-        files,
-        f"{folder} holds no file that ends in {', '.join(FORMATS)}. "
-        + (f"It holds {tokens}. {USE_TOKENS}" if tokens else "")
-        + ("" if tokens else "To read other files as text, give a glob such as FOLDER/**/*.py."),
-    )
+    advice = "To read other files as text, give a glob such as FOLDER/**/*.py."
+    if tokens := next(filter(holds_tokens, left_out), None):
+        advice = f"It holds {tokens}. {USE_TOKENS}"
+    require(files, f"{folder} holds no file that ends in {', '.join(FORMATS)}. {advice}")
     if left_out:
         _require_little(left_out, files)
         note = "Files of unknown kinds are left out: %d, such as %s. A glob reads any as text."

@@ -45,7 +45,10 @@ log = logging.getLogger(__name__)
 
 
 def resolve_source(data: Data, root: Path, markers: Sequence[str] = ()) -> Source:
-    """Pin the corpus. `markers` are the end-of-text tokens of the tokenizers that will read it."""
+    """Pin the corpus, and settle its separator: the user's, or else a marker in its local files.
+
+    `markers` are the end-of-text tokens of the tokenizers that will read it, where known.
+    """
     if data.separator == NO_SEPARATOR:
         return _source(data.separated_by(None), root)
     source = _source(data, root)
@@ -157,8 +160,8 @@ def _of_files(label: str, files: list[str], is_text: bool, data: Data, root: Pat
 
 # `data=sample`: the running Python's own documentation and standard library
 
-_TESTS = {"test", "tests", "idle_test", "__pycache__"}
-_TABLES = {"encodings", "pydoc_data", "entities.py", "_casefix.py", "stringprep.py"}
+_TEST_CODE = {"test", "tests", "idle_test", "__pycache__"}
+_LOOKUP_TABLES = {"encodings", "pydoc_data", "entities.py", "_casefix.py", "stringprep.py"}
 
 
 def _sample_source(data: Data, root: Path) -> Source:
@@ -178,7 +181,7 @@ def _modules(library: Path) -> list[Path]:
     found = []
     for folder, subfolders, files in os.walk(library):
         for names in (subfolders, files):
-            names[:] = set(names) - _TESTS - _TABLES
+            names[:] = set(names) - _TEST_CODE - _LOOKUP_TABLES
             if folder == str(library):
                 names[:] = [n for n in names if n.removesuffix(".py") in sys.stdlib_module_names]
         found += [Path(folder, name) for name in files if name.endswith(".py")]
@@ -202,7 +205,7 @@ _KNOWN = ("<|endoftext|>", "<|end_of_text|>")
 _SHORT = ("</s>", "<eos>", "<EOS>", "[EOS]", "<eod>", "<EOD>")
 _STRUCK = re.compile(r"(?<=[^\n>])<s>.*?</s>")
 _SHARE_OF_ROWS = 0.1  # fewer are web pages that mention a marker
-_TABLES, _ROWS = 16, 1000  # that are searched
+_TABLES_SEARCHED, _ROWS_SEARCHED = 16, 1000
 
 
 def own_marker(tokenizer: Path) -> list[str]:
@@ -246,10 +249,13 @@ def _find_marker(files: Sequence[PinnedFile], data: Data, own: Sequence[str]) ->
     """
     plain = [file for file in files if format_read(str(file.location)) == TEXT]
     tables = sorted(set(files).difference(plain), key=lambda file: (-file.size, file.digest))
-    rows = (islice(_as_written([file], data), _ROWS) for file in tables[:_TABLES])
-    return marker_in(_as_written(plain, data), own, are_rows=False) or next(
-        filter(None, (marker_in(each, (), are_rows=True) for each in rows)), None
-    )
+    if found := marker_in(_as_written(plain, data), own, are_rows=False):
+        return found
+    for table in tables[:_TABLES_SEARCHED]:
+        rows = islice(_as_written([table], data), _ROWS_SEARCHED)
+        if found := marker_in(rows, (), are_rows=True):
+            return found
+    return None
 
 
 def _holds(files: Sequence[PinnedFile], data: Data, separator: str) -> bool:
