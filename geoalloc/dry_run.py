@@ -14,7 +14,7 @@ from rich.filesize import decimal
 
 from geoalloc import runs
 from geoalloc.config import Config
-from geoalloc.data.manifest import read_manifest
+from geoalloc.data.shards import read_manifest
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs
 from geoalloc.logs import log
