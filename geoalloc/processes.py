@@ -18,6 +18,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, cast
 
+import cloudpickle
+
 from geoalloc.errors import Stopped, UserError
 from geoalloc.logs import (
     current_log_file,
@@ -59,7 +61,7 @@ def in_subprocess(function: Callable[..., T], *arguments: Any) -> T:
     """`function(*arguments)` in a new process. Its error is raised here, as a `UserError`."""
     codes: dict[int, int] = {}
     with tempfile.TemporaryDirectory(prefix="geoalloc-") as scratch:
-        Path(scratch, "call").write_bytes(pickle.dumps((function, arguments)))
+        Path(scratch, "call").write_bytes(cloudpickle.dumps((function, arguments)))
         try:
             side_by_side([functools.partial(_start, scratch, preload())], 1, codes.__setitem__)
         except BaseException:

@@ -71,10 +71,12 @@ def check_bounds(section: Any, name: str = "") -> None:
     """Require each setting of the section `name` to be None, or within its declared bounds."""
     for setting in fields(section):
         value = getattr(section, setting.name)
+        # msgspec takes no integer beyond 64 bits.
+        checked = float(max(-1e308, min(value, 1e308))) if isinstance(value, int) else value
         for kind, refusal, limit in setting.metadata.get("checks", ()) if value is not None else ():
             try:
-                msgspec.convert(value, kind)
-            except (msgspec.ValidationError, OverflowError):
+                msgspec.convert(checked, kind)
+            except msgspec.ValidationError:
                 key = f"{name}.{setting.name}".lstrip(".")
                 shown = f"{limit:,}" if isinstance(limit, int | float) else ", ".join(limit)
                 raise UserError(refusal.format(key=key, value=value, limit=shown)) from None

@@ -61,14 +61,9 @@ def main(command: Command) -> None:
 def train_all(command: Command, jobs: list[list[str]]) -> list[str]:
     """Train the jobs of a sweep or a search, and return their states."""
     configs = command.sound_configs(jobs).values()
-    sharing = [config.train.runs_per_card for config in configs] or [1]
-    require(
-        command.is_local or max(sharing) == 1,
-        "This launcher gives each run a card of its own, so train.runs_per_card must be 1. To "
-        "share a card on Slurm, use launch/sweep.sbatch.",
-    )
+    at_once = min((config.train.runs_per_card for config in configs), default=1)
     # Sweeps on several cards may share a root. Each takes the next run that is free.
-    return launch(command, partial(train, wait=False), jobs, at_once=min(sharing))
+    return launch(command, partial(train, wait=False), jobs, at_once)
 
 
 def train(config: Config, inputs: Inputs, wait: bool = True) -> str:

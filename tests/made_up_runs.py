@@ -1,5 +1,7 @@
 """Finish a named run with a chosen loss, without training it."""
 
+import dataclasses
+
 from geoalloc import runs
 from geoalloc.store import write_json
 
@@ -8,7 +10,7 @@ def write_result(run, loss, **fields):
     steps, settings = run.identity.steps_asked, run.identity.protocol_settings
     tokens = steps * settings["train.batch_size"] * settings["size.context"]
     result = runs.Result(
-        **vars(run.identity),
+        **{key.name: getattr(run.identity, key.name) for key in dataclasses.fields(runs.Identity)},
         **{"status": "finished", "steps": steps, "tokens": tokens, "val_loss": float(loss)},
         **{"val_tokens": 1, "precision": "32-true", "microbatch": 1, "git_commit": None},
         **{"versions": {}, "seconds": 1.0, "hardware": "Some CPU, 2 threads"} | fields,

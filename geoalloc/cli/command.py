@@ -246,6 +246,11 @@ def _check(command: Command) -> None:
     configs = command.sound_configs(command.jobs)
     if command.schema is Config:
         require_settings_apply([(command.jobs[n], config) for n, config in configs.items()])
+        require(
+            command.is_local or all(each.train.runs_per_card == 1 for each in configs.values()),
+            "This launcher gives each run a card of its own, so train.runs_per_card must be 1. To "
+            "share a card on Slurm, use launch/sweep.sbatch.",
+        )
     # A verb that only reads the root may keep its log elsewhere.
     logs = None if command.is_sweep else getattr(configs.get(0), "logs_path", None)
     if logs and "hydra.run.dir" not in map(key_of, composed.hydra.overrides.hydra):

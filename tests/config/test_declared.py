@@ -30,7 +30,7 @@ class Section:
         *(({"rate": rate}, "s.rate must be above 0") for rate in (0, math.nan, math.inf)),
         ({"count": 0}, "s.count must be at least 1, not 0"),
         ({"count": 1001}, "s.count must be at most 1,000, not 1001"),
-        ({"count": 10**400}, "s.count must be at"),
+        ({"count": 10**400}, "s.count must be at most"),
         ({"kind": "c"}, "s.kind must be one of a, b, not 'c'"),
     ],
 )
