@@ -29,7 +29,9 @@ def read_back(root):
     logged = {}
     for path in sorted(root.glob("wandb/offline-run-*/*.wandb")):
         command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", path]
-        records = [json.loads(line) for line in subprocess.check_output(command).splitlines()]
+        records = [
+            json.loads(line) for line in subprocess.check_output(command, timeout=120).splitlines()
+        ]
         run = next(record["run"] for record in records if record["type"] == "run")
         history = [record["history"]["item"] for record in records if record["type"] == "history"]
         logged[run["display_name"]] = Logged(run, history)

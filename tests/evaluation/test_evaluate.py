@@ -278,11 +278,13 @@ def test_a_dataset_is_scored_on_its_held_out_split(root, text, tmp_path):
         score(root, folder, data={"kind": "hub"})
 
 
-def test_so_is_one_on_the_hub(root, text, tmp_path):
+def test_the_command_scores_the_held_out_split_of_a_dataset_on_the_hub(root, text, tmp_path):
     write_jsonl(tmp_path / "repo/train.jsonl", ["Other words than those that are held out."])
     write_jsonl(tmp_path / "repo/test.jsonl", [TEXT])
     with loopback_hub(tmp_path / "repo", tmp_path / "home") as hub:
-        geoalloc("evaluate", f"root={root}", "data=hub", "data.path=owner/set", env=hub.env)
+        arguments = (f"root={root}", "data=hub", "data.path=owner/set", "seed=0,1")
+        shown = geoalloc("evaluate", *arguments, env=hub.env).output
+    assert "geoalloc report metric=set" in shown
     results = score(root, text)
     assert list(results["set"]) == pytest.approx(list(results.fox), abs=1e-6)
 
@@ -438,10 +440,10 @@ def test_speed_is_that_of_the_true_widths(root, monkeypatch):
     assert cosine["speed.memory_ratio"] == pytest.approx(100 * share) != 100
 
 
-def test_the_commands(root, text):
-    arguments = (f"root={root}", "name=fox", "data=files", f"data.path={text}", "seed=0,1")
-    shown = geoalloc("evaluate", *arguments, "speed=true").output
-    assert "geoalloc report metric=fox_speed" in shown
+def test_the_report_takes_the_names_of_several_evaluations(root, text, monkeypatch, caplog):
+    monkeypatch.setattr("geoalloc.evaluation.speed.SECONDS", 0)
+    score(root, text, name="fox", speed=True)
+    assert "geoalloc report metric=fox_speed" in caplog.text
     write_report(ReportConfig(root=str(root), metric="fox.bits_per_byte"))
     results = load_results(root).groupby("allocation")["fox.bits_per_byte"].mean()
     delta = read_sheet(root / "report-fox.bits_per_byte/deltas.csv")[1]["delta"]
