@@ -38,6 +38,7 @@ COLUMNS = (
     "run_hours",
 )
 _MUST_BE_FINITE = ("train_loss", "grad_norm", "val_loss", "final_val_loss")
+_ORIGIN = ("hardware", "precision", "git_commit")
 
 Row = dict[str, float]
 
@@ -160,7 +161,10 @@ class Record(lightning.Callback):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rows": self.rows, "stretches": [vars(each) for each in self.stretches]}
+        stretches = [vars(each) for each in self.stretches]
+        # Format 1 has `origins`. Without them an older release would crash, and not refuse.
+        origins = [{key: each[key] for key in _ORIGIN} for each in stretches]
+        return {"rows": self.rows, "stretches": stretches, "origins": origins}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.rows = state_dict["rows"]
@@ -168,10 +172,8 @@ class Record(lightning.Callback):
             self.stretches = [Stretch(**each) for each in state_dict["stretches"]]
             return
         # The first release's checkpoints list where a run trained, but not for which steps.
-        hardware, precision, commit = (
-            _joined(each[key] for each in state_dict["origins"])
-            for key in ("hardware", "precision", "git_commit")
-        )
+        origins = state_dict["origins"]
+        hardware, precision, commit = (_joined(each[key] for each in origins) for key in _ORIGIN)
         self.stretches = [Stretch(1, len(self.rows), hardware, precision, commit or None)]
 
     def _extend_stretch(self, step: int, microbatch: int) -> None:

@@ -329,7 +329,7 @@ def test_faults_of_the_set_up_stop_training_before_its_first_step(tmp_path):
 def test_wandb_gets_curves_and_drift(tmp_path, monkeypatch):
     for name in ("CACHE", "DATA", "CONFIG"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / name))
-    logger = WandbLogger(save_dir=tmp_path, project="test")
+    logger = WandbLogger(name="curves", save_dir=tmp_path, project="test")
     try:
         fit(callback(tmp_path), steps=3, logger=logger)
     finally:
