@@ -2,6 +2,7 @@ import hashlib
 import json
 import random
 import re
+import select
 import shutil
 import signal
 import time
@@ -236,7 +237,9 @@ def test_kills_at_random_times_lose_no_shard_and_change_no_byte(built, tmp_path)
     slow = "import os, time; sync = os.fsync; os.fsync = lambda fd: (time.sleep(0.01), sync(fd))"
     for _ in range(3):
         process = start(corpora.overrides(tmp_path, built[1]), slow)
+        deadline = time.monotonic() + 120
         while process.poll() is None and len(list(tmp_path.glob("*/*/train-*"))) < len(kept) + 3:
+            assert time.monotonic() < deadline
             time.sleep(0.002)
         time.sleep(generator.uniform(0, 0.03))
         process.kill()
@@ -292,7 +295,9 @@ def test_a_full_disk_is_an_error_and_what_was_written_survives(built, tmp_path):
 def test_two_processes_build_once_in_one_pass_and_show_progress(built, tmp_path):
     with locked(tmp_path, f"tokens-{next(built[0].glob('tokens/*')).name[-10:]}"):
         processes = [start(corpora.overrides(tmp_path, built[1])) for _ in range(2)]
-        assert all("Waiting for another" in process.stdout.readline() for process in processes)
+        for process in processes:
+            assert select.select([process.stdout], [], [], 120)[0]
+            assert "Waiting for another" in process.stdout.readline()
     output = "".join(map(finish, processes))
     assert output.count("Training a byte-level BPE") == output.count("Writing tokens") == 1
     assert output.count("A document is") == 2  # one pass for the BPE, one for all the rest
