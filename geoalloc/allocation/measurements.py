@@ -147,7 +147,7 @@ class Curves:
 
 @dataclass(frozen=True)
 class Calibration(Curves):
-    """calibrate-FP.json, which also has `format`, and `answers` from `stats.power_laws.answers`.
+    """calibrate-FP.json, which also has `format`, and `reference.calibration.answers`.
 
     Its `fit` holds lists over layers: `C`, `a`, `bend`, `lambda` and `lambda_C`, each with a 95%
     `NAME_interval`; `a_narrow` and `a_wide`, the exponents between the two narrowest widths and
