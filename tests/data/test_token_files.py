@@ -19,8 +19,8 @@ from geoalloc.errors import UserError
 from geoalloc.pinned import pin
 from tests.data import corpora
 from tests.data.corpora import config_for, decoded, prose, write_jsonl
-from tests.resolved import ensure_tokens, probe_documents, text_of
-from tests.running import geoalloc, make_config
+from tests.resolved import ensure_tokens, probe_documents, text_of, train_now
+from tests.running import make_config
 
 TRAIN, VALIDATION = prose(600), prose(40, seed=1)
 
@@ -379,7 +379,7 @@ def test_a_geometric_rule_trains_on_token_files(tmp_path, tokenizer, ids):
     arguments = corpora.overrides(tmp_path / "out", tmp_path / "in", kind="tokens")
     arguments += [f"size.tokenizer={tokenizer}", "allocation=topo_hyper", "logger=csv"]
     arguments += [f"reference.source={save_reference(tmp_path / 'model')}", *SMALL_OVERRIDES]
-    geoalloc("train", *arguments)
+    train_now(make_config(*arguments))
     (result,) = (json.loads(path.read_text()) for path in tmp_path.glob("out/**/result.json"))
     assert result["val_tokens"] == (len(ids[1]) - 1) // 16 * 16 and 4 < result["val_loss"] < 6
     assert result["rule"]["text.fingerprint"] == text_of(make_config(*arguments)).fingerprint
