@@ -92,34 +92,6 @@ def hashed_settings(section: Any) -> Settings:
     }
 
 
-def at_least(key: str, value: float | None, minimum: float) -> None:
-    require(
-        value is None or minimum <= value < math.inf,
-        f"{key} must be at least {minimum:g}, not {value}.",
-    )
-
-
-def at_most(key: str, value: float | None, limit: int) -> None:
-    require(
-        value is None or value <= limit,
-        f"{key} must be at most {limit:,}, not {value}.",
-    )
-
-
-def positive(key: str, value: float | None) -> None:
-    require(
-        value is None or (math.isfinite(value) and value > 0),
-        f"{key} must be above 0, not {value}.",
-    )
-
-
-def between(key: str, value: float, low: float, high: float) -> None:
-    require(low <= value <= high, f"{key} must be from {low:g} to {high:g}, not {value}.")
-
-
-def one_of(key: str, value: object, choices: Collection[str]) -> None:
-    require(value in choices, f"{key} must be one of {', '.join(choices)}, not {value!r}.")
-
 
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel holds conf/ inside the package; a checkout holds it beside.

@@ -30,8 +30,6 @@ _DAY = 24 * 3600
 T = TypeVar("T")
 Settings = dict[str, Any]  # by key, where the keys depend on the user's choices
 
-# Called before any file is put in place. A build sets it to a check of its inputs.
-before_publishing: ContextVar[Callable[[], None]] = ContextVar("check", default=lambda: None)
 
 
 def fingerprint(settings: Settings) -> str:
@@ -85,7 +83,6 @@ def atomic_write(path: Path) -> Iterator[Path]:
         yield partial
         with partial.open("rb") as written:
             os.fsync(written.fileno())
-        before_publishing.get()()
         partial.replace(path)
     except OSError as error:
         # A failed write() names no file, and the temporary name would mean nothing to a user.
