@@ -4,16 +4,15 @@
 """
 
 import copy
-import math
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from geoalloc.errors import UserError, require
+from geoalloc.errors import UserError
 from geoalloc.store import Settings
 
 # Each limit lies well above the largest published model or run. They catch a slip of the hand,
@@ -90,7 +89,6 @@ def hashed_settings(section: Any) -> Settings:
         if key.metadata["hashed"]
         and not (key.metadata["added"] and getattr(section, key.name) == key.metadata["default"])
     }
-
 
 
 _PACKAGE = Path(__file__).resolve().parent

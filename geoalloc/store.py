@@ -13,7 +13,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,7 +28,6 @@ _DAY = 24 * 3600
 
 T = TypeVar("T")
 Settings = dict[str, Any]  # by key, where the keys depend on the user's choices
-
 
 
 def fingerprint(settings: Settings) -> str:
