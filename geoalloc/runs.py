@@ -15,7 +15,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import yaml
 
 from geoalloc.errors import UserError, require
@@ -329,14 +328,15 @@ def read_metrics(folder: Path) -> Metrics:
         )
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} cannot be read ({error}).") from error
-    columns = {name: table[name].to_numpy() for name in types}
-    tokens, losses = columns["tokens"], columns["val_loss"]
-    made = np.isfinite(tokens + losses)
-    checks = dict(zip(map(int, tokens[made]), losses[made].tolist(), strict=True))
-    finals = columns.get("final_val_loss", [])
-    speeds = [speed for speed in columns.get("tokens_per_second", [])[-_RECENT_STEPS:] if speed > 0]
-    pace = float(tokens[0] / statistics.median(speeds)) if speeds else None
-    return Metrics(len(tokens), checks, float(finals[-1]) if len(finals) else None, pace)
+    made = table.select(["tokens", "val_loss"]).drop_null().to_pydict().values()
+    checks = {int(n): loss for n, loss in zip(*made, strict=True) if math.isfinite(n + loss)}
+    recent = table.slice(max(0, len(table) - _RECENT_STEPS)).to_pylist()
+    final = (
+        (recent[-1]["final_val_loss"] or math.nan) if recent and "final_val_loss" in more else None
+    )
+    speeds = [row["tokens_per_second"] for row in recent if row.get("tokens_per_second")]
+    pace = (table["tokens"][0].as_py() or 0) / statistics.median(speeds) if speeds else None
+    return Metrics(len(table), checks, final, pace)
 
 
 def checkpoint_step(folder: Path) -> int:

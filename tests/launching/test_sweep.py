@@ -81,9 +81,9 @@ def test_a_save_that_fails_at_a_signal_is_reported(toy):
 
 @pytest.mark.slow
 def test_jobs_keep_their_memory_to_themselves_and_die_with_the_sweep(toy):
-    with toy.started("-m", "train.steps=2,100000", "logger=wandb") as process:
+    with toy.started("-m", "train.steps=2,3,100000", "logger=wandb") as process:
         sweep, workers, memory = psutil.Process(process.pid), [], []
-        for folder in (toy.folder("train.steps=2"), toy.folder("train.steps=100000")):
+        for folder in (toy.folder("train.steps=3"), toy.folder("train.steps=100000")):
             wait_until(lambda folder=folder: steps_logged(folder) >= 1, process)
             workers += sweep.children()
             memory.append(sweep.memory_info().rss)
