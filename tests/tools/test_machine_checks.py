@@ -11,7 +11,7 @@ from tests.cli.test_cluster import stand_in
 from tests.running import make_config
 from tests.toy_runs import all_gone, wait_until
 from tools.machine import check
-from tools.machine.running_checks import FAILED, LATE, NOT_RUN, PASSED, Check, Session
+from tools.machine.check import FAILED, LATE, NOT_RUN, PASSED, Check, Runner
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -60,24 +60,24 @@ def test_checks_go_on_past_a_failure_and_a_hang_until_time_is_up(tmp_path):
         *(shell("hangs too", "sleep 100") for _ in range(2)),
         shell("comes too late", "true"),
     ]
-    session = Session(checks, 6, tmp_path / "report")
+    runner = Runner(checks, 6, tmp_path / "report")
     planned = check.Plan(checks[0], checks[1:3], [checks[3:-1]], checks[-1:])
-    check.carry_out(planned, session, lanes_at_once=1)
+    check.carry_out(planned, runner, lanes_at_once=1)
     expected = [PASSED, FAILED, LATE, FAILED, PASSED, LATE]
     assert [each.status for each in checks[:6]] == expected
     assert checks[-1].status == NOT_RUN
     child = int((tmp_path / "child").read_text())
     wait_until(lambda: not psutil.pid_exists(child) or all_gone([psutil.Process(child)]))
-    assert "the cause\n\nExit status 3." in session.report.read_text()
+    assert "the cause\n\nExit status 3." in runner.report.read_text()
 
 
 def test_the_report_holds_no_secrets(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_API_KEY", "a-made-up-key")
     monkeypatch.setenv("HOME", "/home/someone")
     leak = shell("leaks", f"echo $WANDB_API_KEY http://me:word@proxy/x hf_{'x' * 34} $HOME/a")
-    session = Session([leak], 60, tmp_path / "report")
-    session.run(leak, 1)
-    report = session.report.read_text()
+    runner = Runner([leak], 60, tmp_path / "report")
+    runner.run(leak, 1)
+    report = runner.report.read_text()
     assert "<WANDB_API_KEY> http://<credentials>@proxy/x <token> ~/a" in report
     assert not any(secret in report for secret in ("made-up", "word", "xxx", "someone"))
 

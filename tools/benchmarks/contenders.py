@@ -19,8 +19,7 @@ from geoalloc.training.fit import fit, initial_model
 from geoalloc.training.hardware import choose_hardware
 from geoalloc.training.optimisers import optimiser_for
 from geoalloc.training.record import Record, matmul_peak, peak_memory_gib
-from tests.resolved import ensure_tokens, ensure_widths
-from tests.running import make_config
+from tools.commands import config_of
 
 
 class Turns:
@@ -49,10 +48,14 @@ class Turns:
         self.wait()
 
 
+def corpus_of(config):
+    return Inputs().tokens(config).corpus(job_of(config))
+
+
 def ours(config, hardware):
     """All that `geoalloc train` does for a step: real batches, CSV, W&B and the progress bar."""
-    job, corpus = job_of(config), ensure_tokens(config)
-    run = TrainedRun(job, Inputs().tokens(config), ensure_widths(config))
+    job, corpus = job_of(config), corpus_of(config)
+    run = TrainedRun(job, Inputs().tokens(config), Inputs().widths(config).ensure())
 
     class Gate(lightning.Callback):
         def on_train_start(self, trainer, module):
@@ -135,7 +138,7 @@ def plain_loop(build, compiled, config, hardware):
         optimizer = optimiser_for(warming, model, hardware.dtype)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), lr=warming.train.lr, fused=True)
-    corpus = ensure_tokens(config)
+    corpus = corpus_of(config)
     batches = [corpus.training_rows(0, step, train.batch_size) for step in range(16)]
     batches = [torch.from_numpy(rows).to(device) for rows in batches]
     turns = Turns(hardware)
@@ -154,7 +157,7 @@ def plain_loop(build, compiled, config, hardware):
 if __name__ == "__main__":
     who, how = sys.argv[1].split()
     rule = [f"allocation={how}"] if who == "geoalloc" else []
-    config = make_config(
+    config = config_of(
         "train.val_every=1000000", "train.checkpoint_minutes=1e6", *sys.argv[2:], *rule
     )
     if who == "geoalloc":

@@ -8,7 +8,6 @@ left out of the rows for single statistics, and counted in the whole profile.
 
 import argparse
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -32,6 +31,7 @@ from geoalloc.geometry.work import STATISTICS, cloud_pairs
 from geoalloc.probes.settings import Measure
 from tests.geometry.gpt2 import capture_gpt2
 from tests.geometry.oracles import distance_matrix
+from tools.commands import geoalloc
 
 POT_EPSILON, POT_POINTS, POT_STEPS, POT_TOLERANCE = 5e-3, 128, 1000, 1e-9
 
@@ -111,8 +111,7 @@ def compare_with_pot(z, h):
 
 def whole_profile():
     with tempfile.TemporaryDirectory() as root:
-        command = [sys.executable, "-m", "geoalloc.measure", "data=sample", f"root={root}"]
-        return timed(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)[0]
+        return timed(geoalloc, "measure", "data=sample", f"root={root}")[0]
 
 
 def speed_row(name, plain, ours):

@@ -10,7 +10,6 @@ import multiprocessing
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -21,10 +20,11 @@ from tokenizers import Tokenizer
 from geoalloc.config import Config
 from geoalloc.data.documents import PROBE, START, documents
 from geoalloc.data.settings import Data
+from geoalloc.inputs import Inputs, job_of
 from geoalloc.machine import cores
 from geoalloc.model.size import Size
 from geoalloc.training.settings import Train
-from tests.resolved import ensure_tokens, text_of
+from tools.commands import TIMEOUT
 
 
 def config_for(path, root, tokenizer):
@@ -33,8 +33,12 @@ def config_for(path, root, tokenizer):
     return Config(root=str(root), data=data, size=Size(tokenizer=tokenizer), train=train)
 
 
+def ensure_tokens(config):
+    Inputs().tokens(config).corpus(job_of(config))
+
+
 def all_documents(config):
-    return documents(text_of(config).source, config.data, START)
+    return documents(Inputs().text(config).source, config.data, START)
 
 
 def write_corpus(source, path, size):
@@ -78,8 +82,8 @@ def tokenize(config):
 
 
 def in_new_process(function, config):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, config).result()
+    with multiprocessing.get_context("spawn").Pool(1) as process:
+        return process.apply_async(function, (config,)).get(TIMEOUT)
 
 
 def main():

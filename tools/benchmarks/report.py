@@ -14,7 +14,7 @@ import numpy as np
 from geoalloc import runs
 from tests.allocation.profiles import noisy_profile, stored
 from tests.reporting.sweeps import shaped, write_shape
-from tests.running import geoalloc
+from tools.commands import geoalloc
 
 DESIGNS = ["1x100x100", "100x20x5"]  # protocols, rules, seeds
 STEPS = 3815  # those of a paper size, so each metrics.csv has its real length

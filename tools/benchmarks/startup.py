@@ -1,11 +1,11 @@
 """Wall time of the commands that must answer at once: python -m tools.benchmarks.startup"""
 
 import statistics
-import subprocess
 import tempfile
-import time
+import timeit
+from functools import partial
 
-from tests.running import command, geoalloc
+from tools.commands import geoalloc
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root:
@@ -13,16 +13,11 @@ if __name__ == "__main__":
         run += ["measure.sequences=1", "measure.points=32"]
         geoalloc("train", *run)
         cases = {
-            "`--help`": (["--help"], 0),
-            "a config error": ([*run, "train.lr=-1"], 1),
-            "skipping a finished run": (run, 0),
+            "`--help`": partial(geoalloc, "train", "--help"),
+            "a config error": partial(geoalloc, "train", *run, "train.lr=-1", status=1),
+            "skipping a finished run": partial(geoalloc, "train", *run),
         }
         print("| Command | Median of 7 |\n| --- | --- |")
-        for name, (arguments, status) in cases.items():
-            seconds = []
-            for _ in range(7):
-                started = time.perf_counter()
-                process = subprocess.run(command("train", *arguments), capture_output=True)
-                seconds.append(time.perf_counter() - started)
-                assert process.returncode == status
+        for name, case in cases.items():
+            seconds = timeit.repeat(case, number=1, repeat=7)
             print(f"| {name} | {statistics.median(seconds):.2f} s |")

@@ -13,16 +13,18 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 
 import numpy as np
 from scipy.stats import quantile_test
 
-from tests.running import geoalloc, make_config
+from tools.commands import config_of, geoalloc
 
 PEERS = ("stock eager", "stock compiled", "litgpt eager", "litgpt compiled")
 OURS = "geoalloc uniform"
 # In place of auto: the contenders share the card, and the peers hold all their logits.
 SHARED_MICROBATCH = 8
+TURN_SECONDS = 3600  # the first turn compiles
 
 
 def start(contender, settings, options):
@@ -39,10 +41,15 @@ def start(contender, settings, options):
 
 def take_turn(process, steps):
     print(steps, file=process.stdin, flush=True)
-    for line in process.stdout:
-        if line.startswith("{"):
-            return json.loads(line)
-    raise SystemExit(f"{process.args[3]} failed.")
+    watchdog = threading.Timer(TURN_SECONDS, process.kill)
+    watchdog.start()
+    try:
+        for line in process.stdout:
+            if line.startswith("{"):
+                return json.loads(line)
+    finally:
+        watchdog.cancel()
+    raise SystemExit(f"{process.args[3]} failed, or took over {TURN_SECONDS} s for a turn.")
 
 
 def ratio(seconds, against):
@@ -53,7 +60,7 @@ def ratio(seconds, against):
 
 def on_equal_terms(peers, settings):
     """The peers that can train what `settings` ask for, and the settings of every contender."""
-    config = make_config(*settings)
+    config = config_of(*settings)
     if (config.size.family, config.train.optimizer) != ("llama", "adamw"):
         if any(peer.startswith("litgpt") for peer in peers):
             print("Leaving litgpt out: it stands only for a Llama under AdamW.", file=sys.stderr)
@@ -90,7 +97,7 @@ def main():
         finally:
             for process in processes.values():
                 process.stdin.close()
-                process.wait()
+                process.wait(300)
 
     seconds = {name: [turn["seconds"] for turn in turns[name]] for name in names}
     ours = turns[OURS][-1]

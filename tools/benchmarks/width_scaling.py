@@ -14,13 +14,12 @@ import sys
 import numpy as np
 import torch
 
-from geoalloc.inputs import job_of
+from geoalloc.inputs import Inputs, job_of
 from geoalloc.machine import keep_freed_memory
 from geoalloc.model.loss import SummedLoss
 from geoalloc.training.fit import initial_model
 from geoalloc.training.optimisers import build_optimiser, learning_rate
-from tests.resolved import ensure_tokens
-from tests.running import make_config
+from tools.commands import config_of
 
 SHARES = np.array([2, 3, 5, 8, 12, 18]) / 8  # of the uniform width
 UNMEASURED, MEASURED = 80, 10  # steps
@@ -42,7 +41,8 @@ def moved(before, model, rows):
 
 
 def log_changes(config, widths):
-    job, corpus = job_of(config), ensure_tokens(config)
+    job = job_of(config)
+    corpus = Inputs().tokens(config).corpus(job)
     assert job.train.warmup * job.steps < UNMEASURED
     model, held_out = initial_model(job, widths), torch.from_numpy(corpus.validation_rows()[:16])
     optimiser, loss = build_optimiser(model, job.train, torch.float32), SummedLoss()
@@ -73,7 +73,7 @@ if __name__ == "__main__":
     keep_freed_memory()
     for recipe, scaling in itertools.product(("adamw", "muon"), ("none", "fan_in")):
         chosen = (f"recipe={recipe}", f"train.width_scaling={scaling}")
-        config = make_config("seed=100", *sys.argv[1:], *chosen)
+        config = config_of("seed=100", *sys.argv[1:], *chosen)
         widths = (SHARES * config.size.width).astype(int)
         layouts = np.array([np.roll(widths, turn) for turn in range(len(widths))])
         found = np.array([log_changes(config, layout.tolist()) for layout in layouts])

@@ -6,6 +6,7 @@ Each family runs in a process of its own, under a memory cap. Linux only.
 """
 
 import argparse
+import copy
 import csv
 import logging
 import multiprocessing
@@ -21,14 +22,20 @@ import transformers
 from geoalloc import machine, measure_profile
 from geoalloc.errors import UserError
 from geoalloc.probes.anatomy import built_widths
+from geoalloc.probes.narrowing import Narrowing, WidthCurves
+from geoalloc.probes.sensitivity import RankRemoval
 from geoalloc.probes.sites import ffn_sites
-from tools.census import oracle, perturbing
+from geoalloc.reference.settings import Calibrate
+from tools.census import oracle
 from tools.census.building import FAMILIES, VARIANTS, VOCAB, build, weightless
 
 MEMORY = 8 * 2**30  # of address space
-CPU_SECONDS = 120
+CPU_SECONDS, WALL_SECONDS = 120, 600
 IDS = np.random.default_rng(0).permutation(VOCAB - 10)[:20] + 10
 COLUMNS = ("family", "outcome", "path", "widths", "diagnose", "calibrate", "note")
+LAYER = 1  # the one on which `diagnose` and `calibrate` are checked
+DOCUMENTS = [*map(tuple, np.random.default_rng(0).integers(10, VOCAB, (40, 40)).tolist())]
+SETTINGS = Calibrate(widths=[0.01, 0.05, 0.1], spliced=[0.1], sequences=4, length=20)
 
 
 def examine(family):
@@ -50,8 +57,8 @@ def examine(family):
     row |= {"outcome": "measured", "path": "fast" if sites[0].layout else "definition"}
     checks = {
         "widths": lambda: check_widths(weightless(family)[1], sites),
-        "diagnose": lambda: perturbing.check_diagnose(model, sites[perturbing.LAYER]),
-        "calibrate": lambda: perturbing.check_calibrate(model, sites[perturbing.LAYER]),
+        "diagnose": lambda: check_diagnose(model, sites[LAYER]),
+        "calibrate": lambda: check_calibrate(model, sites[LAYER]),
     }
     for name, check in checks.items():
         try:
@@ -95,6 +102,54 @@ def check_widths(shell, sites):
     assert claimed == ran, f"widths {claimed}, not {ran}"
 
 
+@torch.no_grad()
+def loss(model, ids):
+    ids = torch.as_tensor(ids)
+    logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0]
+    return float(torch.nn.functional.cross_entropy(logits.double(), ids[1:]))
+
+
+def name_in(model, wanted):
+    return next(name for name, module in model.named_modules() if module is wanted)
+
+
+@torch.no_grad()
+def check_diagnose(model, site):
+    """The rises of `diagnose` must be those of a copy whose weights really lost rank."""
+    sequences = np.array(DOCUMENTS)[:2, :20]
+    found = RankRemoval(model, sequences).rises([LAYER], 0.5)
+    changed = copy.deepcopy(model)
+    weight = changed.get_submodule(name_in(model, site.projection)).weight
+    u, s, vh = torch.linalg.svd(weight.double(), full_matrices=False)
+    s[len(s) // 2 :] = 0
+    weight.copy_(u * s @ vh)
+    expected = [loss(changed, ids) - loss(model, ids) for ids in sequences]
+    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)
+
+
+@torch.no_grad()
+def check_calibrate(model, site):
+    """The error and rise of `calibrate` must be those of a copy with the narrowed FFN."""
+    curves = WidthCurves(model, None, DOCUMENTS, SETTINGS)
+    row = curves.measure(LAYER)
+    widest = round(0.1 * max(curves.widths))
+    narrowing = Narrowing(model, None, DOCUMENTS, SETTINGS, widest=widest, for_check=False)
+    narrowed = narrowing.refit(LAYER, row.kept[-1]).narrowed(row.kept[-1])
+
+    def splice(module, args, whole):
+        rows = narrowed(args[0]).flatten(0, -2)
+        rows[0] = whole.flatten(0, -2)[0]
+        return rows.view_as(whole)
+
+    changed, block, ids = copy.deepcopy(model), name_in(model, site.block), narrowing.scored[1]
+    changed.get_submodule(name_in(model, site.projection)).register_forward_hook(splice)
+    before, after = (oracle.block_output(each, block, ids[:-1]) for each in (model, changed))
+    error = np.square(after - before).sum(axis=1)[1:].mean()
+    np.testing.assert_allclose(row.errors[-1][1], error, rtol=1e-3)
+    rise = loss(changed, ids) - loss(model, ids)
+    np.testing.assert_allclose(row.rises[0][1], rise, rtol=1e-3, atol=1e-5)
+
+
 def brief(error):
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:200]
 
@@ -111,7 +166,9 @@ def isolated(family):
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=work, args=(sender,))
     process.start()
-    process.join()
+    process.join(WALL_SECONDS)
+    process.kill()
+    process.join(60)
     if process.exitcode:
         return {"family": family, "outcome": "crashed", "note": f"exit code {process.exitcode}"}
     return receiver.recv()

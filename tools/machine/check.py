@@ -5,16 +5,20 @@ train.microbatch=2 for a small card.
 """
 
 import argparse
+import contextlib
 import os
+import re
+import shlex
 import signal
+import subprocess
 import sys
 import tempfile
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-
-from tools.machine.running_checks import FAILED, PASSED, Check, Session
 
 CONF = Path(__file__).parents[2] / "conf"
 RECIPES = sorted(path.stem for path in CONF.glob("recipe/*.yaml"))
@@ -22,6 +26,98 @@ SIZES = sorted(path.stem for path in CONF.glob("size/*.yaml"))
 LARGE = [
     size for size in SIZES if "needs_gpu: false" not in (CONF / f"size/{size}.yaml").read_text()
 ]
+PASSED, FAILED, LATE, NOT_RUN = "passed", "FAILED", "out of time", "not run"
+KEPT_AT_EACH_END = 15_000  # characters of a check's output
+
+
+@dataclass
+class Check:
+    name: str
+    command: list[str]
+    proof: str = ""  # a pattern that its output must hold, where a status of 0 proves too little
+    status: str = NOT_RUN
+    seconds: float = 0
+    output: str = ""
+
+
+def without_secrets(text):
+    for name, value in os.environ.items():
+        if len(value) >= 8 and re.search("TOKEN|KEY|SECRET|PASSW|CREDENTIAL", name.upper()):
+            text = text.replace(value, f"<{name}>")
+    text = re.sub(r"://[^/\s]*@", "://<credentials>@", text)
+    text = re.sub(r"\b(hf_[A-Za-z]{30,}|wandb_v1_\w+)", "<token>", text)
+    home = str(Path.home())
+    return text if home == "/" else re.sub(rf"{re.escape(home)}\b", "~", text)
+
+
+def shortened(text):
+    if len(text) <= 2 * KEPT_AT_EACH_END:
+        return text
+    return f"{text[:KEPT_AT_EACH_END]}\n[...]\n{text[-KEPT_AT_EACH_END:]}"
+
+
+class Runner:
+    """Runs checks against a deadline, and keeps a report of them that holds no secrets.
+
+    The report is rewritten after each check, so that it survives a crash of the machine.
+    """
+
+    def __init__(self, checks, seconds, report, env=None):
+        self.checks, self.seconds, self.report, self.env = checks, seconds, report, env
+        self.deadline = time.monotonic() + seconds
+        self.heading = f"geoalloc machine check, {time.strftime('%Y-%m-%d %H:%M %Z')}"
+        self.writing = threading.Lock()
+        self.write()
+
+    def stop(self, *_):
+        self.deadline = 0
+
+    def run(self, check, share):
+        """Give it at most this share of the whole time, so that a hang leaves time for others."""
+        started = time.monotonic()
+        if started >= self.deadline:
+            return
+        with tempfile.TemporaryFile() as file:
+            code = self._supervise(check.command, file, started + share * self.seconds)
+            file.seek(0)
+            output = file.read().decode(errors="replace")
+        check.output = shortened(without_secrets(output))
+        check.seconds = time.monotonic() - started
+        if code is None:
+            check.status = LATE
+        else:
+            check.status = PASSED if code == 0 and re.search(check.proof, output) else FAILED
+            check.output += f"\nExit status {code}." * bool(code)
+        with self.writing:
+            self.write()
+            with contextlib.suppress(OSError):  # the terminal may be gone
+                print(summary_line(check), flush=True)
+
+    def _supervise(self, command, file, limit):
+        """The exit status, or None if time ran out."""
+        streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+        process = subprocess.Popen(command, env=self.env, start_new_session=True, **streams)
+        while process.poll() is None and time.monotonic() < min(limit, self.deadline):
+            time.sleep(0.05)
+        code = process.poll()
+        # An interrupt comes first, since its traceback shows where a check hangs.
+        for number in (signal.SIGINT, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, number)
+                process.wait(5)
+        return code
+
+    def write(self):
+        parts = [self.heading, "\n".join(map(summary_line, self.checks))]
+        for check in self.checks:
+            if check.status != NOT_RUN:
+                command = without_secrets(shlex.join(check.command))
+                parts.append(f"==== {check.name}: {check.status}\n$ {command}\n{check.output}")
+        self.report.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def summary_line(check):
+    return f"{check.status:<12}{check.seconds:4.0f} s  {check.name}"
 
 
 @dataclass
@@ -89,17 +185,17 @@ def plan(sizes, device, root, settings=()):
     )
 
 
-def carry_out(planned, session, lanes_at_once):
-    session.run(planned.machine, share=1 / 3)
+def carry_out(planned, runner, lanes_at_once):
+    runner.run(planned.machine, share=1 / 3)
     if planned.machine.status == FAILED:  # every other check would only repeat it
         print(planned.machine.output.partition("\ntorch: ")[2] or planned.machine.output)
         return
     for check in planned.first:
-        session.run(check, share=1 / 3)
+        runner.run(check, share=1 / 3)
     with ThreadPoolExecutor(lanes_at_once) as pool:
-        list(pool.map(lambda lane: [session.run(each, 2 / 3) for each in lane], planned.lanes))
+        list(pool.map(lambda lane: [runner.run(each, 2 / 3) for each in lane], planned.lanes))
     for check in planned.last:
-        session.run(check, share=1)
+        runner.run(check, share=1)
 
 
 def parse():
@@ -132,14 +228,14 @@ def check_machine(options, scratch):
     env = {**os.environ, "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     try:
         options.out.parent.mkdir(parents=True, exist_ok=True)
-        session = Session(planned.checks, 60 * options.minutes, options.out, env)
+        runner = Runner(planned.checks, 60 * options.minutes, options.out, env)
     except OSError as error:
         raise SystemExit(f"Cannot write the report: {error}. Choose a file with --out.") from None
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, session.stop)
+            signal.signal(number, runner.stop)
     print(f"{len(planned.checks)} checks, in at most {options.minutes:g} minutes.")
-    carry_out(planned, session, lanes_at_once=max(1, len(os.sched_getaffinity(0)) // 2))
+    carry_out(planned, runner, lanes_at_once=max(1, len(os.sched_getaffinity(0)) // 2))
 
     statuses = [check.status for check in planned.checks]
     print(f"{statuses.count(PASSED)} of {len(statuses)} passed. See {options.out.resolve()}")

@@ -18,7 +18,10 @@ CARD = "name,driver_version,compute_cap,memory.total,memory.used,power.limit,com
 def said_by(*command):
     if not shutil.which(command[0]):
         return f"there is no {command[0]}"
-    process = subprocess.run(command, capture_output=True, text=True)
+    try:
+        process = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    except subprocess.TimeoutExpired:  # as nvidia-smi does on a card that has failed
+        return f"{command[0]} gave no answer in a minute"
     return (process.stdout + process.stderr).strip()
 
 

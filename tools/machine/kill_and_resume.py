@@ -1,39 +1,53 @@
 """Kill a toy run outright, resume it, and compare it with one that nothing interrupted.
 Arguments are settings of `geoalloc train`."""
 
-import os
 import re
-import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from geoalloc import runs
-from tests.running import geoalloc
-from tests.toy_runs import Toy, repeatable, steps_logged, wait_until
+from tools.commands import command, geoalloc
+from tools.machine.toy import Toy, wait_for
 
 STEPS = 100
 GPU_TOLERANCE = 1e-2  # some of its kernels add in no fixed order
 
 
-def check(toy, settings):
-    settings = [*settings, f"train.steps={STEPS}"]
-    folder = toy.folder(*settings)
-    with toy.started(*settings, "train.checkpoint_minutes=0") as process:
-        wait_until(
-            lambda: (folder / runs.CHECKPOINT).exists() and steps_logged(folder) > 5, process
-        )
-        os.killpg(process.pid, signal.SIGKILL)
-    print(f"Killed after {steps_logged(folder)} of {STEPS} steps.")
-    output = geoalloc("train", *toy.arguments(*settings)).output
+def steps_logged(toy):
+    metrics = toy.file("metrics.csv")
+    return metrics.read_text().count("\n") - 1 if metrics else 0
+
+
+def train_and_kill(toy):
+    """Kill the run once it has a checkpoint and has logged a few steps."""
+
+    def is_under_way():
+        if process.poll() is not None:
+            sys.exit(f"The run ended with status {process.returncode} before it could be killed.")
+        return toy.file("checkpoint.ckpt") and steps_logged(toy) > 5
+
+    process = subprocess.Popen(command("train", *toy.settings, "train.checkpoint_minutes=0"))
+    try:
+        wait_for("the first steps", is_under_way, 600, pause=0.005)
+    finally:
+        process.kill()
+        process.wait(60)
+    print(f"\nKilled after {steps_logged(toy)} of {STEPS} steps.")
+
+
+def check(toy):
+    train_and_kill(toy)
+    output = geoalloc("train", *toy.settings)
     resuming = re.search("Resuming .*", output)
     assert resuming, f"The run did not resume from its checkpoint:\n{output}"
     print(resuming[0])
-    geoalloc("train", *toy.arguments(*settings, "replicate=1"))
-    resumed, unbroken = toy.run(*settings), toy.run(*settings, "replicate=1")
-    print(f"Final loss {resumed.final_loss}, and {unbroken.final_loss} without the kill.")
-    tolerance = 0 if toy.config(*settings).trainer["accelerator"] == "cpu" else GPU_TOLERANCE
-    for row, twin in zip(repeatable(resumed), repeatable(unbroken), strict=True):
+    geoalloc("train", *toy.settings, "replicate=1")
+    resumed, unbroken = toy.curve(), toy.curve(replicate=1)
+    losses = [curve[-1]["final_val_loss"] for curve in (resumed, unbroken)]
+    print(f"Final loss {losses[0]}, and {losses[1]} without the kill.")
+    tolerance = 0 if "trainer.accelerator=cpu" in toy.settings else GPU_TOLERANCE
+    for row, twin in zip(resumed, unbroken, strict=True):
         for key in {"step", "lr", "train_loss", "final_val_loss"} & twin.keys():
             limit = tolerance if key.endswith("loss") else 0
             assert abs(row[key] - twin[key]) <= limit, f"The runs differ:\n{row}\n{twin}"
@@ -41,4 +55,4 @@ def check(toy, settings):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(prefix="geoalloc-") as scratch:
-        check(Toy(Path(scratch)), sys.argv[1:])
+        check(Toy(Path(scratch), "trainer.accelerator=cpu", *sys.argv[1:], f"train.steps={STEPS}"))
