@@ -20,6 +20,7 @@ from tokenizers import Tokenizer
 from geoalloc.config import Config
 from geoalloc.data.documents import PROBE, START, documents
 from geoalloc.data.settings import Data
+from geoalloc.data.tokenizer import Encoder
 from geoalloc.inputs import Inputs, job_of
 from geoalloc.machine import cores
 from geoalloc.model.size import Size
@@ -54,7 +55,7 @@ def write_corpus(source, path, size):
 def with_tokenizer(config):
     """Stop after the fixed cost of importing transformers and copying the tokenizer."""
     with (
-        patch("geoalloc.data.shards.Encoder", side_effect=InterruptedError),
+        patch.object(Encoder, "__init__", side_effect=InterruptedError),
         suppress(InterruptedError),
     ):
         ensure_tokens(config)
