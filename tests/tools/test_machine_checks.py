@@ -7,7 +7,6 @@ import psutil
 import pytest
 import torch
 
-from tests.cli.test_cluster import stand_in
 from tests.running import make_config
 from tests.toy_runs import all_gone, wait_until
 from tools.machine import check
@@ -85,8 +84,9 @@ def test_the_report_holds_no_secrets(tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a usable GPU")
 def test_a_card_that_torch_cannot_use_fails_and_is_described(tmp_path):
-    path = stand_in(tmp_path / "bin", "nvidia-smi", "echo NVIDIA RTX A6000, 470.256.02")
-    process = command("--out", tmp_path / "report", **path)
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho NVIDIA RTX A6000, 470.256.02\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    process = command("--out", tmp_path / "report", PATH=f"{tmp_path}:{os.environ['PATH']}")
     said = process.communicate()[0]
     assert process.returncode == 1
     assert "RTX A6000" in said and "470.256.02" in said
