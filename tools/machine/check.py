@@ -169,7 +169,8 @@ def plan(sizes, device, root, settings=()):
     timed = (*batch, "bench.seconds=10")
     contenders = ("--rounds=7", "--rules=", "--peers=stock eager")
     peers = module("tools.benchmarks.training", *contenders, *at(least, *text, *batch))
-    resume = module("tools.machine.kill_and_resume", *hardware)
+    compiling = [each for each in settings if each.startswith("train.compile=")]
+    resume = module("tools.machine.kill_and_resume", *hardware, *compiling)
     return Plan(
         Check("the driver and torch", module("tools.machine.describe", device)),
         first=[Check(f"beside stock transformers: {least}", peers, proof=r"\| stock eager \|")],

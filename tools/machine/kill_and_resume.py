@@ -1,11 +1,14 @@
 """Kill a toy run outright, resume it, and compare it with one that nothing interrupted.
 Arguments are settings of `geoalloc train`."""
 
+import contextlib
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import psutil
 
 from tools.commands import command, geoalloc
 from tools.machine.toy import Toy, wait_for
@@ -31,7 +34,11 @@ def train_and_kill(toy):
     try:
         wait_for("the first steps", is_under_way, 600, pause=0.005)
     finally:
-        process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(process.pid)
+            for each in [parent, *parent.children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
         process.wait(60)
     print(f"\nKilled after {steps_logged(toy)} of {STEPS} steps.")
 
