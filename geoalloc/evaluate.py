@@ -12,14 +12,13 @@ import logging
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.data.documents import VALIDATION, Source
 from geoalloc.data.files import TEST, saved_splits, split_of
 from geoalloc.data.settings import HELD_OUT, Data
@@ -29,11 +28,11 @@ from geoalloc.errors import require
 from geoalloc.evaluation.settings import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
 from geoalloc.evaluation.stored import Evaluation, Score
 from geoalloc.inputs import Inputs
+from geoalloc.launch import launch
 from geoalloc.machine import cores
 from geoalloc.reporting.comparisons.metric import digits_for
 from geoalloc.reporting.comparisons.variants import variants_by_protocol
 from geoalloc.reporting.frame import RUN_COLUMNS
-from geoalloc.reporting.settings import Filters
 from geoalloc.reporting.tables.section import Section, Table, print_section
 from geoalloc.runs import Run, find_runs
 from geoalloc.store import slug
@@ -190,8 +189,12 @@ def _mean(scores: list[Score], key: str) -> str:
     return format(mean := statistics.fmean(values), digits_for(mean))
 
 
-_keys = [key.name for key in fields(Filters)]
-VERB = Verb("evaluate", __doc__, evaluate, schema=EvaluateConfig, groups=["data"], filters=_keys)
+SCHEMA = EvaluateConfig
+
+
+def main(command: Command) -> None:
+    launch(command, evaluate)
+
 
 if __name__ == "__main__":
     run_verb("evaluate")

@@ -4,11 +4,11 @@ Example: geoalloc export run=outputs/runs/SIZE/RULE/seed0 format=compact out=my-
 """
 
 from geoalloc import runs
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.errors import require
 from geoalloc.exporting.settings import ExportConfig
 from geoalloc.exporting.staging import staged
+from geoalloc.launch import launch
 
 
 def export(config: ExportConfig, _: object = None) -> None:
@@ -29,7 +29,12 @@ def export(config: ExportConfig, _: object = None) -> None:
     print(f"Exported to {config.out}", *notes, sep="\n")
 
 
-VERB = Verb("export", __doc__, job=export, schema=ExportConfig)
+SCHEMA = ExportConfig
+
+
+def main(command: Command) -> None:
+    launch(command, export)
+
 
 if __name__ == "__main__":
     run_verb("export")

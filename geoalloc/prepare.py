@@ -7,13 +7,11 @@ geoalloc prepare experiment=paper_diagnostics    # fetches its models, and first
 
 import logging
 
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.config import Config
-from geoalloc.inputs import Inputs
+from geoalloc.inputs import Inputs, protocol_settings
 from geoalloc.reference.source import fetch_all
 from geoalloc.train import check_optimiser
-from geoalloc.trained_run import protocol_settings
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +35,9 @@ def prepare(configs: list[Config], inputs: Inputs) -> None:
     log.info("%s holds all that is needed; training can run offline.", configs[0].root_path)
 
 
-VERB = Verb("prepare", __doc__, all_jobs=prepare)
+def main(command: Command) -> None:
+    prepare(command.configs(), command.inputs)
+
 
 if __name__ == "__main__":
     run_verb("prepare")

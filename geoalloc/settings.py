@@ -4,16 +4,15 @@
 """
 
 import copy
-import math
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from geoalloc.errors import UserError, require
+from geoalloc.errors import UserError
 from geoalloc.store import Settings
 
 # Each limit lies well above the largest published model or run. They catch a slip of the hand,
@@ -71,10 +70,12 @@ def check_bounds(section: Any, name: str = "") -> None:
     """Require each setting of the section `name` to be None, or within its declared bounds."""
     for setting in fields(section):
         value = getattr(section, setting.name)
+        # msgspec takes no integer beyond 64 bits.
+        checked = float(max(-1e308, min(value, 1e308))) if isinstance(value, int) else value
         for kind, refusal, limit in setting.metadata.get("checks", ()) if value is not None else ():
             try:
-                msgspec.convert(value, kind)
-            except (msgspec.ValidationError, OverflowError):
+                msgspec.convert(checked, kind)
+            except msgspec.ValidationError:
                 key = f"{name}.{setting.name}".lstrip(".")
                 shown = f"{limit:,}" if isinstance(limit, int | float) else ", ".join(limit)
                 raise UserError(refusal.format(key=key, value=value, limit=shown)) from None
@@ -88,35 +89,6 @@ def hashed_settings(section: Any) -> Settings:
         if key.metadata["hashed"]
         and not (key.metadata["added"] and getattr(section, key.name) == key.metadata["default"])
     }
-
-
-def at_least(key: str, value: float | None, minimum: float) -> None:
-    require(
-        value is None or minimum <= value < math.inf,
-        f"{key} must be at least {minimum:g}, not {value}.",
-    )
-
-
-def at_most(key: str, value: float | None, limit: int) -> None:
-    require(
-        value is None or value <= limit,
-        f"{key} must be at most {limit:,}, not {value}.",
-    )
-
-
-def positive(key: str, value: float | None) -> None:
-    require(
-        value is None or (math.isfinite(value) and value > 0),
-        f"{key} must be above 0, not {value}.",
-    )
-
-
-def between(key: str, value: float, low: float, high: float) -> None:
-    require(low <= value <= high, f"{key} must be from {low:g} to {high:g}, not {value}.")
-
-
-def one_of(key: str, value: object, choices: Collection[str]) -> None:
-    require(value in choices, f"{key} must be one of {', '.join(choices)}, not {value!r}.")
 
 
 _PACKAGE = Path(__file__).resolve().parent

@@ -13,7 +13,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,9 +28,6 @@ _DAY = 24 * 3600
 
 T = TypeVar("T")
 Settings = dict[str, Any]  # by key, where the keys depend on the user's choices
-
-# Called before any file is put in place. A build sets it to a check of its inputs.
-before_publishing: ContextVar[Callable[[], None]] = ContextVar("check", default=lambda: None)
 
 
 def fingerprint(settings: Settings) -> str:
@@ -85,7 +81,6 @@ def atomic_write(path: Path) -> Iterator[Path]:
         yield partial
         with partial.open("rb") as written:
             os.fsync(written.fileno())
-        before_publishing.get()()
         partial.replace(path)
     except OSError as error:
         # A failed write() names no file, and the temporary name would mean nothing to a user.

@@ -8,14 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hydra import initialize_config_dir
 
 from geoalloc import schedule
 from geoalloc.allocate import allocate
 from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.calibrate import calibrate, rules_to_check
-from geoalloc.cli import app
+from geoalloc.cli import command as app
 from geoalloc.cli.presets import named_rules
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs
@@ -66,9 +65,8 @@ def warnings(caplog, monkeypatch):
 
 
 def rules_named(names):
-    app.register(app.Verb("calibrate", None))
-    with initialize_config_dir(str(app.CONF), version_base="1.3"):
-        return named_rules("calibrate.rules", names)
+    app.register("calibrate")
+    return named_rules("calibrate.rules", names)
 
 
 def checked_rules(config, listed):
@@ -98,7 +96,7 @@ def test_the_command_prints_the_stored_numbers_and_repeats_nothing(finished, cap
     check = json.loads(ensure_check(config, rules).path.read_text())
     caplog.clear()
     named = make_config(*finished, "calibrate.rules=[calibrated,topo_raw,cosine]")
-    calibrate(named, Inputs(), lambda _, names: rules_named(names))
+    calibrate(named, Inputs())
     assert "Loading" not in caplog.text
     printed, path = capsys.readouterr().out, calibration_of(config).path
     stored = json.loads(path.read_text())
@@ -179,7 +177,7 @@ def test_a_negative_lambda_gets_the_floor_and_a_rising_error_is_refused(copied, 
     rules = checked_rules(config, [])
     assert list(rules) == ["uniform"] and "calibrated is left out" in warnings.text
     with pytest.raises(UserError, match="layer 3 does not fall with width"):
-        calibrate(config, Inputs(), lambda key, names: [])
+        calibrate(config, Inputs())
 
 
 def test_the_check_takes_your_own_rule_and_reports_its_caps(copied, capsys):

@@ -127,7 +127,7 @@ def weights_fetched(hub):
     "verb",
     [
         diagnose,
-        lambda config, inputs: calibrate(config, inputs, lambda *_: []),
+        calibrate,
         lambda config, inputs: inputs.calibration(config).ensure(),
     ],
     ids=["diagnose", "calibrate", "the calibrated rule"],

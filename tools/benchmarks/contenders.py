@@ -12,9 +12,8 @@ import lightning
 import torch
 from torch.nn.functional import cross_entropy
 
-from geoalloc.inputs import Inputs, job_of
+from geoalloc.inputs import Inputs, job_of, name_run
 from geoalloc.model.size import FAMILIES
-from geoalloc.trained_run import TrainedRun
 from geoalloc.training.fit import fit, initial_model
 from geoalloc.training.hardware import choose_hardware
 from geoalloc.training.optimisers import optimiser_for
@@ -55,7 +54,7 @@ def corpus_of(config):
 def ours(config, hardware):
     """All that `geoalloc train` does for a step: real batches, CSV, W&B and the progress bar."""
     job, corpus = job_of(config), corpus_of(config)
-    run = TrainedRun(job, Inputs().tokens(config), Inputs().widths(config).ensure())
+    run = name_run(job, Inputs().tokens(config), Inputs().widths(config).ensure())
 
     class Gate(lightning.Callback):
         def on_train_start(self, trainer, module):
