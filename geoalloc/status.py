@@ -63,7 +63,7 @@ def status(config: StatusConfig) -> None:
         except (UserError, OSError) as fault:
             unreadable.append(f"Unreadable: {fault}")
     runs, unfinished = with_planned(root, begun)
-    shown = _chosen(runs, config)
+    shown = config.only.select(runs, lambda run: run.identity)
     parts = (
         _tables(shown),
         [*_troubles(shown), *unreadable],
@@ -72,21 +72,6 @@ def status(config: StatusConfig) -> None:
         _disk(root),
     )
     print(*filter(None, ("\n".join(part).strip("\n") for part in parts)), sep="\n\n")
-
-
-def _chosen(runs: list[Run], config: StatusConfig) -> list[Run]:
-    def names(run: Run, key: str) -> list[str]:
-        own = run.identity
-        full = {"protocol": f"{own.size}-{own.protocol}", "allocation": _full_rule(own)}
-        return [str(getattr(own, key)), full.get(key, "")]
-
-    for key, values in config.only.chosen.items():
-        known = ", ".join(sorted({names(run, key)[0] for run in runs})) or "none"
-        for value in values:
-            found = any(value in names(run, key) for run in runs)
-            require(found, f"No run has {key}={value}. Choose from: {known}.")
-        runs = [run for run in runs if set(values) & set(names(run, key))]
-    return runs
 
 
 def _tables(runs: list[Run]) -> Iterator[str]:
