@@ -32,9 +32,11 @@ class Config:
         ge=0,
         le=2**128,
     )
-    dry_run: bool = unhashed(
-        False,
-        "For train and search: list the runs with their hours, disk and power, and train nothing.",
+    dry_run: bool | str = unhashed(
+        False, "true prices the runs and trains nothing. list also lists each, however many."
+    )
+    table: str | None = unhashed(
+        None, "For search: a CSV file in which to ask your own trainer for the runs' losses."
     )
     experiment: str | None = unhashed(
         None, "The name of the preset sweep. Choose it with experiment=NAME."
@@ -60,6 +62,7 @@ class Config:
 
     def __post_init__(self) -> None:
         check_bounds(self)
+        require(self.dry_run in (True, False, "list"), "dry_run must be true, false or list.")
         per_step = self.train.batch_size * self.size.context
         steps = self.train.steps or self.train.tokens // per_step
         require(

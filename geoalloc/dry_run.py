@@ -1,8 +1,8 @@
-"""`dry_run=true`: each job's state, and the hours, disk and statistical power of them all."""
+"""`dry_run=true`: the hours, memory, disk and statistical power of some jobs, and their states."""
 
 import shutil
 import statistics
-import sys
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,6 +20,7 @@ from geoalloc.inputs import Inputs
 from geoalloc.logs import log
 from geoalloc.model.size import Size
 from geoalloc.reporting.settings import PAPER_EFFECT
+from geoalloc.pricing import alike, finished_runs, on_gpu, run_seconds
 from geoalloc.runs import Result, Run
 from geoalloc.settings import hashed_settings
 from geoalloc.stats.paired import ALPHA
@@ -28,10 +29,8 @@ from geoalloc.terminal import duration
 from geoalloc.training.job import Job
 from geoalloc.training.settings import asked_precision
 
-# What is assumed where the root has no run to go by.
-GPU_FLOPS = 65e12  # about 40% of an RTX A6000's peak in bfloat16
-CPU_FLOPS = 30e9
-PAIRED_SD = 0.015  # that of our AdamW runs at size=study
+PAIRED_SD = 0.015  # assumed where the root has no run to go by: that of AdamW at size=study
+_FEW = 12  # jobs, which are listed without being asked for
 
 
 class Listed(NamedTuple):
@@ -57,99 +56,73 @@ class Listed(NamedTuple):
 
 
 def dry_run(listed: Sequence[Listed], inputs: Inputs, confirm_seeds: int | None = None) -> None:
-    """Scripts read the list and its total on stdout, so the price goes to stderr, between them."""
     protocols: dict[str, dict[object, Listed]] = defaultdict(dict)
     for each in listed:
         own, job = each.run.identity, inputs.job(each.config)
-        name = f"size={own.size} allocation={own.allocation} seed={own.seed} {each.swept}"
-        place = each.run.folder if own.variant else "(widths not known yet)"
-        print(f"{each.word:<10}{name.rstrip()}  {place}")
         training = (hashed_settings(job.train), job.steps, asked_precision(job.trainer))
         protocol = repr((job.root, own.protocol or (each.config.data, job.size, training)))
         # Two jobs can be one run, as uniform's are with and without width scaling.
         protocols[protocol][own.allocation, each.variant, own.seed, own.replicate] = each
-    sys.stdout.flush()
     groups = [list(group.values()) for group in protocols.values()]
     finished = {root: finished_runs(root) for root in {each.run.root for each in listed}}
 
-    total = 0.0
+    lines, total = [], 0.0
     for group in groups:
         own, job = group[0].run.identity, inputs.job(group[0].config)
         if own.protocol:
             runs.note_new_protocol(job.root, own.size, own.protocol_settings)
-        left = [each.run.steps_left for each in group if not each.run.result]
-        speed, source = tokens_per_second(job, own.protocol, finished[job.root], len(left))
-        total += (hours := sum(left) * job.tokens_per_step / speed / 3600)
+        left = [each.run.steps_left / job.steps for each in group if not each.run.result]
+        seconds, source = run_seconds(job, own.protocol, finished[job.root], len(left))
+        total += (hours := sum(left) * seconds / 3600)
         common = sorted(set.intersection(*(set(each.swept.split()) for each in group)))
+        facts = {
+            "Time": f"{duration(hours)}, {source}.",
+            "Memory": memory(job),
+            "Model": f"{job.parameters:,} parameters, on {job.budget:,} tokens.",
+            "Rate": f"train.lr={job.train.lr:g}, under {job.train.optimizer}.",
+            "Power": _power(group, job, finished[job.root], confirm_seeds),
+        }
         name = " ".join([f"size={own.size}", *common])
-        log.info(f"\nThe price of {name}, with {len(left)} of {len(group)} runs to train:")
-        log.info(f"  Time:  {duration(hours)} of training steps, {source}.")
-        log.info(f"  Power: {_power(group, job, finished[job.root], confirm_seeds)}")
+        lines += ["", f"{name}, with {len(left)} of {len(group)} runs to train:"]
+        lines += [labelled(label, fact) for label, fact in facts.items()]
 
     needed, root = _disk_needed(groups, inputs), listed[0].run.root.absolute()
     free = shutil.disk_usage(next(each for each in (root, *root.parents) if each.exists())).free
     shared = any(each.config.train.runs_per_card > 1 for each in listed)
     how = "on one card" if shared else "if the runs go one at a time"
     disk = f"about {decimal(needed)} more disk, of {decimal(free)} free"
-    log.info(f"\nIn all: {duration(total)} {how}, and {disk}.\n")
+    print(f"In all: {duration(total)} {how}, and {disk}.", *lines, "", sep="\n")
     if needed > free:
         log.warning(f"Warning: that will not fit under {root}.")
+
+    if len(listed) > _FEW and listed[0].config.dry_run != "list":
+        print("dry_run=list lists each job.")
+    else:
+        for each in listed:
+            own = each.run.identity
+            name = f"size={own.size} allocation={own.allocation} seed={own.seed} {each.swept}"
+            place = each.run.folder if own.variant else "(not prepared yet)"
+            print(f"{each.word:<10}{name.rstrip()}  {place}")
     counts = Counter(each.word for each in listed)
     print(", ".join(f"{count} {word}" for word, count in counts.items()))
 
 
-def finished_runs(root: Path) -> list[Result]:
-    found = []
-    for path in sorted(root.glob(f"runs/*/*/seed*/{runs.RESULT}")):
-        with suppress(UserError, OSError):  # another sweep's damaged run is for the report to name
-            found.append(runs.read_run(path.parent).result)
-    return [result for result in found if result and result.status == "finished"]
+def labelled(label: str, fact: str) -> str:
+    first = f"  {label + ':':<8}"
+    return textwrap.fill(fact, 100, initial_indent=first, subsequent_indent=" " * len(first))
 
 
-def _alike(job: Job, protocol: str, finished: list[Result]) -> dict[str, list[Result]]:
-    """The finished runs that can stand for a job's, the nearest kind first."""
-    shape = attrgetter("layers", "hidden", "width")
-    return {
-        "this protocol": [run for run in finished if run.protocol == protocol],
-        "this size": [run for run in finished if shape(_size_of(run)) == shape(job.size)],
-    }
-
-
-def tokens_per_second(
-    job: Job, protocol: str, finished: list[Result], to_train: int
-) -> tuple[float, str]:
-    """The speed of all the runs on a card together, and where that figure comes from."""
-    accelerator, per_card = job.trainer["accelerator"], job.train.runs_per_card
-    on_gpu = job.size.needs_gpu if accelerator == "auto" else accelerator != "cpu"
-    flops = job.size.flops_per_token
-    # A toy uses so little of a card that its FLOP/s say nothing of a large model's, or the reverse.
-    near = [r for r in finished if 0.1 <= _size_of(r).flops_per_token / flops <= 10]
-    kinds = _alike(job, protocol, finished) | {"other sizes, scaled by FLOPs": near}
-    no_gain = f". This counts no gain from {per_card} runs on a card" * (per_card > 1)
-    for kind, found in kinds.items():
-        either = accelerator == "auto" and not on_gpu
-        # A CPU is named with its threads.
-        timed = [r for r in found if r.seconds and (either or (" thread" in r.hardware) != on_gpu)]
-        shared = [run for run in timed if _sharers(run) == per_card]
-        if timed := shared or [run for run in timed if _sharers(run) == 1] or timed:
-            # Fewer runs than places go no faster for the places that stay empty.
-            busy = min(1, max(to_train, 1) / per_card)
-            rate = statistics.median(
-                r.tokens / r.seconds * _size_of(r).flops_per_token * max(1, busy * _sharers(r))
-                for r in timed
-            )
-            machine = statistics.mode(run.hardware for run in timed)
-            count = f"{len(timed)} finished run{'s' * (len(timed) > 1)}"
-            sharing = f", for {per_card} runs at a time" * (per_card > 1) if shared else no_gain
-            return rate / flops, f"at the speed of {count} of {kind} ({machine}){sharing}"
-    rate, machine = (GPU_FLOPS, "one GPU") if on_gpu else (CPU_FLOPS, "a CPU")
-    source = f"assuming {rate / 1e12:g} TFLOP/s on {machine}. `geoalloc bench` measures yours"
-    return rate / flops, source + no_gain
+def memory(job: Job) -> str:
+    state, sequence = 8 * job.parameters + job.optimizer_bytes, job.sequence_bytes(2 if on_gpu(job) else 4)
+    return (
+        f"{decimal(state)} for weights and optimiser, and at least {decimal(sequence)} for each "
+        f"sequence of train.microbatch={job.train.microbatch}."
+    )
 
 
 def paired_sd(job: Job, protocol: str, finished: list[Result]) -> tuple[float, str]:
     """The standard deviation of a pair's difference, and where that figure comes from."""
-    for kind, found in _alike(job, protocol, finished).items():
+    for kind, found in alike(job, protocol, finished).items():
         losses: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
         for run in found:
             assert run.val_loss is not None
@@ -183,10 +156,8 @@ def _power(group: list[Listed], job: Job, finished: list[Result], confirm_seeds:
         found = f"{count} seeds resolve a true difference from uniform of {effect}"
     corrected = f", after Holm's correction for {tests} rules" if alpha < ALPHA else ""
     return (
-        f"{found} 80% of the time{corrected}.\n"
-        f"         The chance for the paper's {PAPER_EFFECT} nats is "
-        f"{power(PAPER_EFFECT, sd, count, alpha):.0%}.\n"
-        f"         Both take a paired sd of {sd:.2g}, {source}."
+        f"{found} 80% of the time{corrected}. The chance for the paper's {PAPER_EFFECT} nats is "
+        f"{power(PAPER_EFFECT, sd, count, alpha):.0%}. Both take a paired sd of {sd:.2g}, {source}."
     )
 
 
@@ -198,7 +169,7 @@ def _disk_needed(groups: list[list[Listed]], inputs: Inputs) -> int:
         if not (left := [each for each in group if not each.run.result]):
             continue
         job = inputs.job(left[0].config)
-        weights = 4 * job.size.parameters([job.size.width] * job.size.layers)
+        weights = 4 * job.parameters
         checkpoint = 3 * weights  # with the optimiser's two moments
         kept += sum(weights + checkpoint * each.config.train.keep_optimizer for each in left)
         at_once = min(job.train.runs_per_card, len(left))
@@ -213,12 +184,3 @@ def _disk_needed(groups: list[list[Listed]], inputs: Inputs) -> int:
     return kept + passing + tokens_to_write.total()
 
 
-def _size_of(run: Result) -> Size:
-    stored = run.protocol_settings
-    own = {key: stored[f"size.{key}"] for key in vars(Size()) if f"size.{key}" in stored}
-    return Size(**own, multiple=1)
-
-
-def _sharers(run: Result) -> int:
-    """Its `train.runs_per_card`. If that changed, the least, which promises the least speed."""
-    return min((each.runs_per_card or 1 for each in run.stretches or ()), default=1)

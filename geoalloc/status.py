@@ -20,6 +20,7 @@ from geoalloc.errors import UserError, require
 from geoalloc.plans import Plan, with_planned
 from geoalloc.reporting.labels import differences
 from geoalloc.reporting.settings import Filters
+from geoalloc.pricing import validation_steps, whole_seconds
 from geoalloc.runs import Identity, Run, read_attempt
 from geoalloc.settings import unhashed
 from geoalloc.terminal import duration
@@ -163,16 +164,21 @@ def _troubles(runs: list[Run]) -> Iterator[str]:
 
 
 def _time_left(shown: list[Run], runs: list[Run]) -> Iterator[str]:
-    """Each run counts at its own pace, or else at the usual one of its protocol among `runs`."""
+    """A run costs what the finished ones of its protocol did, or else what its pace implies."""
     counts = Counter(map(_word, shown))
     yield f"Runs: {', '.join(f'{count} {word}' for word, count in counts.most_common())}."
-    paces = defaultdict(list)
-    for run in filter(lambda run: run.seconds_per_step, runs):
-        paces[run.identity.protocol].append(run.seconds_per_step or 0)
-    usual = {protocol: statistics.median(known) for protocol, known in paces.items()}
+    finished, begun = defaultdict(list), defaultdict(list)
+    for run in runs:
+        own = run.identity
+        if run.result and run.state == "finished":
+            finished[own.protocol].append(whole_seconds(run.result))
+        elif pace := run.seconds_per_step:
+            steps = own.steps_asked + validation_steps(own.protocol_settings)
+            begun[own.protocol].append(steps * pace)
+    usual = {protocol: statistics.median(each) for protocol, each in (begun | finished).items()}
     left = [run for run in shown if not run.result]
     known = [
-        run.steps_left * (run.seconds_per_step or usual[run.identity.protocol])
+        usual[run.identity.protocol] * run.steps_left / run.identity.steps_asked
         for run in left
         if run.identity.protocol in usual
     ]
@@ -180,7 +186,7 @@ def _time_left(shown: list[Run], runs: list[Run]) -> Iterator[str]:
         at_once = max(1, counts["running"])
         hours = max(sum(known) / at_once, *known) / 3600
         how = f"{at_once} at a time" if counts["running"] else "one at a time; none is training now"
-        yield f"Time left: about {duration(hours)} of training steps, {how}."
+        yield f"Time left: about {duration(hours)}, {how}."
     if unknown := len(left) - len(known):
         yield (
             f"The time of {unknown} {'more ' * bool(known)}is not known before a run of their "

@@ -1,5 +1,6 @@
-"""The depth and FFN width of the model that `size.like` names."""
+"""The shape of the model that `size.like` names."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,13 @@ from geoalloc.store import Settings
 
 # For a config that no model can be built from. Families spell these in several ways.
 _WIDTH = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
+_MODEL = {
+    "hidden": ("hidden_size", "n_embd", "d_model", "dim"),
+    "heads": ("num_attention_heads", "n_head", "n_heads"),
+    "kv_heads": ("num_key_value_heads", "n_kv_head", "n_kv_heads", "n_query_groups"),
+    "vocab": ("vocab_size",),
+    "tied": ("tie_word_embeddings",),
+}
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
 _INSTEAD = "Set size.layers and size.width in its place."
@@ -27,6 +35,33 @@ def borrowed_shape(size: Size, root: Path, trusted: bool = False) -> Size:
     width, spare = divmod(sum(widths), len(widths))
     require(not spare, f"The FFN widths of size.like={name} have no whole mean. {_INSTEAD}")
     return replace(size, like=None, layers=len(widths), width=width)
+
+
+def borrowed_model(size: Size, root: Path, trusted: bool = False) -> Settings:
+    """Each `size.*` setting that `size.like` gives. `family` is transformers' name for it."""
+    shape, name = borrowed_shape(size, root, trusted), str(size.like)
+    file = _config_file(name, root, trusted)
+    stated = read_config(file)
+    with suppress(ValueError, OSError):  # transformers knows the values that a config leaves out
+        from geoalloc.reference.loading import architecture
+
+        config = architecture(file, name, trusted).get_text_config(decoder=True)
+        keys = (*(keys[0] for keys in _MODEL.values()), "model_type", "hidden_act")
+        stated |= {key: getattr(config, key) for key in keys if hasattr(config, key)}
+    model = {"layers": shape.layers, "width": shape.width}
+    for setting, keys in _MODEL.items():
+        model[setting] = next((stated[key] for key in keys if stated.get(key) is not None), None)
+    model["kv_heads"] = model["kv_heads"] or model["heads"]
+    activation = str(stated.get("hidden_act", stated.get("model_type")))
+    is_gated = any(word in activation for word in ("silu", "swi", "gemma"))
+    has_tokenizer = (file.parent / "tokenizer.json").exists()
+    own_tokenizer = str(file.parent) if has_tokenizer else None
+    return {
+        **{key: value for key, value in model.items() if value is not None},
+        "family": stated.get("model_type"),
+        "nearest family": "llama" if is_gated else "gelu",
+        "tokenizer": own_tokenizer if Path(name).expanduser().exists() else name,
+    }
 
 
 def _config_file(name: str, root: Path, trusted: bool) -> Path:

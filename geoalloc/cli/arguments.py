@@ -12,6 +12,8 @@ from hydra.errors import HydraException
 from geoalloc.cli.schema import declared_keys
 
 _FLOAT = re.compile(r"(?<![\w.])\d+(\.\d*(e\+?\d{1,2})?|e\+?\d{1,2})(?![\w.])", re.I)
+_SUFFIXED = re.compile(r"(?<![\w.])(\d+\.?\d*)([KMBT])(?![\w.])", re.I)  # 20B, 1.5m
+_POWERS = {"K": 3, "M": 6, "B": 9, "T": 12}
 
 
 def key_of(override: str) -> str:
@@ -34,6 +36,8 @@ def for_hydra(argument: str, schema: type) -> str:
     is_list = any(get_origin(each) is list for each in (annotation, *get_args(annotation)))
     if is_list and not re.match(r"\[|\$\{|null\b|$|\w+\(", value.strip(), re.I):
         value = f"[{value}]"
+    if key.endswith(("tokens", "steps")):
+        value = _SUFFIXED.sub(lambda found: f"{found[1]}e{_POWERS[found[2].upper()]}", value)
     if int in types:
         value = _FLOAT.sub(_as_integer, value)
     elif types == {str} or not (value.isascii() or _parsed(value) is not None):

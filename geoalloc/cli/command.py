@@ -52,7 +52,9 @@ _ALWAYS_SWEEP = ("search", "prepare", "bench", "status")  # they need no -m
 _KEYS_OF_SOME_VERBS = {
     "dry_run": ("train", "search"),
     "out": ("allocate",),
-    "size.like": ("allocate",),
+    "size.like": ("allocate", "search"),
+    "table": ("search",),
+    "search.hours": ("search",),
 }
 _URL_WITH_CREDENTIALS = re.compile(r"://([^/]*@|.*\?.*=)")
 _UNRESOLVED = re.compile(r"\$\{|\?\?\?")  # OmegaConf's interpolation, and its missing value
@@ -164,9 +166,12 @@ def parse(verb: str, arguments: Sequence[str]) -> Command:
     """The checked command. `--help`, and Hydra's flags that only show something, exit here."""
     parser = argparse.ArgumentParser(f"geoalloc {verb}", add_help=False, allow_abbrev=False)
     parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("--help-all", action="store_true")
+    parser.add_argument("--dry-run", "--dry_run", action="store_true")
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("--config-dir", type=os.path.abspath)
     flags, rest = parser.parse_known_args(arguments)
+    rest += ["dry_run=true"] * flags.dry_run
     schema = schema_of(verb)
     overrides = [each if each.startswith("-") else for_hydra(each, schema) for each in rest]
     register(verb, flags.config_dir)
@@ -179,8 +184,8 @@ def parse(verb: str, arguments: Sequence[str]) -> Command:
     loader = GlobalHydra.instance().config_loader()
     mode = RunMode.MULTIRUN if sweeps else RunMode.RUN
     composed = loader.load_configuration(verb, overrides, mode)
-    if flags.help:
-        print(help_text(verb, schema, cast(Any, OmegaConf.to_container(composed))))
+    if flags.help or flags.help_all:
+        print(help_text(verb, schema, cast(Any, OmegaConf.to_container(composed)), flags.help_all))
         sys.exit(0)
     jobs = _sweep(composed) if sweeps else [typed_overrides(composed.hydra)]
     text = shlex.join(["geoalloc", verb, *arguments])

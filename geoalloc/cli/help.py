@@ -17,15 +17,49 @@ from geoalloc.store import Settings
 _WIDTH, _COLUMN = 100, 30  # of a line, and where its comment starts
 
 
-def help_text(verb: str, schema: type, values: Settings) -> str:
+# What a verb's short help shows: groups, sections and single settings. Verbs with a schema of
+# their own show all of it.
+_MODEL = "size.name size.layers size.hidden size.heads size.width"
+_TRAINING = f"root seed dry_run size recipe data {_MODEL} data.path train.tokens train.lr"
+_MEASURING = "root reference data reference.source data.path"
+_SHOWN = {
+    "train": f"{_TRAINING} allocation experiment logger reference train.batch_size train.microbatch",
+    "search": f"{_TRAINING} table size.like train.runs_per_card allocation.floor search.",
+    "prepare": "root size data data.path allocation reference experiment",
+    "bench": f"size recipe allocation experiment {_MODEL} train.microbatch train.compile bench.",
+    "allocate": "out allocation size reference size.layers size.width size.multiple size.like "
+    "allocation.floor allocation.tilt allocation.bow allocation.widths allocation.function",
+    "measure": f"{_MEASURING} measure.",
+    "diagnose": f"{_MEASURING} diagnose.",
+    "calibrate": f"{_MEASURING} calibrate.",
+    "evaluate": "root name data data.path data.split tasks fewshot limit speed device",
+}
+
+
+def help_text(verb: str, schema: type, values: Settings, whole: bool) -> str:
     """The verb, its groups, and then YAML: each key's value, with its meaning as a comment."""
     lines = [(import_module(f"geoalloc.{verb}").__doc__ or "").strip(), ""]
-    every = {CONF / "allocation", *(path.parent for path in CONF.glob("*/*.yaml"))}
-    groups = [group for group in every if schema is Config or group.name in declared_keys(schema)]
-    if groups:
-        lines += ["Choose with GROUP=OPTION:\n", *map(_options, sorted(groups)), ""]
+    shown = None if whole or verb not in _SHOWN else _SHOWN[verb].split()
+    groups = {"allocation", *(path.parent.name for path in CONF.glob("*/*.yaml"))}
+    if own := sorted(groups & set(shown or (groups if schema is Config else declared_keys(schema)))):
+        lines += ["Choose with GROUP=OPTION:\n", *(_options(CONF / name) for name in own), ""]
     lines.append("Set with KEY=VALUE or SECTION.KEY=VALUE. With -m, KEY=A,B sweeps over both.")
+    if shown:
+        lines.append(f"`geoalloc {verb} --help-all` lists every setting.")
+        values = _only([key for key in shown if key not in groups], values)
     return "\n".join([*lines, "", *_settings(schema, values)])
+
+
+def _only(keys: list[str], values: Settings) -> Settings:
+    """The values of `keys`. A key that ends in a dot is a whole section."""
+    kept: Settings = {}
+    for key in keys:
+        section, _, name = key.partition(".")
+        if name:
+            kept.setdefault(section, {})[name] = values[section].get(name)
+        else:
+            kept[section] = values.get(section)
+    return kept
 
 
 def _options(group: Path) -> str:

@@ -64,7 +64,7 @@ def _unknown(key: str, schema: type) -> str:
     known = list(declared_keys(schema))
     close = [name for name in known if name.endswith(f".{key}")]
     close += difflib.get_close_matches(key, known, n=1, cutoff=0.75)
-    advice = f"Did you mean {close[0]}?" if close else "--help lists the keys."
+    advice = f"Did you mean {close[0]}?" if close else "--help-all lists the keys."
     return f"Unknown key {key}. {advice}"
 
 

@@ -106,7 +106,7 @@ class Size:
     )
     like: str | None = unhashed(
         None,
-        "For allocate: a transformers model or config, whose depth and FFN widths give the budget.",
+        "For allocate and search: a transformers config.json, its folder or a hub id, whose shape to take.",
     )
 
     def __post_init__(self) -> None:

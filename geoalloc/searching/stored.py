@@ -6,11 +6,15 @@ from typing import Literal
 
 from geoalloc.geometry.spaces import SPACES
 from geoalloc.geometry.work import STATISTICS
+from geoalloc.errors import require
 from geoalloc.settings import check_bounds, hashed, unhashed
-from geoalloc.store import Settings, read_own
+from collections.abc import Callable
+from geoalloc.store import Settings, T, artefact_folder, cached, fingerprint, read_own, write_own
 
 CHOICE = "choice.json"
 SEARCH = "search.json"
+PLAN, SEEDS = "plan.json", "seeds.json"  # of a ladder
+WIDTHS = "widths.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +81,94 @@ class Search(Choice):
     diverged: int  # confirmation runs
 
 
+@dataclass(frozen=True, kw_only=True)
+class Rung:
+    """A smaller model that stands in for the target."""
+
+    settings: Settings  # in which it differs from the target, by key
+    parameters: int
+    tokens: int
+    compute: float  # training FLOPs
+    ffn_share: float  # of those
+    runs: int  # before any extension of the rates
+    hours: float  # of them all
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """plan.json: a ladder's rungs from the lowest up, written before any run."""
+
+    rungs: list[Rung]
+    pairs: list[int]  # on each rung, to test the choice
+    target_compute: float
+    target_ffn_share: float
+
+    @property
+    def reaches_target(self) -> bool:
+        return self.rungs[-1].compute == self.target_compute
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seeds:
+    """seeds.json: the fresh seeds of the two upper rungs, written before their runs."""
+
+    seeds: list[list[int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Climbed(Rung):
+    """A rung, and what the choice gained on it. A worth is a share of compute: 0.1 is 10%."""
+
+    lr: float
+    widths: list[int]
+    seeds: list[int]
+    uniform_loss: float | None  # the mean
+    deltas: list[float | None]  # by seed; None if a run of the pair diverged
+    worth: float | None = None
+    worth_low: float | None = None  # 95%
+    worth_high: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """What a ladder adds to search.json. Its other keys describe the search of the lowest rung."""
+
+    verdict: Literal["use", "fades", "unresolved", "uniform"]
+    target_widths: list[int]  # the chosen shape's, or uniform ones if no gain was confirmed
+    rungs: list[Climbed]  # those that were trained
+    worth: float | None = None  # at the target
+    worth_low: float | None = None  # 95%
+    worth_high: float | None = None
+    ruled_out: float | None = None  # for `uniform`: the largest gain, in nats, that could remain
+    hours_to_settle: float | None = None  # for `unresolved`, if some ladder could
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Where the search with these settings keeps its files."""
+
+    root: Path
+    name: str
+    settings: Settings
+
+    def __truediv__(self, file: str) -> Path:
+        own = fingerprint(self.settings)
+        return artefact_folder(self.root / "searches", self.name, own, SEARCH, CHOICE, PLAN) / file
+
+    def find(self, file: str, kind: type[T]) -> T | None:
+        return read_own(self / file, kind) if (self / file).exists() else None
+
+    def keep(self, file: str, kind: type[T], make: Callable[[], Settings], protocol: str = "") -> T:
+        """What `file` holds, or else what `make` gives, which is then stored for good.
+
+        The searches of a protocol share one lock, so that no two of them take the same seeds.
+        """
+        lock = f"search-{protocol or self.settings['protocol']}"
+        return cached(
+            self.root, lock, lambda: self.find(file, kind), lambda: write_own(self / file, make())
+        )
+
+
 def find_searches(root: Path) -> dict[Path, Search]:
     """Those that have reached a verdict, by folder."""
     paths = sorted(root.glob(f"searches/*/{SEARCH}"))
@@ -98,6 +190,15 @@ _RULES = [
 
 @dataclass
 class SearchSettings:
+    hours: float | None = hashed(
+        None,
+        "Hours to spend. size.* and train.tokens then describe your target, and three smaller "
+        "models are trained in its place.",
+        added=True,
+        gt=0,
+        le=10**7,
+    )
+    tune: bool = hashed(True, "With hours: tune each smaller model's learning rate.", added=True)
     radius: float = hashed(
         0.4,
         "The radius of the circle of shapes in tilt and bow, as a share of the uniform width.",
@@ -109,9 +210,10 @@ class SearchSettings:
         4, "How many seeds train each of them, counted up from seed.", ge=1, le=1000
     )
     confirm_seeds: int = hashed(
-        6, "How many fresh seeds test the chosen shape against uniform.", ge=2, le=1000
+        6, "How many fresh seeds test the chosen shape against uniform. With hours, 12.", ge=2, le=1000
     )
     rules: list[str] = unhashed(_RULES, "The options of allocation= whose gain is predicted.")
 
     def __post_init__(self) -> None:
         check_bounds(self, "search")
+        require(self.tune or self.hours, "search.tune is for a search with search.hours.")

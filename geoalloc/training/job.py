@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from geoalloc.model.size import Size
+from geoalloc.model.size import FAMILIES, Size
 from geoalloc.probes.settings import Measure
 from geoalloc.store import Settings
 from geoalloc.training.settings import Logger, Train
@@ -38,6 +38,26 @@ class Job:
     def budget(self) -> int:
         """Tokens that the run predicts: the request, rounded up to whole steps."""
         return self.steps * self.tokens_per_step
+
+    @property
+    def parameters(self) -> int:
+        """The count at uniform widths, which every rule keeps to."""
+        return self.size.parameters([self.size.width] * self.size.layers)
+
+    @property
+    def optimizer_bytes(self) -> int:
+        """AdamW keeps two moments, and Muon one. The user's own optimiser may keep none."""
+        embeddings = self.size.vocab * self.size.hidden * (1 if self.size.tied else 2)
+        kept = {"adamw": 8 * self.parameters, "muon": 4 * (self.parameters + embeddings)}
+        return kept.get(self.train.optimizer, 0)
+
+    def sequence_bytes(self, itemsize: int) -> int:
+        """The least that one sequence keeps for the backward pass, however well it is compiled."""
+        size = self.size
+        inner = (FAMILIES[size.family].ffn_matrices - 1) * size.width
+        # The block's float32 input, then queries, keys, values, attention's output and the FFN's.
+        per_layer = 4 * size.hidden + itemsize * (2 * (size.hidden + size.kv_width) + inner)
+        return size.context * size.layers * per_layer
 
 
 @dataclass(frozen=True)

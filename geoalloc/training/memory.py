@@ -30,38 +30,14 @@ _CPU_ACTIVATIONS = 2 * GIB  # a larger pass gains a CPU nothing
 _EAGER_FACTOR = 5  # an eager pass holds less than this many times `sequence_bytes`
 
 
-def _parameters(job: Job) -> int:
-    """The parameter count, which is the same under every rule."""
-    return job.size.parameters([job.size.width] * job.size.layers)
-
-
-def _optimizer_bytes(job: Job) -> int:
-    """AdamW keeps two moments, and Muon one. The user's own optimiser may keep none."""
-    size, parameters = job.size, _parameters(job)
-    embeddings = size.vocab * size.hidden * (1 if size.tied else 2)
-    return {"adamw": 8 * parameters, "muon": 4 * (parameters + embeddings)}.get(
-        job.train.optimizer, 0
-    )
-
-
 def _bucket_bytes(job: Job, hardware: Hardware) -> int:
     """DDP's own copy of the gradients."""
-    return 4 * _parameters(job) * hardware.ddp
+    return 4 * job.parameters * hardware.ddp
 
 
 def state_bytes(job: Job, hardware: Hardware) -> int:
     """Weights, gradients and the optimiser's state, all in float32. No microbatch changes it."""
-    return 8 * _parameters(job) + _optimizer_bytes(job) + _bucket_bytes(job, hardware)
-
-
-def sequence_bytes(job: Job, hardware: Hardware) -> int:
-    """The least that one sequence keeps for the backward pass, however well it is compiled."""
-    size = job.size
-    inner = (FAMILIES[size.family].ffn_matrices - 1) * size.width
-    # The block's float32 input, then queries, keys, values, attention's output and the FFN's.
-    attention = 2 * (size.hidden + size.kv_width)
-    per_layer = 4 * size.hidden + hardware.dtype.itemsize * (attention + inner)
-    return size.context * size.layers * per_layer
+    return 8 * job.parameters + job.optimizer_bytes + _bucket_bytes(job, hardware)
 
 
 def _room_on(device: torch.device, job: Job, hardware: Hardware) -> Room:
@@ -77,10 +53,10 @@ def require_room(job: Job, hardware: Hardware) -> None:
     """Refuse a model that no microbatch would fit. It allocates nothing."""
     rows = min(job.size.context, CHUNK_ROWS[hardware.accelerator])
     logits = hardware.dtype.itemsize * rows * job.size.vocab  # one chunk of them
-    one_pass = sequence_bytes(job, hardware) + logits
+    one_pass = job.sequence_bytes(hardware.dtype.itemsize) + logits
     needs = {hardware.first_device: state_bytes(job, hardware) + one_pass}
     # A GPU's weights and optimiser's state pass through the host on a resume.
-    needs.setdefault(torch.device("cpu"), 4 * _parameters(job) + _optimizer_bytes(job))
+    needs.setdefault(torch.device("cpu"), 4 * job.parameters + job.optimizer_bytes)
     needs[torch.device("cpu")] += 8 * job.tokens_per_step // hardware.processes  # one batch
     runs = job.train.runs_per_card
     shared = f" for each of train.runs_per_card={runs} runs" if runs > 1 else ""
@@ -88,7 +64,7 @@ def require_room(job: Job, hardware: Hardware) -> None:
         room = _room_on(device, job, hardware)
         require(
             needed <= room.size,
-            f"size={job.size.name} ({_parameters(job):,} parameters, context {job.size.context:,}) "
+            f"size={job.size.name} ({job.parameters:,} parameters, context {job.size.context:,}) "
             f"does not fit in memory: even at microbatch 1 it needs at least {needed / GIB:,.1f} "
             f"GiB, and {room.source} leaves {room.size / GIB:,.1f} GiB{shared}. Choose a smaller "
             "size, or give it more memory.",
@@ -149,7 +125,7 @@ def cpu_microbatch(job: Job, hardware: Hardware) -> int:
     # Three float32 copies of a chunk of logits, and of the output layer's gradient.
     loss = 12 * job.size.vocab * (CHUNK_ROWS["cpu"] + job.size.hidden)
     spare = min(_CPU_ACTIVATIONS, _FILL * room - state_bytes(job, hardware) - loss)
-    most = spare / (_EAGER_FACTOR * sequence_bytes(job, hardware))
+    most = spare / (_EAGER_FACTOR * job.sequence_bytes(hardware.dtype.itemsize))
     chosen = _largest(job, hardware, lambda rows: rows <= most)
     log.info("Microbatch %d, for a CPU.", chosen)
     return chosen
@@ -198,7 +174,7 @@ def _try_passes(
         return torch.cuda.max_memory_allocated(device)
 
     def fits(rows: int) -> bool:
-        if state_bytes(job, hardware) + rows * sequence_bytes(job, hardware) > limit:
+        if state_bytes(job, hardware) + rows * job.sequence_bytes(hardware.dtype.itemsize) > limit:
             return False  # and nothing has to be compiled to learn it
         held = unless_exhausted(lambda: peak(rows))
         release()
