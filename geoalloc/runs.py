@@ -128,6 +128,8 @@ class Result(Identity):
     compiled: bool | None = None
     tokens_per_second: float | None = None
     stretches: list[Stretch] | None = None  # None in a result from before they were recorded
+    # Of the attempt that finished it: its process's time outside training steps.
+    overhead_seconds: float | None = None
 
     def __post_init__(self) -> None:
         finite = self.val_loss is not None and math.isfinite(self.val_loss)

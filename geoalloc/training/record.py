@@ -4,6 +4,7 @@ import csv
 import functools
 import io
 import math
+import os
 import resource
 import statistics
 import sys
@@ -41,6 +42,10 @@ _MUST_BE_FINITE = ("train_loss", "grad_norm", "val_loss", "final_val_loss")
 _ORIGIN = ("hardware", "precision", "git_commit")
 
 Row = dict[str, float]
+
+# A job is a fork. The system's own record of a process's start is good only to a second.
+_process_starts = [time.perf_counter()]
+os.register_at_fork(after_in_child=lambda: _process_starts.append(time.perf_counter()))
 
 
 @functools.cache
@@ -131,6 +136,7 @@ class Record(lightning.Callback):
         )
         self.rows: list[Row] = []
         self.every = job.train.val_every or math.ceil(job.steps / 10)
+        self.seconds_in_steps = 0.0  # of this attempt
         self.bar: Any = None
 
     @property
@@ -158,6 +164,7 @@ class Record(lightning.Callback):
             compiled=self.hardware.compile,
             tokens_per_second=statistics.median(speeds),
             stretches=self.stretches,
+            overhead_seconds=time.perf_counter() - _process_starts[-1] - self.seconds_in_steps,
         )
 
     def state_dict(self) -> dict[str, Any]:
@@ -219,7 +226,9 @@ class Record(lightning.Callback):
             "lr": outputs["lr"],
             "grad_norm": float(outputs["grad_norm"]),
         }
-        row |= speed_figures(self.job, time.perf_counter() - self.started, self.peak, module.device)
+        seconds = time.perf_counter() - self.started
+        self.seconds_in_steps += seconds
+        row |= speed_figures(self.job, seconds, self.peak, module.device)
         self.rows.append(row)
         self._extend_stretch(step, module.microbatch)
         is_last = step == self.job.steps

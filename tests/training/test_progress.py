@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -85,3 +86,16 @@ def test_a_finished_run_that_lacks_an_extra_fails_and_says_how_to_get_it(toy):
         toy.train("train.geometry=true")
     with pytest.raises(ValueError, match=r"train\.keep_optimizer=true.*replicate=2"):
         toy.train("train.keep_optimizer=true")
+
+
+def test_the_result_gives_the_last_attempts_time_outside_its_steps(toy, monkeypatch):
+    with monkeypatch.context() as patch:
+        at_step(patch, 1, lambda: time.sleep(1))
+        stop_at(toy, 3)
+    began = time.time()
+    with toy.started() as process:
+        assert process.wait(300) == 0
+    result = toy.run().result
+    named, ended = [(toy.folder() / name).stat().st_mtime for name in (runs.RUN, runs.RESULT)]
+    steps = sum(256 / row["tokens_per_second"] for row in metric_rows(toy.run())[3:])
+    assert ended - named - 0.1 < result.overhead_seconds + steps < ended - began
