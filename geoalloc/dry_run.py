@@ -1,13 +1,9 @@
 """`dry_run=true`: the hours, memory, disk and statistical power of some jobs, and their states."""
 
 import shutil
-import statistics
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
-from operator import attrgetter
-from pathlib import Path
 from typing import NamedTuple
 
 from rich.filesize import decimal
@@ -15,12 +11,10 @@ from rich.filesize import decimal
 from geoalloc import runs
 from geoalloc.config import Config
 from geoalloc.data.shards import read_manifest
-from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs
 from geoalloc.logs import log
-from geoalloc.model.size import Size
-from geoalloc.reporting.settings import PAPER_EFFECT
 from geoalloc.pricing import alike, finished_runs, on_gpu, run_seconds
+from geoalloc.reporting.settings import PAPER_EFFECT
 from geoalloc.runs import Result, Run
 from geoalloc.settings import hashed_settings
 from geoalloc.stats.paired import ALPHA
@@ -113,7 +107,10 @@ def labelled(label: str, fact: str) -> str:
 
 
 def memory(job: Job) -> str:
-    state, sequence = 8 * job.parameters + job.optimizer_bytes, job.sequence_bytes(2 if on_gpu(job) else 4)
+    state, sequence = (
+        8 * job.parameters + job.optimizer_bytes,
+        job.sequence_bytes(2 if on_gpu(job) else 4),
+    )
     return (
         f"{decimal(state)} for weights and optimiser, and at least {decimal(sequence)} for each "
         f"sequence of train.microbatch={job.train.microbatch}."
@@ -182,5 +179,3 @@ def _disk_needed(groups: list[list[Listed]], inputs: Inputs) -> int:
             count *= not tokens.text.source.tokenised  # those are read in place
         tokens_to_write |= {folder: count * (2 if job.size.vocab <= 2**16 else 4)}
     return kept + passing + tokens_to_write.total()
-
-

@@ -39,7 +39,9 @@ def on_gpu(job: Job) -> bool:
     return job.size.needs_gpu if accelerator == "auto" else bool(accelerator != "cpu")
 
 
-def run_seconds(job: Job, protocol: str, finished: list[Result], to_train: int) -> tuple[float, str]:
+def run_seconds(
+    job: Job, protocol: str, finished: list[Result], to_train: int
+) -> tuple[float, str]:
     """What one of `to_train` whole runs costs a card, and where that figure comes from."""
     machine, per_card = GPU if on_gpu(job) else CPU, job.train.runs_per_card
     settings = {f"train.{key}": value for key, value in vars(job.train).items()}

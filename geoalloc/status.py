@@ -18,9 +18,9 @@ from geoalloc.cli.command import Command, run_verb
 from geoalloc.disk import disk_use
 from geoalloc.errors import UserError, require
 from geoalloc.plans import Plan, with_planned
+from geoalloc.pricing import validation_steps, whole_seconds
 from geoalloc.reporting.labels import differences
 from geoalloc.reporting.settings import Filters
-from geoalloc.pricing import validation_steps, whole_seconds
 from geoalloc.runs import Identity, Run, read_attempt
 from geoalloc.settings import unhashed
 from geoalloc.terminal import duration

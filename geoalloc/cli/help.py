@@ -41,7 +41,9 @@ def help_text(verb: str, schema: type, values: Settings, whole: bool) -> str:
     lines = [(import_module(f"geoalloc.{verb}").__doc__ or "").strip(), ""]
     shown = None if whole or verb not in _SHOWN else _SHOWN[verb].split()
     groups = {"allocation", *(path.parent.name for path in CONF.glob("*/*.yaml"))}
-    if own := sorted(groups & set(shown or (groups if schema is Config else declared_keys(schema)))):
+    if own := sorted(
+        groups & set(shown or (groups if schema is Config else declared_keys(schema)))
+    ):
         lines += ["Choose with GROUP=OPTION:\n", *(_options(CONF / name) for name in own), ""]
     lines.append("Set with KEY=VALUE or SECTION.KEY=VALUE. With -m, KEY=A,B sweeps over both.")
     if shown:

@@ -1,14 +1,14 @@
 """`search.*`, and the files of a search in `root/searches/SIZE-FP/`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from geoalloc.errors import require
 from geoalloc.geometry.spaces import SPACES
 from geoalloc.geometry.work import STATISTICS
-from geoalloc.errors import require
 from geoalloc.settings import check_bounds, hashed, unhashed
-from collections.abc import Callable
 from geoalloc.store import Settings, T, artefact_folder, cached, fingerprint, read_own, write_own
 
 CHOICE = "choice.json"
@@ -210,7 +210,10 @@ class SearchSettings:
         4, "How many seeds train each of them, counted up from seed.", ge=1, le=1000
     )
     confirm_seeds: int = hashed(
-        6, "How many fresh seeds test the chosen shape against uniform. With hours, 12.", ge=2, le=1000
+        6,
+        "How many fresh seeds test the chosen shape against uniform. With hours, 12.",
+        ge=2,
+        le=1000,
     )
     rules: list[str] = unhashed(_RULES, "The options of allocation= whose gain is predicted.")
 

@@ -15,7 +15,7 @@ from geoalloc.errors import require
 from geoalloc.machine import Room, host_room
 from geoalloc.model.decoder import build_decoder
 from geoalloc.model.loss import CHUNK_ROWS, SummedLoss
-from geoalloc.model.size import FAMILIES, Size
+from geoalloc.model.size import Size
 from geoalloc.store import T
 from geoalloc.training.hardware import Hardware
 from geoalloc.training.job import Job
