@@ -1,6 +1,6 @@
 """Fit each layer's error-width curve in a reference model, and check schedules without training.
 
-Example: python -m geoalloc.calibrate reference=gpt2 data=sample
+Example: geoalloc calibrate reference=gpt2 data=sample
 """
 
 import logging

@@ -1,6 +1,6 @@
 """Test the method's assumptions on a reference model: sensitivity, additivity and association.
 
-Example: python -m geoalloc.diagnose reference=smollm2_135m data=sample
+Example: geoalloc diagnose reference=smollm2_135m data=sample
 """
 
 from geoalloc.cli.command import Command, run_verb

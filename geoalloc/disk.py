@@ -33,6 +33,7 @@ _FOLDERS = {
         Kind("text/", "keep while runs are left; making it again needs the corpus"),
         Kind("profiles/", "keep: they fix the widths of the measured rules"),
         Kind("searches/", "keep"),
+        Kind("tables/", "keep: what the searches asked of your own trainer"),
         Kind("evaluations/", "keep"),
         Kind("revisions/", "keep: they fix the versions of models and data"),
         Kind("wandb/", "safe to delete once W&B has every run"),

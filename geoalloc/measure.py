@@ -1,6 +1,6 @@
 """Measure a reference model: nine kinds of work, dimension and residual norm in each layer.
 
-Example: python -m geoalloc.measure reference=smollm2_135m data=sample
+Example: geoalloc measure reference=smollm2_135m data=sample
 """
 
 from geoalloc.cli.command import Command, run_verb

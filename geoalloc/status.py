@@ -22,6 +22,7 @@ from geoalloc.pricing import validation_steps, whole_seconds
 from geoalloc.reporting.labels import differences
 from geoalloc.reporting.settings import Filters
 from geoalloc.runs import Identity, Run, read_attempt
+from geoalloc.searching.stored import unfinished_ladders
 from geoalloc.settings import unhashed
 from geoalloc.terminal import duration
 
@@ -69,6 +70,7 @@ def status(config: StatusConfig) -> None:
         _tables(shown),
         [*_troubles(shown), *unreadable],
         _time_left(shown, runs) if shown else [f"There are no runs under {root}."],
+        _ladders(root, begun),
         _commands(root, unfinished),
         _disk(root),
     )
@@ -192,6 +194,20 @@ def _time_left(shown: list[Run], runs: list[Run]) -> Iterator[str]:
             f"The time of {unknown} {'more ' * bool(known)}is not known before a run of their "
             "protocol has begun. dry_run=true estimates it."
         )
+
+
+def _ladders(root: Path, runs: list[Run]) -> Iterator[str]:
+    """A ladder names its later runs only when it reaches them, so its plan gives its time."""
+    for folder, plan in unfinished_ladders(root).items():
+        ended = [
+            sum(map(rung.holds, (r.identity for r in runs if r.result))) for rung in plan.rungs
+        ]
+        shares = zip(plan.rungs, ended, strict=True)
+        left = sum(rung.hours * max(0, 1 - count / rung.runs) for rung, count in shares)
+        if any(ended):
+            counts = ", ".join(f"{n} of {r.runs}" for r, n in zip(plan.rungs, ended, strict=True))
+            yield f"Search {folder.name}: {counts} runs on its three models have ended."
+            yield f"  By its plan, {duration(left)} are left if the smallest confirms a gain."
 
 
 def _commands(root: Path, unfinished: list[Plan]) -> Iterator[str]:

@@ -94,7 +94,7 @@ def test_a_dry_run_tells_each_state_and_a_new_protocol(toy, capsys, caplog):
     with locked(toy.root, known_run(jobs[2]).lock):
         preview(jobs)
         assert train_now(jobs[2], wait=False) == "running"
-    *lines, total = capsys.readouterr().out.splitlines()
+    *lines, total = capsys.readouterr().out.splitlines()[-7:]
     states = [line.split()[0] for line in lines]
     assert states == ["finished", "resumable", "running", "new", "new", "new"]
     assert total == "1 finished, 1 resumable, 1 running, 3 new"

@@ -49,7 +49,9 @@ def test_each_protocol_gets_a_table_of_rules_by_seeds(tmp_path, status):
 
 
 def test_the_time_left_counts_the_runs_that_have_not_begun(tmp_path, status):
-    own = runs.read_run(write_run(tmp_path, "uniform", 0, 3.5, seconds=3600.0)).identity
+    own = runs.read_run(
+        write_run(tmp_path, "uniform", 0, 3.5, seconds=3000.0, overhead_seconds=600.0)
+    ).identity
     planned = [
         PlannedRun("tiny", own.protocol, "uniform", own.variant, 0, 0, 10, 0),
         *(PlannedRun("tiny", own.protocol, "topo_hyper", None, n, 0, 10, n) for n in (1, 2, 3)),
@@ -127,7 +129,7 @@ def test_a_real_sweep_while_it_runs_and_after_it_is_stopped(toy, status):
         shown = status(toy.root)
         assert " uniform failed running 0% waiting\n" in shown
         assert re.search(r"Failed: size=tiny uniform seed 0. .*checkpoint.ckpt is damaged", shown)
-        assert "of training steps, 1 at a time" in shown
+        assert ", 1 at a time" in shown
         assert "At work: geoalloc train size=tiny " in shown
         process.terminate()
         assert process.wait() == 128 + signal.SIGTERM

@@ -48,7 +48,7 @@ def borrowed_model(size: Size, root: Path, trusted: bool = False) -> Settings:
         config = architecture(file, name, trusted).get_text_config(decoder=True)
         keys = (*(keys[0] for keys in _MODEL.values()), "model_type", "hidden_act")
         stated |= {key: getattr(config, key) for key in keys if hasattr(config, key)}
-    model = {"layers": shape.layers, "width": shape.width}
+    model: Settings = {"layers": shape.layers, "width": shape.width}
     for setting, keys in _MODEL.items():
         model[setting] = next((stated[key] for key in keys if stated.get(key) is not None), None)
     model["kv_heads"] = model["kv_heads"] or model["heads"]

@@ -1,6 +1,8 @@
 """Arguments as people type them, rewritten so that Hydra's grammar reads what they mean."""
 
+import json
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from types import NoneType
 from typing import Any, get_args, get_origin
@@ -18,6 +20,16 @@ _POWERS = {"K": 3, "M": 6, "B": 9, "T": 12}
 
 def key_of(override: str) -> str:
     return override.lstrip("+~").partition("=")[0]
+
+
+def overridden(job: list[str], settings: Mapping[str, object]) -> list[str]:
+    """The job's overrides, with these settings in place of its own."""
+
+    def written(value: object) -> str:
+        return _quoted(value) if isinstance(value, str) else json.dumps(value)
+
+    kept = [each for each in job if key_of(each) not in settings]
+    return [*kept, *(f"{key}={written(value)}" for key, value in settings.items())]
 
 
 def for_hydra(argument: str, schema: type) -> str:

@@ -23,8 +23,8 @@ _MODEL = "size.name size.layers size.hidden size.heads size.width"
 _TRAINING = f"root seed dry_run size recipe data {_MODEL} data.path train.tokens train.lr"
 _MEASURING = "root reference data reference.source data.path"
 _SHOWN = {
-    "train": f"{_TRAINING} allocation experiment logger reference train.batch_size train.microbatch",
-    "search": f"{_TRAINING} table size.like train.runs_per_card allocation.floor search.",
+    "train": f"{_TRAINING} allocation experiment logger reference train.microbatch",
+    "search": f"table {_TRAINING} size.like train.runs_per_card allocation.floor search.",
     "prepare": "root size data data.path allocation reference experiment",
     "bench": f"size recipe allocation experiment {_MODEL} train.microbatch train.compile bench.",
     "allocate": "out allocation size reference size.layers size.width size.multiple size.like "

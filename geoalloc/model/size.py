@@ -106,7 +106,7 @@ class Size:
     )
     like: str | None = unhashed(
         None,
-        "For allocate and search: a transformers config.json, its folder or a hub id, whose shape to take.",
+        "For allocate and search: take the shape of this config.json, folder or hub id.",
     )
 
     def __post_init__(self) -> None:

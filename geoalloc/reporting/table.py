@@ -73,14 +73,16 @@ def read_cells(path: Path, required: Collection[str]) -> pd.DataFrame:
     Titles above it are skipped, as are blank rows, comments and repeated headers below it.
     """
     encodings = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
-    text = str(from_bytes(path.read_bytes(), threshold=1, cp_isolation=encodings).best() or "")
+    decoded = from_bytes(path.read_bytes(), threshold=1, cp_isolation=encodings).best()
     nearest: list[str] = []
     for separator in ",;\t|":
-        rows = _split(path, text, separator)
+        rows = _split(path, str(decoded or ""), separator)
         for _, header in rows:
             names = [*map(column_name, header)]
             if {*required} <= {*names}:
-                return _below(header, rows, path)
+                cells = _below(header, rows, path)
+                cells.attrs = {"encoding": decoded and decoded.encoding, "separator": separator}
+                return cells
             nearest = max(nearest, names, key=lambda names: len({*names} & {*required}))
     missing = ", ".join(name for name in required if name not in nearest)
     found = f"Its columns are {', '.join(filter(None, nearest))}." if nearest else "Save it as CSV."
@@ -153,7 +155,7 @@ def _setting(column: str, text: str) -> float | str:
 
 
 @dataclass
-class _Row:
+class Row:
     path: Path
     line: int
     cells: dict[str, str]  # by `column_name`, without the empty ones
@@ -228,12 +230,12 @@ def read_table(
     headings = {column_name(each): re.sub(r"[^\w./-]+", "_", each) for each in cells if each}
     ignored = {_ignored(name, headings) for name in ignore} - {metric, VAL_LOSS}
     first = next(iter(headings))
-    rows = [row for row in _rows(path, cells, ignored) if _is_run(row.cells, metric, first)]
+    rows = [row for row in rows_of(path, cells, ignored) if _is_run(row.cells, metric, first)]
     require(rows, f"{path} has a header, and no runs below it.")
     _spell_alike(rows, baseline)
     ends = {step for row in rows if metric in row.cells for step in row.progress}
     for row in rows:
-        row.status = _status(row, metric, ends)
+        row.status = status_of(row, metric, ends)
     runs = []
     for settings, members in _protocols(rows):
         _require_one_budget(members)
@@ -255,10 +257,10 @@ def _ignored(name: str, headings: dict[str, str]) -> str:
     return column
 
 
-def _rows(path: Path, cells: pd.DataFrame, ignored: set[str]) -> Iterator[_Row]:
+def rows_of(path: Path, cells: pd.DataFrame, ignored: Collection[str] = ()) -> Iterator[Row]:
     columns = [*map(column_name, cells.columns)]
     for line, *texts in cells.itertuples(name=None):
-        row = _Row(path, line, {})
+        row = Row(path, line, {})
         for column, text in zip(columns, texts, strict=True):
             is_given = text and (column == "allocation" or text.casefold() not in _ABSENT)
             is_read = is_given and column and column not in ignored
@@ -278,7 +280,7 @@ def _is_run(cells: dict[str, str], metric: str, first_column: str) -> bool:
     return has_value or "widths" in cells or {"allocation", "seed"} <= cells.keys()
 
 
-def _spell_alike(rows: list[_Row], baseline: str) -> None:
+def _spell_alike(rows: list[Row], baseline: str) -> None:
     """Give each name its commonest spelling: Cosine and cosine are one rule, at the same widths."""
     namesakes = defaultdict(list)
     for row in rows:
@@ -292,7 +294,7 @@ def _spell_alike(rows: list[_Row], baseline: str) -> None:
             cells[column] = usual
 
 
-def _status(row: _Row, metric: str, ends: set[tuple[str, Any]]) -> str:
+def status_of(row: Row, metric: str = VAL_LOSS, ends: Collection[object] = ()) -> str:
     """finished, diverged or unfinished. `ends` are the steps that the runs with a value reached."""
     stated = {*_stated(row)}
     column = next((key for key in (VAL_LOSS, metric) if key in row.cells), None)
@@ -302,11 +304,11 @@ def _status(row: _Row, metric: str, ends: set[tuple[str, Any]]) -> str:
         return "unfinished"
     if column:
         return "finished"
-    has_ended = stated or ends & row.progress or any(map(_END.fullmatch, row.cells))
+    has_ended = stated or row.progress.intersection(ends) or any(map(_END.fullmatch, row.cells))
     return "diverged" if has_ended else "unfinished"
 
 
-def _stated(row: _Row) -> Iterator[str]:
+def _stated(row: Row) -> Iterator[str]:
     """What its columns say of its end, as in State=crashed or diverged=True."""
     for column, text in row.cells.items():
         if re.search(r"(^|[._])(status|state)$", column):
@@ -321,7 +323,7 @@ def _stated(row: _Row) -> Iterator[str]:
                 yield "unfinished"
 
 
-def _protocols(rows: list[_Row]) -> list[tuple[Settings, list[_Row]]]:
+def _protocols(rows: list[Row]) -> list[tuple[Settings, list[Row]]]:
     """Each protocol's settings and rows. Rows share one if they agree in every setting."""
     finished = [row for row in rows if row.status == "finished"]
     # A gap, as under a merged cell, would put its run in a protocol of its own.
@@ -330,7 +332,7 @@ def _protocols(rows: list[_Row]) -> list[tuple[Settings, list[_Row]]]:
         if 0 < len(empty) < len(finished):
             raise empty[0].fault(f"{column} is empty, though other finished runs give it.")
     known = [*{fingerprint(row.settings): row.settings for row in finished}.values()]
-    groups: dict[str, tuple[Settings, list[_Row]]] = {}
+    groups: dict[str, tuple[Settings, list[Row]]] = {}
     for row in sorted(rows, key=lambda row: row.status != "finished"):
         settings = row.settings if row.status == "finished" else _planned(row, known)
         groups.setdefault(fingerprint(settings), (settings, []))[1].append(row)
@@ -342,7 +344,7 @@ def _protocols(rows: list[_Row]) -> list[tuple[Settings, list[_Row]]]:
     return [*groups.values()]
 
 
-def _planned(row: _Row, known: list[Settings]) -> Settings:
+def _planned(row: Row, known: list[Settings]) -> Settings:
     """The protocol of a run that did not finish, among those of the runs that did."""
     fitting = [settings for settings in known if row.settings.items() <= settings.items()]
     if len(fitting) > 1:
@@ -355,7 +357,7 @@ def _planned(row: _Row, known: list[Settings]) -> Settings:
     return fitting[0] if fitting else row.settings
 
 
-def _require_one_budget(rows: list[_Row]) -> None:
+def _require_one_budget(rows: list[Row]) -> None:
     layers, total = statistics.mode((len(row.widths), sum(row.widths)) for row in rows)
     for row in rows:
         if len(row.widths) != layers or abs(sum(row.widths) / total - 1) > SAME_BUDGET:
@@ -366,9 +368,9 @@ def _require_one_budget(rows: list[_Row]) -> None:
             )
 
 
-def _without_repeats(rows: list[_Row]) -> list[_Row]:
+def _without_repeats(rows: list[Row]) -> list[Row]:
     """A copy of a row counts once, and a run that crashed gives way to its second attempt."""
-    firsts: dict[tuple, _Row] = {}
+    firsts: dict[tuple, Row] = {}
     for row in sorted(rows, key=lambda row: row.status == "unfinished"):
         row.text("seed")
         rule = (row.cells["allocation"], *row.widths, *_scaling(row).values())
@@ -385,13 +387,13 @@ def _without_repeats(rows: list[_Row]) -> list[_Row]:
     return [*firsts.values()]
 
 
-def _scaling(row: _Row) -> Settings:
+def _scaling(row: Row) -> Settings:
     """Even widths are the same run under any scaling."""
     applies = "width_scaling" in row.cells and len({*row.widths}) > 1
     return {WIDTH_SCALING: row.cells["width_scaling"]} if applies else {}
 
 
-def _identity(row: _Row, settings: Settings, name_widths: bool) -> Identity:
+def _identity(row: Row, settings: Settings, name_widths: bool) -> Identity:
     return Identity(
         allocation=row.cells["allocation"],
         variant=variant_of(row.widths, _scaling(row)),
@@ -411,7 +413,7 @@ class _ListedResult(Result):
         """A table that is compared by another column need have no val_loss."""
 
 
-def _run(row: _Row, identity: Identity, metric: str, headings: dict[str, str]) -> Run:
+def _run(row: Row, identity: Identity, metric: str, headings: dict[str, str]) -> Run:
     place, cells, finished = Path(f"{row.path}:{row.line}"), row.cells, row.status == "finished"
     if row.status == "unfinished":
         return ListedRun(place, identity, None)

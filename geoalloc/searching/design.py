@@ -4,14 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from geoalloc.allocation.widths import Budget, coordinates, shaped_widths
 from geoalloc.errors import require
-from geoalloc.searching.stored import Prediction, Shape
+from geoalloc.searching.stored import Choice, Explored, Prediction, Shape
 from geoalloc.stats.paired import paired
 from geoalloc.stats.surface import Surface, fit_surface
+from geoalloc.widths import Widths
 
 Losses = Sequence[float | None]  # by seed; None for a run that diverged
 
@@ -58,6 +60,38 @@ class Design:
     def explored(self) -> list[Shape]:
         """Uniform, then the circle from (radius, 0). Shapes that round alike count once."""
         return self._rings([self.radius], self.shapes)
+
+    def shape(self, tilt: float, bow: float) -> Shape:
+        widths = shaped_widths(np.array([tilt, bow]), self.budget, self.floor).tolist()
+        return _shape(widths, tilt, bow)
+
+    def choice(
+        self,
+        losses: Sequence[Losses],
+        rules: Sequence[Widths],
+        seeds: list[int],
+        fresh_seeds: list[int],
+        **names: Any,
+    ) -> Choice:
+        """All that choice.json holds, with a predicted gain for each of `rules`."""
+        pick = self.choose(losses)
+        surface, shape = pick.surface, pick.shape
+        fitted = surface.predict(coordinates(shape.widths)) if surface else None
+        deltas = zip(self.explored, pick.deltas, strict=True)
+        return Choice(
+            **vars(shape),
+            **names,
+            radius=self.radius,
+            exploration_seeds=seeds,
+            confirmation_seeds=[] if shape.is_uniform else fresh_seeds,
+            explored=[Explored(**vars(each), delta=delta) for each, delta in deltas],
+            basis="fit" if surface else "observed",
+            fit_fault=pick.fault,
+            fit_delta=fitted.value if fitted else None,
+            on_rim=self.on_rim(shape),
+            predictions=[self.predict(surface, r.name, r.values) for r in rules if surface],
+            reference=next((r.rule["reference"] for r in rules if "reference" in r.rule), None),
+        )
 
     def choose(self, losses: Sequence[Losses]) -> Pick:
         """`losses` has a row for each explored shape. A tie goes to uniform."""
@@ -115,11 +149,13 @@ class Design:
         all_widths = shaped_widths(asked, self.budget, self.floor).tolist()
         for (tilt, bow), widths in zip(asked.tolist(), all_widths, strict=True):
             if tuple(widths) not in first:
-                real = coordinates(widths)
-                first[tuple(widths)] = Shape(
-                    widths=widths, tilt=real.tilt, bow=real.bow, asked_tilt=tilt, asked_bow=bow
-                )
+                first[tuple(widths)] = _shape(widths, tilt, bow)
         return list(first.values())
+
+
+def _shape(widths: list[int], tilt: float, bow: float) -> Shape:
+    real = coordinates(widths)
+    return Shape(widths=widths, tilt=real.tilt, bow=real.bow, asked_tilt=tilt, asked_bow=bow)
 
 
 def confirm(chosen: Losses, uniform: Losses) -> Verdict:

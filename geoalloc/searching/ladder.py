@@ -14,8 +14,8 @@ import numpy as np
 from geoalloc.config import Config
 from geoalloc.errors import UserError, require
 from geoalloc.model.size import FAMILIES, Size
-from geoalloc.searching.design import Losses
-from geoalloc.searching.stored import Climbed, Forecast, Plan, Rung
+from geoalloc.searching.design import Losses, confirm
+from geoalloc.searching.stored import Climbed, Forecast, Plan, Rung, Search
 from geoalloc.stats.paired import ALPHA, POWER
 from geoalloc.stats.power import detectable_effect
 from geoalloc.stats.worth import loss_slopes, trend, worth
@@ -32,9 +32,9 @@ _RATES, _EXTENSIONS = 3, 4
 Hours = Callable[[Config], float]  # of one run
 
 
-def plan(target: Config, hours: float, run_hours: Hours) -> Plan:
+def plan(target: Config, run_hours: Hours) -> Plan:
     """The tallest ladder that fits the hours. If none does, the lowest, on fewer tokens."""
-    ladders = list(_ladders(target))
+    hours, ladders = target.search.hours or 0, list(_ladders(target))
     require(
         ladders,
         f"This model has no three smaller ones with heads of its size, whose FFNs still do half "
@@ -46,17 +46,17 @@ def plan(target: Config, hours: float, run_hours: Hours) -> Plan:
     cut = np.geomspace(own, least, 20).tolist()[1:]
     for heads, ratio in [*((each, own) for each in ladders), *((ladders[-1], r) for r in cut)]:
         found = _plan(target, heads, ratio / own, run_hours)
-        if (needed := total_hours(found)) <= hours:
+        if (needed := found.hours) <= hours:
             return found
-    enough = float(f"{needed * 1.06:.2g}")  # rounded up
     raise UserError(
         f"search.hours={hours:g} is too few: in smaller models, the FFNs would do under half "
-        f"their share of the target's work. search.hours={enough:g} would do."
+        f"their share of the target's work. search.hours={enough(needed):g} would do."
     )
 
 
-def total_hours(ladder: Plan) -> float:
-    return sum(rung.hours for rung in ladder.rungs)
+def enough(hours: float) -> float:
+    """Rounded up to two figures."""
+    return float(f"{hours * 1.06:.2g}")
 
 
 def _ladders(target: Config) -> Iterator[tuple[int, int, int]]:
@@ -183,6 +183,25 @@ def _short(rate: float) -> float:
     return float(f"{rate:.3g}")  # as a spreadsheet shows it
 
 
+def climbed(
+    rung: Rung, rate: float, widths: list[int], seeds: list[int], chosen: Losses, uniform: Losses
+) -> Climbed:
+    pairs = zip(chosen, uniform, strict=True)
+    deltas = [None if own is None or base is None else own - base for own, base in pairs]
+    finite = [loss for loss in uniform if loss is not None]
+    mean = float(np.mean(finite)) if finite else None
+    return Climbed(
+        **vars(rung), lr=rate, widths=widths, seeds=seeds, uniform_loss=mean, deltas=deltas
+    )
+
+
+def ruled_out(search: Search, explored: Sequence[Losses]) -> float | None:
+    """The largest gain in nats that the choice may have, or else any shape that lost to uniform."""
+    bounds = [confirm(each, explored[0]).t_low for each in explored[1:]]
+    known = [low for low in (bounds if search.is_uniform else [search.t_low]) if low is not None]
+    return max(0, -min(known)) if known else None
+
+
 def forecast(ladder: Plan, rungs: list[Climbed], widths: list[int]) -> Forecast:
     """The verdict on `widths`, from the pairs of all three rungs."""
     unresolved = Forecast(verdict="unresolved", target_widths=widths, rungs=rungs)
@@ -237,5 +256,5 @@ def hours_to_settle(target: Config, found: Forecast, run_hours: Hours) -> float 
         taller = _plan(target, heads, 1, run_hours)
         is_taller = taller.rungs[-1].compute > rungs[-1].compute
         if is_taller and smallest_worth(taller, sd, slope) <= found.worth:
-            return total_hours(taller)
+            return taller.hours
     return None

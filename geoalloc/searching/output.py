@@ -1,15 +1,21 @@
 """What `geoalloc search` prints."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from statistics import fmean
 
-from geoalloc.searching.stored import Prediction, Search
-from geoalloc.terminal import console, print_notes, print_table
+from geoalloc.config import Config
+from geoalloc.dry_run import labelled, paired_sd
+from geoalloc.pricing import run_seconds
+from geoalloc.runs import Result
+from geoalloc.searching.ladder import ASSUMED_SLOPE, enough, smallest_worth
+from geoalloc.searching.stored import Climbed, Forecast, Plan, Prediction, Search
+from geoalloc.terminal import console, duration, print_notes, print_table
+from geoalloc.training.job import Job
 
 _DESCRIBED = 0.8  # the least share of a rule's unevenness that tilt and bow should hold
 
 
-def print_search(search: Search, command: str, others: int, path: Path) -> None:
+def print_search(search: Search, others: int) -> None:
     """`others` is the number of further searches in its protocol."""
     out = console()
     out.print(f"Search of size {search.size}, protocol {search.protocol}. Δ is the loss minus")
@@ -29,10 +35,105 @@ def print_search(search: Search, command: str, others: int, path: Path) -> None:
     print_notes(out, _notes(search, others))
     out.print()
     print_notes(out, [_verdict(search)])
-    if search.confirmed:
-        out.print(f"Widths: {_listed(search.widths)}\nTrain them with:", soft_wrap=True)
-        out.print(f"  {command}", soft_wrap=True)
-    out.print(f"Search: {path}", soft_wrap=True)
+
+
+def print_forecast(result: Forecast, plan: Plan) -> None:
+    out = console()
+    rows = [
+        [
+            f"{rung.parameters:,}",
+            f"{rung.tokens:,}",
+            f"{rung.lr:g}",
+            str(len(rung.deltas)),
+            _nats(None if None in rung.deltas else fmean(d or 0 for d in rung.deltas))
+            * bool(rung.deltas),
+            _worth(rung),
+        ]
+        for rung in result.rungs
+    ]
+    print_table(out, ["parameters", "tokens", "rate", "pairs", "Δ", "worth"], rows, text="worth")
+    out.print()
+    print_notes(out, [_advice(result, plan)])
+
+
+def _advice(result: Forecast, plan: Plan) -> str:
+    if result.verdict == "uniform":
+        bound = result.ruled_out
+        ruled_out = (
+            "" if bound is None else f", and a gain above {bound:.4f} nats is ruled out there"
+        )
+        return (
+            f"Keep uniform: no gain was confirmed on the smallest model{ruled_out}. A gain that "
+            "appears only in larger models would have been missed."
+        )
+    if result.verdict == "use":
+        use = f"Use these {len(result.target_widths)} widths: worth {result.worth:.1%} more compute"
+        interval = f"(95% interval {result.worth_low:.1%} to {result.worth_high:.1%})"
+        if plan.reaches_target:
+            return f"{use}, measured at your size {interval}."
+        return (
+            f"{use} at your size if the trend holds {interval}. That trend is a straight line, "
+            f"which is an assumption: your model takes {plan.reach:,.0f} times the compute of the "
+            f"largest one tested, where they were worth {_worth(result.rungs[-1])}."
+        )
+    if result.verdict == "fades":
+        return (
+            "Keep uniform: the gain fades as models grow, and a straight line through the three "
+            "sizes leaves none that can be confirmed at yours."
+        )
+    if any(None in rung.deltas for rung in result.rungs):
+        return "Unresolved, so keep uniform: a run diverged on a larger model."
+    if result.worth is None:
+        return "Unresolved, so keep uniform: the loss did not fall as the models grew."
+    hours = result.hours_to_settle
+    more = (
+        f" If that estimate is right, search.hours={enough(hours):g} would settle it."
+        if hours
+        else ""
+    )
+    how = "At your size" if plan.reaches_target else "If the trend is a straight line,"
+    return f"Unresolved, so keep uniform. {how} the widths are worth {_worth(result)}.{more}"
+
+
+def _worth(own: Climbed | Forecast) -> str:
+    if own.worth is None or own.worth_low is None:
+        return "" if own.worth is None else f"{own.worth:.1%}"
+    return f"{own.worth:.1%} ({own.worth_low:.1%} to {own.worth_high:.1%})"
+
+
+def print_plan(plan: Plan, target: Job, lowest: Job, finished: list[Result], swept: str) -> None:
+    """A ladder's dry run."""
+    out, runs = console(), sum(rung.runs for rung in plan.rungs)
+    source = run_seconds(lowest, "", finished, runs)[1]
+    sd, sd_source = paired_sd(lowest, "", finished)
+    name = f"size={target.size.name} {swept}".rstrip()
+    print(f"In all: {duration(plan.hours)} for {runs} runs, {source}.")
+    print(f"Without a gain on the smallest model it stops after {duration(plan.rungs[0].hours)}.\n")
+    print(f"{name}: {target.parameters:,} parameters on {target.budget:,} tokens. In its place:")
+    keys, rows = ("hidden", "heads", "width"), []
+    for rung in plan.rungs:
+        shape = [str(rung.settings.get(f"size.{key}", getattr(target.size, key))) for key in keys]
+        counts = [f"{count:,}" for count in (rung.parameters, rung.tokens)]
+        rows.append([*shape, *counts, f"{rung.ffn_share:.0%}", str(rung.runs), f"{rung.hours:.3g}"])
+    print_table(out, [*keys, "parameters", "tokens", "FFN", "runs", "hours"], rows, text="")
+    facts = {
+        "FFN": f"the FFNs' share of the FLOPs, which is {plan.target_ffn_share:.0%} in your model.",
+        "Reach": f"your model takes {plan.reach:,.0f} times the compute of the largest.",
+        "Rate": f"tuned, starting from train.lr={target.train.lr:g}."
+        if target.command["search"]["tune"]
+        else f"train.lr={target.train.lr:g} for all.",
+        "Power": f"widths that are worth {smallest_worth(plan, sd):.0%} more compute at every size "
+        f"are confirmed 80% of the time. That takes a paired sd of {sd:.2g}, {sd_source}, and a loss "
+        f"that falls by {-ASSUMED_SLOPE} nats for each factor of e in compute.",
+    }
+    print("", *(labelled(label, fact) for label, fact in facts.items()), sep="\n")
+
+
+def print_table_price(config: Config, job: Job, shapes: int) -> None:
+    """The dry run of a search without a ladder, whose runs the user would train."""
+    runs = shapes * config.search.explore_seeds + 2 * config.search.confirm_seeds
+    seconds, source = run_seconds(job, "", [], runs)
+    print(f"In all: {runs} rows of {config.table}, or {duration(runs * seconds / 3600)}, {source}.")
 
 
 def _predicted(rule: Prediction) -> list[str]:

@@ -1,5 +1,6 @@
 """`search.*`, and the files of a search in `root/searches/SIZE-FP/`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Literal
 from geoalloc.errors import require
 from geoalloc.geometry.spaces import SPACES
 from geoalloc.geometry.work import STATISTICS
+from geoalloc.runs import Identity
 from geoalloc.settings import check_bounds, hashed, unhashed
 from geoalloc.store import Settings, T, artefact_folder, cached, fingerprint, read_own, write_own
 
@@ -93,6 +95,13 @@ class Rung:
     runs: int  # before any extension of the rates
     hours: float  # of them all
 
+    def holds(self, run: Identity) -> bool:
+        settings = run.protocol_settings
+        tokens = (
+            run.steps_asked * settings.get("train.batch_size", 0) * settings.get("size.context", 0)
+        )
+        return tokens == self.tokens and math.isclose(run.parameters, self.parameters, rel_tol=0.01)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -104,8 +113,17 @@ class Plan:
     target_ffn_share: float
 
     @property
+    def hours(self) -> float:
+        return sum(rung.hours for rung in self.rungs)
+
+    @property
+    def reach(self) -> float:
+        """The target's compute, as a multiple of the top rung's."""
+        return self.target_compute / self.rungs[-1].compute
+
+    @property
     def reaches_target(self) -> bool:
-        return self.rungs[-1].compute == self.target_compute
+        return self.reach == 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,6 +191,11 @@ def find_searches(root: Path) -> dict[Path, Search]:
     """Those that have reached a verdict, by folder."""
     paths = sorted(root.glob(f"searches/*/{SEARCH}"))
     return {path.parent: read_own(path, Search) for path in paths}
+
+
+def unfinished_ladders(root: Path) -> dict[Path, Plan]:
+    paths = sorted(root.glob(f"searches/*/{PLAN}"))
+    return {p.parent: read_own(p, Plan) for p in paths if not p.with_name(SEARCH).exists()}
 
 
 def find_choices(root: Path) -> dict[Path, Choice]:

@@ -19,16 +19,12 @@ from geoalloc.errors import UserError, require
 from geoalloc.reporting.table import Row, column_name, read_cells, rows_of, status_of
 from geoalloc.runs import Run
 from geoalloc.searching.design import Losses
-from geoalloc.searching.trainer import Overrides
+from geoalloc.searching.trainer import Overrides, Waiting
 from geoalloc.store import Settings, fingerprint, locked, read_own, slug, write_own
 
 _MODEL = ("layers", "hidden", "heads", "kv_heads", "vocab", "context")
 _SETTINGS = (*(f"size.{key}" for key in _MODEL), "train.tokens", "train.batch_size", "train.lr")
 COLUMNS = ("allocation", "seed", "val_loss", "widths", "size", *_SETTINGS)
-
-
-class Waiting(Exception):
-    """The search can go no further until the user has trained some rows."""
 
 
 @dataclass
@@ -43,6 +39,7 @@ class Table:
     command: Command
     root: Path
     path: Path
+    exploration_seeds: list[int]
 
     def protocol(self, job: Overrides) -> str:
         own = self._row(job)
@@ -67,9 +64,9 @@ class Table:
                     f"Restore it: {','.join(str(own[name]) for name in COLUMNS)}. {again}"
                 )
             if key in self._memory.used:
-                was, now = self._memory.used[key], self._loss(row)
+                was, now = self._memory.used[key], _loss(row)
                 # A spreadsheet may round it.
-                if status_of(row) == "unfinished" or abs((was or 0) - (now or 0)) > 6e-5:
+                if _is_waiting(row) or abs((was or 0) - (now or 0)) > 6e-5:
                     raise row.fault(
                         f"val_loss was {was or 'diverged'} when the search used it. Restore it. "
                         + again
@@ -82,11 +79,7 @@ class Table:
             rows = self._read()
             found = {key: self._find(own, rows) for key, own in wanted.items()}
             self._append([wanted[key] for key, row in found.items() if not row])
-            ended = {
-                key: self._loss(row)
-                for key, row in found.items()
-                if row and status_of(row) != "unfinished"
-            }
+            ended = {key: _loss(row) for key, row in found.items() if row and not _is_waiting(row)}
             self._memory.asked |= wanted
             if len(ended) == len(wanted):
                 self._memory.used = ended | self._memory.used
@@ -112,20 +105,12 @@ class Table:
         config, inputs = self.command.config(job), self.command.inputs
         size, widths = config.size, inputs.widths(config).ensure().values
         # Under its own name, the report judges the choice on its fresh seeds alone.
-        is_explored = 0 <= config.seed - self._first_seed < self._explore_seeds
+        is_explored = config.seed in self.exploration_seeds
         name = "uniform" if len(set(widths)) == 1 else "shape" if is_explored else "chosen"
         model = [getattr(size, key) or size.heads for key in _MODEL]
         training = (inputs.job(config).budget, config.train.batch_size, config.train.lr)
         cells = (name, config.seed, "", " ".join(map(str, widths)), size.name, *model, *training)
         return dict(zip(COLUMNS, cells, strict=True))
-
-    @property
-    def _first_seed(self) -> int:
-        return int(self.command.composed.seed)
-
-    @property
-    def _explore_seeds(self) -> int:
-        return int(self.command.composed.search.explore_seeds)
 
     def _read(self) -> list[Row]:
         is_empty = not (self.path.exists() and self.path.stat().st_size)
@@ -159,9 +144,6 @@ class Table:
                 )
         return found[0] if found else None
 
-    def _loss(self, row: Row) -> float | None:
-        return row.number("val_loss") if status_of(row) == "finished" else None
-
     def _append(self, rows: list[Settings]) -> None:
         """In the file's own encoding, separator and order of columns."""
         if not rows:
@@ -182,3 +164,11 @@ class Table:
         require(self.path.parent.is_dir(), f"table={self.path} lies in no folder that exists.")
         with self.path.open("ab") as file:
             file.write(text.getvalue().encode(encoding))
+
+
+def _is_waiting(row: Row) -> bool:
+    return "val_loss" not in row.cells or status_of(row) == "unfinished"
+
+
+def _loss(row: Row) -> float | None:
+    return row.number("val_loss") if status_of(row) == "finished" else None

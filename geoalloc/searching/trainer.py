@@ -7,10 +7,15 @@ from geoalloc import plans, processes, runs
 from geoalloc.cli.command import Command
 from geoalloc.errors import UserError, require
 from geoalloc.runs import Run
+from geoalloc.searching.design import Losses
 from geoalloc.store import locked
 from geoalloc.train import check_machine, train_all
 
 Overrides = list[str]  # those of one job
+
+
+class Waiting(Exception):
+    """The search can go no further until the user has trained some rows."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,8 @@ class Trainer:
 
     def protocol(self, job: Overrides) -> str:
         """The fingerprint of all that the job shares with the runs that it is compared with."""
-        self.command.inputs.tokens(self.command.config(job))  # may ask the hub for revisions
+        if not self.command.composed.dry_run:
+            self.command.inputs.tokens(self.command.config(job))  # may ask the hub for revisions
         return self.run(job).identity.protocol
 
     def check(self, job: Overrides) -> None:
@@ -43,14 +49,14 @@ class Trainer:
             own.require_own(twin, run.identity.place)
         return run
 
-    def losses(self, jobs: Sequence[Overrides], planned: Sequence[Run]) -> list[float | None]:
+    def losses(self, jobs: Sequence[Overrides], planned: Sequence[Run] = ()) -> Losses:
         """Each job's final loss, or None if it diverged. `status` shows the `planned` runs.
 
         Other processes may be training some of the same runs.
         """
         found = self._paired(jobs)
         self.command.inputs.share(map(self.command.config, jobs))
-        unnumbered = [(run, None) for run in planned]
+        unnumbered = [(run, None) for run in planned or found]
         with plans.announced(self.command.text, self.command.logs, unnumbered):
             while waiting := {n: run for n, run in enumerate(found) if not run.result}:
                 if free := [n for n, run in waiting.items() if run.state != "running"]:

@@ -11,7 +11,7 @@ import yaml
 import geoalloc as package
 from geoalloc.__main__ import VERBS
 from geoalloc.settings import CONF
-from tests.running import command, geoalloc, imported_by, make_config
+from tests.running import command, geoalloc, imported_by, main, make_config
 
 HEAVY = {"torch", "transformers", "lightning", "datasets", "wandb", "scipy", "matplotlib"}
 
@@ -76,11 +76,20 @@ def test_help_imports_nothing_heavy(verb):
 
 @pytest.mark.slow
 def test_help_lists_the_options_and_the_settings():
-    shown = geoalloc("train", "-m", "size=440m", "--help").stdout
+    shown = geoalloc("train", "-m", "size=440m", "--help-all").stdout
     for part in ("Train one rule", "size: 128m, 256m, 440m, small, study, tiny"):
         assert part in shown
     assert re.search(r"width: 3072 +# The uniform FFN width, in neurons", shown)
     assert yaml.safe_load(shown[shown.index("\nroot:") :]) == asdict(make_config("size=440m"))
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_help_fits_two_screens(verb, capsys):
+    with pytest.raises(SystemExit):
+        main(verb, "--help")
+    shown = capsys.readouterr().out
+    assert len(shown.splitlines()) <= 66 and f"geoalloc {verb}" in shown
+    assert ("diagnose:" in shown) == (verb == "diagnose")
 
 
 @pytest.mark.slow

@@ -123,7 +123,7 @@ def test_after_prepare_an_experiment_needs_no_network_and_few_libraries(toy, tmp
         unanswered.bind(("127.0.0.1", 0))
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{unanswered.getsockname()[1]}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
-        listed = geoalloc("train", "-m", *arguments, "dry_run=true").stdout
+        listed = geoalloc("train", "-m", *arguments, "dry_run=list").stdout
         assert listed.count(str(toy.root / "runs")) == 25
         imported = imported_by("train", "-m", *arguments, "seed=3", "allocation=topo_hyper")
     assert "lightning" in imported

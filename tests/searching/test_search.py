@@ -150,12 +150,13 @@ def test_choosing_uniform_ends_the_search(configure, capsys):
     assert "No gain confirmed" in shown and "Train them" not in shown
 
 
-def test_a_dry_run_lists_both_stages_and_builds_nothing(configure, capsys, caplog):
+def test_a_dry_run_lists_both_stages_and_builds_nothing(configure, capsys):
     given = configure("dry_run=true")
     config = make_config(*given)
     assert not MadeUp(given).search().trained
-    assert capsys.readouterr().out.splitlines()[-1] == "40 new"
-    assert "6 fresh seeds confirm a chosen shape that truly gains 0.022 nats" in caplog.text
+    shown = capsys.readouterr().out
+    assert shown.endswith("40 new\n")
+    assert "6 fresh seeds confirm a chosen shape that truly gains 0.022 nats" in shown
     assert {path.name for path in config.root_path.iterdir()} <= {"cache"}
     with pytest.raises(KeyboardInterrupt):
         MadeUp(configure(), dies_after=31).search()
