@@ -9,7 +9,6 @@ import zipfile
 from pathlib import Path
 
 import pytest
-
 from tests.cli.test_cluster import stand_in
 
 CHECKOUT = Path(__file__).parents[2]
