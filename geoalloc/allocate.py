@@ -14,11 +14,9 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from geoalloc import hub
 from geoalloc.allocation.borrowed_shape import borrowed_shape
 from geoalloc.allocation.measurements import Profile
-from geoalloc.allocation.rules import Rule, read_settings, resolve_rule
-from geoalloc.allocation.settings import Allocation
+from geoalloc.allocation.rules import Rule
 from geoalloc.allocation.widths import Budget, share_moved, solve_schedule
 from geoalloc.cli.command import Command, run_verb
 from geoalloc.config import Config
@@ -42,14 +40,14 @@ def allocate(config: Config, inputs: Inputs) -> None:
     config = replace(config, size=size)
     allocating = inputs.widths(config)
     rule, budget, widths = allocating.rule, allocating.budget, allocating.ensure()
-    notes = [
+    columns, notes = _width_columns(widths.values), [widths.note] if widths.note else []
+    notes.append(
         f"This rule moves {share_moved(widths.values):.1%} of the FFN budget, "
         f"{budget.layers} × {budget.width} neurons."
-    ]
-    columns = _width_columns(widths.values)
+    )
 
-    profile = _stored_profile(config, inputs, notes)
-    if profile and rule.kind.curves:
+    if rule.kind.curves:
+        profile = inputs.profile(config).ensure()
         intervals = width_intervals(rule, budget, profile)
         clouds = len(profile.clouds.dimension) if profile.clouds else 0
         if intervals is not None and clouds >= _CLOUDS:
@@ -57,14 +55,6 @@ def allocate(config: Config, inputs: Inputs) -> None:
             notes.append(f"The intervals are a bootstrap over {clouds} clouds.")
         else:
             notes.append(f"No interval: it needs measure.sequences={_CLOUDS} or more.")
-    if profile and (control_rule := _control(rule)).options != rule.options:
-        control = control_rule.widths(budget, profile)
-        columns["dimension_only"] = [str(width) for width in control]
-        differing = np.abs(np.subtract(widths.values, control)).sum() / (2 * budget.total)
-        notes.append(
-            f"dimension_only, from {profile.model}, moves {share_moved(control):.1%}. "
-            f"The two rules place {differing:.1%} differently."
-        )
 
     if file:
         content = {"allocation": rule.name, **asdict(budget), "widths": widths.values}
@@ -101,26 +91,6 @@ def _is_preset(size: Size) -> bool:
     file = {path.stem: path for path in CONF.glob("size/*.yaml")}.get(size.name)
     named = yaml.safe_load(file.read_bytes())["size"] if file else {}
     return all(named.get(key) == getattr(size, key) for key in ("layers", "hidden", "width"))
-
-
-def _stored_profile(config: Config, inputs: Inputs, notes: list[str]) -> Profile | None:
-    """The profile if it is stored, or else None and a note. The rule itself may need none."""
-    reason = "The reference is not measured yet: run geoalloc.measure."
-    try:
-        with hub.recorded_only(), suppress(hub.NotRecorded):
-            if profile := inputs.profile(config).find():
-                return profile
-    except UserError as error:
-        reason = str(error)
-    notes.append(f"dimension_only is not shown, since it needs a profile. {reason}")
-    return None
-
-
-def _control(rule: Rule) -> Rule:
-    """dimension_only, under the solver settings of `rule` if it has any."""
-    control = Allocation(kind="dimension_only")
-    shared = read_settings(control).keys() - {"kind", "order"}
-    return resolve_rule(replace(control, **{key: getattr(rule.options, key) for key in shared}))
 
 
 def width_intervals(rule: Rule, budget: Budget, profile: Profile) -> np.ndarray | None:
@@ -173,7 +143,7 @@ def _width_columns(widths: Sequence[int]) -> dict[str, list[str]]:
     return {
         "layer": [str(layer) for layer in range(1, len(widths) + 1)],
         "width": [str(width) for width in widths],
-        "": [_bar(width / max(widths)) for width in widths],
+        "": [_bar(width / max(widths)) if width else "no FFN" for width in widths],
         "× uniform": [f"{width / uniform:.2f}" for width in widths],
     }
 

@@ -82,6 +82,8 @@ def train(config: Config, inputs: Inputs, wait: bool = True) -> str:
     elif wait or run.state != "running":
         widths = inputs.widths(config).ensure()
         log.info("%s\nWidths: %s", widths.headline(job.size), " ".join(map(str, widths.values)))
+        if widths.note:
+            log.info("%s", widths.note)
         if job.train.runs_per_card > 1 and not wait:  # their bars would share one line
             job = replace(job, trainer={"enable_progress_bar": False, **job.trainer})
         with _halt_noted(run):

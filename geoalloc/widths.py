@@ -18,6 +18,7 @@ class Widths:
     name: str  # of the rule
     values: list[int]
     rule: Settings  # only those that bear on the values
+    note: str = ""  # to be shown beside them
 
     @property
     def title(self) -> str:
@@ -48,7 +49,8 @@ class Allocating:
         if measured:
             settings |= {"reference": measured.model, "reference.revision": measured.revision}
             settings |= {"text": measured.text, **self._provenance(measured)}
-        return Widths(self.rule.name, self.rule.widths(self.budget, measured), settings)
+        values = self.rule.widths(self.budget, measured)
+        return Widths(self.rule.name, values, settings, self.rule.floor_note(self.budget, measured))
 
     def _provenance(self, measured: Profile | Calibration) -> Settings:
         if isinstance(measured, Calibration):

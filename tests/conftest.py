@@ -44,6 +44,9 @@ def toy(tmp_path):
 
 @pytest.fixture(autouse=True)
 def messages_reach_caplog(caplog):
+    from geoalloc.logs import warn_once
+
+    warn_once.cache_clear()
     caplog.set_level("INFO", logger="geoalloc")
 
 

@@ -114,7 +114,8 @@ def _stated(name: str, settings: Settings) -> list[int]:
     layers, width = first(DEPTH), first(_WIDTH)
     # In an export, intermediate_size counts the padding too.
     by_layer = settings.get("ffn_widths", width)
-    listed = isinstance(by_layer, list) and by_layer and all(map(_is_count, by_layer))
+    with_ffn = [each for each in by_layer if each != 0] if isinstance(by_layer, list) else []
+    listed = with_ffn and all(map(_is_count, with_ffn))
     for value, keys in ((layers, DEPTH), (1 if listed else width, _WIDTH)):
         require(
             _is_count(value),

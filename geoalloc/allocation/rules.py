@@ -26,7 +26,7 @@ from geoalloc.user_code import UserFunction, check_target, pin_function
 _DEFAULT = Allocation()
 # The settings that have no default, and what each takes.
 _REQUIRED = {
-    "widths": "one for each layer: 'allocation.widths=[256,192,...]'",
+    "widths": "one for each layer: 'allocation.widths=[256,192,...]', or a .json file",
     "statistic": f"one of {', '.join(STATISTICS)} or a name in measure.statistics",
 }
 
@@ -75,6 +75,19 @@ class Rule:
                 f"Warning: allocation.order={order} leaves {self.name}'s widths as they were."
             )
         return widths
+
+    def floor_note(self, budget: Budget, measurement: Any) -> str:
+        """A sentence that names the layers whose weight of 0, from the user, the floor raises."""
+        if not (self.function and self.options.floor):
+            return ""
+        weights = _own_weights(self, budget, measurement)[self.layer_order(budget.layers)]
+        if not (layers := [str(layer + 1) for layer in np.flatnonzero(weights == 0)]):
+            return ""
+        return (
+            f"allocation.floor raised the weight of 0 in layer{'s' * (len(layers) > 1)} "
+            f"{', '.join(layers)} to {budget.floor(self.options.floor)} neurons. For no FFN there, "
+            "set allocation.floor=0."
+        )
 
     def layer_order(self, layers: int) -> list[int]:
         """For each layer, the layer whose width it takes."""
@@ -270,7 +283,11 @@ def _calibrated(rule: Rule, budget: Budget, calibration: Calibration) -> np.ndar
 
 
 def _users_own(rule: Rule, budget: Budget, profile: Profile | None) -> np.ndarray:
-    """Widths in proportion to the weights that `allocation.function` returns."""
+    return budget.share(_own_weights(rule, budget, profile), rule.options.floor)
+
+
+def _own_weights(rule: Rule, budget: Budget, profile: Profile | None) -> np.ndarray:
+    """The checked weights that `allocation.function` returns."""
     own = rule.function
     assert own
     what = f"What {own.target} returns"
@@ -289,7 +306,7 @@ def _users_own(rule: Rule, budget: Budget, profile: Profile | None) -> np.ndarra
     require(first.any(), f"{what} is 0 in every layer. Give some layer a weight.")
     # A run is found by its widths, so it could be neither resumed nor paired.
     require(np.array_equal(first, weights()), f"{what} varies from call to call. Seed it.")
-    return budget.share(first, rule.options.floor)
+    return first
 
 
 _ORDER = ("order", "seed")

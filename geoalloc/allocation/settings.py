@@ -45,7 +45,7 @@ class Allocation:
     floor: float = unhashed(
         0.25,
         "The least width of a layer, as a share of the uniform width, rounded up to "
-        "size.multiple. cosine, linear and manual ignore it.",
+        "size.multiple. At 0 a layer may have no FFN. cosine, linear and manual ignore it.",
         ge=0,
     )
     taper: float = unhashed(
@@ -69,8 +69,8 @@ class Allocation:
     )
     widths: list[int] | None = unhashed(
         None,
-        "For manual: each layer's FFN width, in neurons. They must sum to the budget, and are "
-        "not rounded.",
+        "For manual: each layer's FFN width in neurons, or a .json file of them. 0 means no FFN. "
+        "They must sum to the budget, and are not rounded.",
     )
     order: str = unhashed(
         "original",
@@ -80,15 +80,15 @@ class Allocation:
     seed: int = unhashed(0, "Chooses the shuffle of order=permuted.", ge=0)
     function: Settings = unhashed(
         {"_target_": None},
-        "For function: your module.name in _target_, and its options as further keys.",
+        "For function: your module.name. Its options are allocation.function.OPTION.",
     )
 
     def __post_init__(self) -> None:
         check_bounds(self, "allocation")
-        for key, least in (("sensitivity", 0), ("widths", 1)):
+        for key in ("sensitivity", "widths"):
             for value in getattr(self, key) or ():
                 require(
-                    not isinstance(value, list | dict) and least <= value < math.inf,
-                    f"allocation.{key} must be a flat list of numbers, each at least {least}. "
+                    not isinstance(value, list | dict) and 0 <= value < math.inf,
+                    f"allocation.{key} must be a flat list of numbers, each at least 0. "
                     f"It holds {value}.",
                 )

@@ -40,13 +40,14 @@ class Budget:
         return self.layers * self.width
 
     def floor(self, share: float) -> int:
-        """The least width: `share` of the uniform one, rounded up to a multiple above 0."""
+        """The least width: `share` of the uniform one, rounded up to a multiple."""
         require(
             share <= 1,
             f"The budget is below the floor: allocation.floor={share:g} asks every layer for "
             f"more than the uniform width, {self.width}. It is a share, so use at most 1.",
         )
-        return self.multiple * max(1, math.ceil(round(share * self.width / self.multiple, 9)))
+        steps = math.ceil(round(share * self.width / self.multiple, 9))
+        return self.multiple * max(1, steps) if share else 0
 
     def round(self, widths: np.ndarray) -> np.ndarray:
         """Multiples that sum to the total, by largest remainder; ties go to the earlier layer."""
@@ -66,9 +67,10 @@ class Budget:
     def cap(self, widths: Sequence[int], limits: Sequence[int]) -> tuple[list[int], list[int]]:
         """The same total with no width above its limit, and the layers that were capped.
 
-        The excess goes to the other layers, in proportion to their widths.
+        The excess goes to the other layers, in proportion to their widths. Those of width 0 take
+        only what no other can.
         """
-        asked, most = np.array(widths, dtype=np.float64), np.array(limits)
+        asked, most = np.maximum(widths, 1e-30), np.array(limits)
         shared, capped = asked, np.zeros(len(asked), dtype=bool)
         while (shared > most).any():
             capped |= shared > most

@@ -1,15 +1,19 @@
 """Arguments as people type them, rewritten so that Hydra's grammar reads what they mean."""
 
+import json
 import re
 from decimal import Decimal
+from pathlib import Path
 from types import NoneType
 from typing import Any, get_args, get_origin
 
+import msgspec
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from geoalloc.cli.schema import declared_keys
+from geoalloc.errors import UserError
 
 _FLOAT = re.compile(r"(?<![\w.])\d+(\.\d*(e\+?\d{1,2})?|e\+?\d{1,2})(?![\w.])", re.I)
 
@@ -26,6 +30,11 @@ def for_hydra(argument: str, schema: type) -> str:
         # Hydra would take `size=` for a config group, `a,b` for a sweep and `12e34` for a number.
         return f"{key}={_quoted(value)}"
     key = key_of(name)
+    if key == "allocation.function" and not re.match(r"\{|\$\{|null$", value):
+        key += "._target_"
+    if key == "allocation.widths" and (file := value.strip("'\"")).lower().endswith(".json"):
+        # The numbers take the file's place, so that an edit to it reaches no job of this command.
+        value = ",".join(map(_widths_in, re.split(r"(?i)(?<=\.json) *, *", file)))
     if key.startswith("allocation.function.") and not name.startswith("~"):
         name = f"++{key}"  # the user's own options, so Hydra must not ask whether they exist
     declared = declared_keys(schema).get(key)
@@ -39,6 +48,28 @@ def for_hydra(argument: str, schema: type) -> str:
     elif types == {str} or not (value.isascii() or _parsed(value) is not None):
         value = _as_text(value, is_list=annotation not in (str, str | None))
     return f"{name}={value}"
+
+
+def with_implied_rule(overrides: list[str]) -> list[str]:
+    """Widths or a function of the user's own choose their rule, unless something else does."""
+    keys = {".".join(key_of(each).split(".")[:2]) for each in overrides}
+    if keys & {"allocation", "allocation.kind", "experiment"}:
+        return overrides
+    rules = {"allocation.widths": "manual", "allocation.function": "function"}
+    return [*[f"allocation={rules[key]}" for key in rules if key in keys][:1], *overrides]
+
+
+def _widths_in(file: str) -> str:
+    """The list in a JSON file, alone or under "widths", as Hydra writes a list."""
+    try:
+        content = json.loads(Path(file).expanduser().read_bytes())
+        listed = content.get("widths") if isinstance(content, dict) else content
+        return str(msgspec.convert(listed, list[int], strict=False)).replace(" ", "")
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise UserError(
+            f"Cannot read allocation.widths={file} ({error}). It must hold a whole number for each "
+            'layer, as [256, 192] or {"widths": [256, 192]}.'
+        ) from error
 
 
 def _plain_types(annotation: Any) -> set[Any]:

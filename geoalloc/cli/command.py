@@ -35,7 +35,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from geoalloc.allocation.rules import rule_presets
-from geoalloc.cli.arguments import for_hydra, key_of
+from geoalloc.cli.arguments import for_hydra, key_of, with_implied_rule
 from geoalloc.cli.help import help_text
 from geoalloc.cli.presets import require_settings_apply
 from geoalloc.cli.schema import checked, declared_keys, describe, unknown_keys, with_sound_rule
@@ -169,6 +169,7 @@ def parse(verb: str, arguments: Sequence[str]) -> Command:
     flags, rest = parser.parse_known_args(arguments)
     schema = schema_of(verb)
     overrides = [each if each.startswith("-") else for_hydra(each, schema) for each in rest]
+    overrides = with_implied_rule(overrides) if schema is Config else overrides
     register(verb, flags.config_dir)
     if any(each.startswith("-") for each in overrides):  # such as --cfg job, or --info
         sys.argv[1:] = overrides

@@ -53,7 +53,8 @@ def require_settings_apply(jobs: Sequence[tuple[list[str], Config]]) -> None:
             f"{key} has no effect, since {reason}. Leave it out, or change that.",
         )
     for key, reason in idle:
-        log.info("%s is not used where %s.", key, reason)
+        if reason != "allocation is uniform":  # nobody expects the baseline to use it
+            log.info("%s is not used where %s.", key, reason)
 
 
 def _moved_settings(config: Config) -> Iterator[tuple[str, str | None]]:

@@ -39,7 +39,15 @@ _SOURCE = '''\
 
 import copy
 
+import torch
 import transformers
+
+FFN_NORMS = {ffn_norms}
+
+
+class NoFFN(torch.nn.Module):
+    def forward(self, states):
+        return torch.zeros_like(states)
 
 
 def __getattr__(name):
@@ -52,10 +60,12 @@ def __getattr__(name):
         for layer, width in zip(self.base_model.layers, config.ffn_widths, strict=True):
             own = copy.copy(config)
             own.intermediate_size = width
-            layer.mlp = type(layer.mlp)(own)
+            layer.mlp = type(layer.mlp)(own) if width else NoFFN()
+            for norm in () if width else FFN_NORMS:
+                setattr(layer, norm, torch.nn.Identity())
         self.post_init()
 
-    globals()[name] = type(name, (stock,), {"__init__": __init__, "__module__": __name__})
+    globals()[name] = type(name, (stock,), dict(__init__=__init__, __module__=__name__))
     return globals()[name]
 '''
 
@@ -185,7 +195,8 @@ def _write_compact(run: runs.Run, model: Any, folder: Path) -> list[str]:
         for auto, classes in _HEADS.items()
         if type(config) in classes
     }
-    write_text(folder / f"{_MODULE}.py", _SOURCE)
+    source = _SOURCE.format(ffn_norms=family_of(config.model_type).ffn_norms)
+    write_text(folder / f"{_MODULE}.py", source)
     write_weights(folder, {key: weight.detach() for key, weight in model.named_parameters()})
     config.save_pretrained(folder)
     return [

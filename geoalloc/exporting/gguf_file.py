@@ -53,7 +53,8 @@ def write_gguf(run: runs.Run, model: Any, path: Path) -> list[str]:
         f"protocol {identity.protocol}"
     )
     add_vocabulary(writer, run.folder / TOKENIZER, config.vocab_size, config.eos_token_id)
-    widths = [width + -width % BLOCK for width in config.ffn_widths]
+    # Few of llama.cpp's architectures take a width of 0, so a layer with no FFN gets one of zeros.
+    widths = [width + -width % BLOCK or BLOCK for width in config.ffn_widths]
     weights = {
         name.removesuffix(".weight"): weight.numpy()
         for name, weight in padded_weights(model, widths).items()

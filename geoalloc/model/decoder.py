@@ -1,4 +1,4 @@
-"""A stock transformers decoder whose every block has its own FFN width."""
+"""A stock transformers decoder whose every block has its own FFN width, which may be 0."""
 
 import copy
 import functools
@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
+from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.initialization import no_init_weights
 
@@ -16,6 +15,13 @@ from geoalloc.model.size import FAMILIES, Family, Size, family_of
 
 _PREFIX = "VariableWidth"
 _SLIDING, _GLOBAL = "sliding_attention", "full_attention"
+
+
+class NoFFN(nn.Module):
+    """The FFN of width 0. It has no weights, where empty ones would trouble many an optimiser."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        return torch.zeros_like(states)
 
 
 def stock_class(family: Family) -> Any:
@@ -32,7 +38,9 @@ def variable_width_class(family: Family) -> Any:
         for block, width in zip(self.model.layers, config.ffn_widths, strict=True):
             own = copy.copy(config)
             own.intermediate_size = width
-            block.mlp = type(block.mlp)(own)
+            block.mlp = type(block.mlp)(own) if width else NoFFN()
+            for norm in () if width else family.ffn_norms:
+                setattr(block, norm, nn.Identity())
 
     return type(_PREFIX + stock.__name__, (stock,), {"__init__": __init__, "__module__": __name__})
 
@@ -94,14 +102,22 @@ def _family_settings(size: Size, family: Family) -> dict[str, Any]:
 
 
 def padded_weights(model: Any, widths: Sequence[int]) -> dict[str, Tensor]:
-    """The model's weights by name, with FFN l padded to `widths[l]` by neurons of zeros."""
-    weights = {}
-    for name, weight in model.named_parameters():
-        if ".mlp." in name:
-            layer = int(name.split(".")[2])
-            more = widths[layer] - model.config.ffn_widths[layer]
-            weight = pad(weight, (0, more) if "down_proj" in name else (0, 0, 0, more))
-        weights[name] = weight.detach()
+    """The model's weights by name, with FFN l padded to `widths[l]` by neurons of zeros.
+
+    A block without an FFN gains one, and its norms, all of zeros.
+    """
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    trained = model.config.ffn_widths
+    whole_block = model.model.layers[trained.index(max(trained))]
+    for layer, width in enumerate(widths):
+        for part, like in whole_block.named_parameters():
+            name, shape = f"model.layers.{layer}.{part}", list(like.shape)
+            if part.startswith("mlp."):
+                shape[1 if "down_proj" in part else 0] = width
+            padded = like.new_zeros(shape)
+            if name in weights:
+                padded[tuple(map(slice, weights[name].shape))] = weights[name]
+            weights[name] = padded
     return weights
 
 

@@ -21,7 +21,8 @@ class Family:
     """How one of transformers' architectures differs from Llama."""
 
     model_type: str  # transformers' name for it
-    block_norms: int = 2  # on the residual stream, in each block
+    # The norms that serve a block's FFN, by name. Its attention has as many.
+    ffn_norms: tuple[str, ...] = ("post_attention_layernorm",)
     qk_norm: Literal["head", "hidden"] | None = None  # the span of the query and key norms
     norm_start: float = 1.0  # the weight at which a norm has a gain of 1
     windowed: bool = False  # some or all layers attend within `size.window`
@@ -39,7 +40,7 @@ FAMILIES = {
     "qwen3": Family("qwen3", qk_norm="head"),
     "gemma3": Family(
         "gemma3_text",
-        block_norms=4,
+        ffn_norms=("pre_feedforward_layernorm", "post_feedforward_layernorm"),
         qk_norm="head",
         norm_start=0.0,  # its norms multiply by 1 + w
         windowed=True,
@@ -47,7 +48,9 @@ FAMILIES = {
         can_cap_logits=True,
         normed_updates=True,
     ),
-    "olmo2": Family("olmo2", qk_norm="hidden", normed_updates=True),
+    "olmo2": Family(
+        "olmo2", ffn_norms=("post_feedforward_layernorm",), qk_norm="hidden", normed_updates=True
+    ),
     "gelu": Family("arcee", ffn_matrices=2, activation="gelu"),  # Llama without the gate
 }
 
@@ -154,9 +157,11 @@ class Size:
         family = FAMILIES[self.family]
         both = self.hidden + self.kv_width
         qk_norms = {None: 0, "head": 2 * self.hidden // self.heads, "hidden": both}
-        per_layer = self.hidden * (2 * both + family.block_norms) + qk_norms[family.qk_norm]
-        rows = self.vocab * (1 if self.tied else 2) + 1 + family.ffn_matrices * sum(widths)
-        return self.hidden * rows + self.layers * per_layer
+        norms = len(family.ffn_norms)
+        attention = self.hidden * (2 * both + norms) + qk_norms[family.qk_norm]
+        ffns = sum(family.ffn_matrices * width + norms for width in widths if width)
+        rows = self.vocab * (1 if self.tied else 2) + 1 + ffns
+        return self.hidden * rows + self.layers * attention
 
     @property
     def flops_per_token(self) -> int:

@@ -158,17 +158,18 @@ def by_sequence(states: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 def ffn_widths(model: Any, sites: Sequence[Site]) -> list[int]:
     widths = [site.weight.shape[1] for site in sites]
-    require_unpadded(model, widths)
+    require_unpadded(model, sites, widths)
     return widths
 
 
-def require_unpadded(model: Any, counts: Sequence[int]) -> None:
+def require_unpadded(model: Any, sites: Sequence[Site], counts: Sequence[int]) -> None:
     """Refuse to take shares of `counts`, one a layer, if they include an export's dead neurons."""
-    trained = getattr(model.config, "ffn_widths", counts)
-    for layer, (count, width) in enumerate(zip(counts, trained, strict=True), 1):
+    trained = getattr(model.config, "ffn_widths", None)
+    for site, count in zip(sites, counts, strict=True):
+        width = trained[site.number - 1] if trained else count
         require(
             count <= width,
-            f"The reference is an export whose layer {layer} is padded with zeros beyond its "
+            f"The reference is an export whose layer {site.number} is padded with zeros beyond its "
             f"{width:,} neurons, and the padding would be counted. Set reference.source= to the "
             "run folder that it was exported from.",
         )

@@ -172,12 +172,12 @@ class RankRemoval:
     """
 
     def __init__(self, model: Any, sequences: np.ndarray) -> None:
-        self._sites = perturbable_sites(model, "diagnose")
-        self._replay = Replay(model, sequences, self._sites)
+        self.sites = perturbable_sites(model, "diagnose")
+        self._replay = Replay(model, sequences, self.sites)
         self._directions: dict[int, torch.Tensor] = {}
-        self.ranks = [min(site.weight.shape) for site in self._sites]
+        self.ranks = [min(site.weight.shape) for site in self.sites]
         self.baseline = self._replay.losses()
-        self._skips = replays_exactly(model, self._sites)
+        self._skips = replays_exactly(model, self.sites)
 
     def removed(self, layer: int, fraction: float) -> int:
         """How many singular values make up that fraction: the nearest count, and at least one."""
@@ -188,7 +188,7 @@ class RankRemoval:
         self._replay.skip_to(min(layers) if self._skips else 0)
         with ExitStack() as hooks:
             for layer in layers:
-                site = self._sites[layer]
+                site = self.sites[layer]
                 if layer not in self._directions:
                     self._directions[layer] = weakest_first(site.weight).cpu()
                 dropped = self._directions[layer][:, : self.removed(layer, fraction)]

@@ -1,7 +1,6 @@
 """A model's profile: the work, dimension and residual norm of every layer, over several clouds."""
 
 import inspect
-import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from geoalloc.geometry.dimension import twonn
 from geoalloc.geometry.pool import geometry_pool
 from geoalloc.geometry.spaces import SPACES
 from geoalloc.geometry.work import STATISTICS, CloudWork, cloud_work
+from geoalloc.logs import warn_once
 from geoalloc.probes.anatomy import unwrapped
 from geoalloc.probes.capture import FURTHER, LayerStates, capture
 from geoalloc.probes.running import Forward, device_of, dtype_of, is_transformers, same_random_state
@@ -27,7 +27,6 @@ from geoalloc.probes.sites import Hints, Site, ffn_sites
 from geoalloc.settings import hashed_settings
 from geoalloc.store import Settings
 
-log = logging.getLogger(__name__)
 
 Statistic = Callable[..., float]  # of z, h, and what `further_inputs` finds
 
@@ -204,12 +203,9 @@ def _measured_blocks(sites: Sequence[Site]) -> Settings:
     if len(numbers) == blocks:
         return {}
     others = ", ".join(str(number) for number in range(1, blocks + 1) if number not in numbers)
-    log.warning(
-        "Warning: the profile has %d layers for %d blocks. These run no FFN on text, and so have "
-        "no Z: %s.",
-        len(numbers),
-        blocks,
-        others,
+    warn_once(
+        f"Warning: the profile has {len(numbers)} layers for {blocks} blocks. These run no FFN on "
+        f"text, and so have no Z: {others}."
     )
     return {"blocks": numbers}
 

@@ -91,7 +91,7 @@ class Diagnosing:
             model, tokenizer, texts, count=asked.sequences, length=asked.length, seed=asked.seed
         )
         removal = RankRemoval(model, ids)
-        require_unpadded(model, removal.ranks)
+        require_unpadded(model, removal.sites, removal.ranks)
         dtype = str(model.dtype).removeprefix("torch.")
         ran = RemovalSettings(**vars(asked), dtype=dtype, documents=len(texts))
         ran.length = ids.shape[1]

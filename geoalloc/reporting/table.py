@@ -192,11 +192,11 @@ class _Row:
         # Beside another separator, a comma between digits marks thousands.
         parts = re.split(r" ?[;|/] ?| ?, | ", text.strip("[](){}, "))
         parts = parts if parts[1:] else re.split("[,-]", parts[0])
-        widths = [width for width in map(_whole, parts) if width]
-        if len(widths) < len(parts):
+        widths = [width for width in map(_whole, parts) if width is not None]
+        # 000 is the end of a number with a thousands mark, and no layer without an FFN.
+        if len(widths) < len(parts) or "000" in parts or not any(widths):
             raise self.fault(
-                "widths must be a whole number above 0 for each layer, as in 128 96 160, not "
-                f"{text!r}."
+                f"widths must be a whole number for each layer, as in 128 96 160, not {text!r}."
             )
         return widths
 

@@ -30,12 +30,9 @@ def test_the_table_at_80_columns(arguments, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     show_widths(make_config(*arguments, "allocation=topo_hyper", "size=440m"))
     text = capsys.readouterr().out
-    widths, control = (
-        schedule(work, PROFILE.dimension, 24, 3072, 64)
-        for work in (PROFILE.work["topo"]["hyper"], [1] * 12)
-    )
+    widths = schedule(PROFILE.work["topo"]["hyper"], PROFILE.dimension, 24, 3072, 64)
     rows = layer_rows(text)
-    assert [(int(row[1]), int(row[-1])) for row in rows] == list(zip(widths, control, strict=True))
+    assert [int(row[1]) for row in rows] == widths
     assert all(int(row[4]) <= int(row[1]) <= int(row[6]) for row in rows)
     assert len(rows[0][2]) > len(rows[-1][2])
     moved = sum(width - 3072 for width in widths if width > 3072) / (24 * 3072)
@@ -44,24 +41,10 @@ def test_the_table_at_80_columns(arguments, capsys, monkeypatch):
     assert max(map(len, text.splitlines())) <= 80
 
 
-def test_the_control_shares_the_rules_unit_and_not_its_order(arguments, capsys):
-    show_widths(
-        make_config(*arguments, "allocation=topo_hyper_neurons", "allocation.order=reversed")
-    )
-    control = schedule([1] * 12, PROFILE.dimension, 12, 2176, 64, width_unit="neurons")
-    assert [int(row[-1]) for row in layer_rows(capsys.readouterr().out)] == control
-
-
-@pytest.mark.slow
-def test_a_taper_shows_the_control_only_if_the_profile_is_there(arguments, tmp_path, capsys):
-    show_widths(make_config(*arguments, "allocation=cosine"))
-    assert "dimension_only, from made-up" in capsys.readouterr().out
-    root = tmp_path / "fresh"
-    show_widths(make_config(f"root={root}", "allocation=cosine"))
-    assert "dimension_only is not shown" in capsys.readouterr().out
-    show_widths(make_config(f"root={root}", "allocation=cosine", "reference.source=./typo"))
-    assert "./typo does not exist" in capsys.readouterr().out
-    assert not root.exists()
+@pytest.mark.parametrize("rule", ["cosine", "topo_hyper"])
+def test_it_speaks_of_no_other_rule(rule, arguments, capsys):
+    show_widths(make_config(*arguments, f"allocation={rule}"))
+    assert "dimension_only" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("clouds", [1, 3])
@@ -118,6 +101,7 @@ def test_any_depth_width_and_multiple_is_written_as_json(arguments, tmp_path):
         ({"num_hidden_layers": 3, "ffn_dim": 512}, 512),
         ({"text_config": {"num_hidden_layers": 3, "intermediate_size": 1024}}, 1024),
         ({"num_hidden_layers": 3, "intermediate_size": 768, "ffn_widths": [768, 512, 256]}, 512),
+        ({"num_hidden_layers": 3, "intermediate_size": 768, "ffn_widths": [0, 768, 768]}, 512),
     ],
 )
 def test_a_transformers_config_gives_the_budget(settings, width, arguments, tmp_path, capsys):

@@ -85,7 +85,8 @@ def test_an_unknown_kind_is_refused_with_the_settings():
         ("[1e300, 2e300, 3e300, 4e300]", {"order": "reversed"}, [160, 120, 80, 40]),
         ("[0, 1, 2, 2]", {}, [25, 75, 150, 150]),
         ("[1, 9, 10, 20]", {"floor": 0.9}, [90, 90, 90, 130]),
-        ("[1, 1, 1, 0]", {"floor": 0}, [133, 133, 133, 1]),
+        ("[1, 1, 1, 0]", {"floor": 1e-9}, [133, 133, 133, 1]),
+        ("[1, 1, 1, 0]", {"floor": 0}, [134, 133, 133, 0]),
     ],
 )
 def test_weights_are_floored_and_rounded_within_the_budget(rule, weights, settings, widths):

@@ -220,7 +220,7 @@ def test_faults_of_size_come_before_the_reference(overrides, message, tmp_path):
         ("taper", 1),
         ("order", "sorted"),
         ("seed", -1),
-        ("widths", [192, 0]),
+        ("widths", [192, -1]),
         ("widths", [[192]]),
         ("sensitivity", [-1]),
     ],

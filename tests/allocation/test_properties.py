@@ -52,14 +52,14 @@ def test_a_rule_keeps_the_budget_the_multiple_and_the_floor(kind):
         widths = rule.widths(budget, profile)
         assert (len(widths), sum(widths)) == (budget.layers, budget.total)
         assert all(type(width) is int and width % budget.multiple == 0 for width in widths)
-        assert min(widths) >= max(budget.multiple, floor * budget.width)
+        assert min(widths) >= floor * budget.width
 
 
 def test_the_floor_is_the_least_multiple_that_reaches_its_share():
     for _, budget, share in cases(200):
         floor = budget.floor(share)
         assert floor % budget.multiple == 0
-        assert floor - budget.multiple < max(1, share * budget.width) <= floor
+        assert floor - budget.multiple < share * budget.width <= floor
 
 
 def test_rounding_keeps_the_total_and_rounds_up_the_largest_remainders():

@@ -64,7 +64,8 @@ def test_rounding_is_by_largest_remainder_with_ties_to_the_earlier_layer():
 
 def test_the_floor_is_rounded_up_to_a_multiple():
     assert Budget(12, 2176, 64).floor(0.25) == 576
-    assert Budget(12, 2176, 64).floor(0) == 64
+    assert Budget(12, 2176, 64).floor(1e-12) == 64
+    assert Budget(12, 2176, 64).floor(0) == 0
     assert Budget(2, 100, 1).floor(0.07) == 7
 
 

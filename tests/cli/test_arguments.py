@@ -7,6 +7,7 @@ from geoalloc.cli.arguments import for_hydra
 from geoalloc.cli.command import parse
 from geoalloc.cli.schema import checked
 from geoalloc.config import Config
+from geoalloc.errors import UserError
 from tests.running import make_config
 
 
@@ -76,3 +77,40 @@ def test_jobs_that_share_a_composition_get_what_hydra_would_give_each():
     command = parse("train", ["-m"])
     for job in jobs:
         assert repr(command.config(job)) == repr(checked(compose("train", job), Config))
+
+
+@pytest.mark.parametrize("rule", [[], ["allocation=function"]])
+def test_a_function_is_named_directly_beside_its_options(rule):
+    given = ["allocation.function.dip=0.75", "allocation.function=ideas.valley"]
+    (config,) = parse("allocate", [*rule, *given]).configs()
+    assert config.allocation.kind == "function"
+    assert config.allocation.function == {"_target_": "ideas.valley", "dip": 0.75}
+
+
+def test_a_sweep_of_uniform_and_functions_draws_no_remark(caplog):
+    command = parse("train", ["-m", "allocation=uniform,function", "allocation.function=a.b,a.c"])
+    assert [each.allocation.function["_target_"] for each in command.configs()] == [
+        "a.b",
+        "a.c",
+    ] * 2
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"[0, 384]", b'{"format": 1, "widths": [0.0, 384.0]}', "[0,\r\n384]".encode("utf-16")],
+)
+def test_widths_come_from_a_file(content, tmp_path):
+    (first := tmp_path / "my widths, 1.json").write_bytes(content)
+    (second := tmp_path / "2.JSON").write_text("[192, 192]")
+    command = parse("train", ["-m", f"allocation.widths={first},{second}"])
+    rules = [(each.allocation.kind, each.allocation.widths) for each in command.configs()]
+    assert rules == [("manual", [0, 384]), ("manual", [192, 192])]
+
+
+@pytest.mark.parametrize("content", [None, "", "[0.5, 1.5]", "[[1]]", "[true]", '{"width": 3}'])
+def test_a_file_without_widths_is_named(content, tmp_path):
+    if content is not None:
+        (tmp_path / "w.json").write_text(content)
+    with pytest.raises(UserError, match=r"Cannot read allocation\.widths=.*w\.json"):
+        parse("train", [f"allocation.widths={tmp_path / 'w.json'}"])

@@ -25,7 +25,7 @@ TOPO = "means allocation.statistic=topo"
         ("-m experiment=paper_screen allocation.statistic=shift", TOPO),
         ("-m allocation=topo_hyper,cosine allocation.label=mine", "turns both into mine"),
         ("allocation.tilt=0.2", "allocation.tilt has no effect, since allocation is uniform"),
-        ("allocation.function._target_=a.b", "allocation.function has no effect"),
+        ("allocation=uniform allocation.function=a.b", "allocation.function has no effect"),
         ("-m allocation=uniform,cosine allocation.floor=0.9", "allocation.floor has no effect"),
         ("train.decay=0.2", "train.decay has no effect, since train.schedule is cosine"),
         ("-m train.muon_lr_scale=0.5,1,2", "train.muon_lr_scale has no effect"),

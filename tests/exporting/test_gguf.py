@@ -36,6 +36,12 @@ CASES = {
     "gemma3": ("gemma3", f"{ODD} size.family=gemma3 size.window=3 size.layers=7 size.tied=false"),
     "gemma3, shallow": ("gemma3", f"{ODD} size.family=gemma3 size.window=3 size.logit_cap=5"),
     "olmo2": ("olmo2", f"{ODD} size.family=olmo2"),
+    "llama, no first FFN": ("deci", f"{ODD} allocation=manual allocation.widths=[0,96,96]"),
+    "muon, no last FFN": ("qwen3next", "recipe=muon allocation=manual allocation.widths=[96,96,0]"),
+    "qwen3, one FFN": (
+        "openelm",
+        "size.family=qwen3 allocation=manual allocation.widths=[0,192,0]",
+    ),
 }
 REFUSED = {
     "mistral size.window=31": "window shorter than the context",
@@ -94,7 +100,7 @@ def test_llama_cpp_gives_torchs_perplexity(case, toy, tmp_path, capsys):
     tensors = GGUFReader(file).tensors
     downs = [each for each in tensors if "ffn_down" in each.name and each.data.any()]
     assert [each.shape[0] for each in downs] == [
-        32 * math.ceil(w / 32) for w in run.identity.widths
+        32 * math.ceil(w / 32) for w in run.identity.widths if w
     ]
     extra = sum(each.n_elements for each in tensors) - run.identity.parameters
     assert (f"adds {extra:,} values" in said) if extra else ("adds" not in said)
@@ -128,7 +134,7 @@ def test_a_wrong_file_would_show_in_the_probabilities(fault, toy, tmp_path, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["adamw", "muon"])
+@pytest.mark.parametrize("case", ["adamw", "muon", "muon, no last FFN"])
 def test_the_file_generates_torchs_text_and_can_be_quantised(case, toy, tmp_path):
     run = trained(toy, CASES[case][1])
     file, tokenizer, prompt = as_gguf(run.folder, tmp_path), tokenizer_of(run.folder), "The class"
