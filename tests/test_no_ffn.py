@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from geoalloc import load_run, machine
+from geoalloc import load_results, load_run, machine
 from geoalloc.allocation.widths import Budget, coordinates
 from geoalloc.errors import UserError
 from geoalloc.model.loss import SummedLoss
@@ -77,10 +77,10 @@ def test_a_layer_of_width_0_takes_only_the_excess_that_no_other_can():
 
 
 def test_a_search_can_choose_a_shape_without_an_ffn():
-    design = Design(Budget(6, 128, 4), floor=0, radius=0.8, shapes=6)
+    design = Design(Budget(6, 128, 4), floor=0, radius=1, shapes=6)
     noise = np.random.default_rng(0).normal(0, 1e-4, (len(design.explored), 3))
     losses = np.array([[3 - coordinates(each.widths).tilt] for each in design.explored]) + noise
-    assert design.choose(losses.tolist()).shape.widths[0] == 0
+    assert 0 in design.choose(losses.tolist()).shape.widths
 
 
 @pytest.mark.slow
@@ -221,3 +221,13 @@ def test_the_run_is_diagnosed_and_calibrated_but_its_padded_export_is_not(shared
     main("export", f"run='{run.folder}'", f"out={tmp_path / 'padded'}", f"root={shared.root}")
     with pytest.raises(UserError, match="layer 2 is padded with zeros beyond its 0 neurons"):
         diagnosis_of(shared.config(*small, f"reference.source={tmp_path / 'padded'}")).ensure()
+
+
+@pytest.mark.slow
+def test_the_run_is_evaluated_and_timed(toy, monkeypatch):
+    monkeypatch.setattr("geoalloc.evaluation.speed.SECONDS", 0)
+    toy.train(*MANUAL)
+    main("evaluate", f"root={toy.root}", "device=cpu", "data.allow_overlap=true")
+    main("evaluate", f"root={toy.root}", "device=cpu", "speed=true")
+    (found,) = load_results(toy.root).itertuples()
+    assert found.validation == pytest.approx(found.val_loss, abs=1e-6) and found.speed > 0

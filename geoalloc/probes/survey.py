@@ -27,7 +27,6 @@ from geoalloc.probes.sites import Hints, Site, ffn_sites
 from geoalloc.settings import hashed_settings
 from geoalloc.store import Settings
 
-
 Statistic = Callable[..., float]  # of z, h, and what `further_inputs` finds
 
 HELD_BYTES = 2**29  # of states, beyond which no further sequence is run until they are measured
