@@ -8,8 +8,10 @@ FOLDER holds text files. They are repeated, each copy marked, to make the two co
 import argparse
 import multiprocessing
 import resource
+import signal
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -83,8 +85,9 @@ def tokenize(config):
 
 
 def in_new_process(function, config):
-    with multiprocessing.get_context("spawn").Pool(1) as process:
-        return process.apply_async(function, (config,)).get(TIMEOUT)
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, signal.alarm, (TIMEOUT,)) as process:  # ends one that hangs
+        return process.submit(function, config).result()
 
 
 def main():
