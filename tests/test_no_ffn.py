@@ -79,8 +79,8 @@ def test_a_layer_of_width_0_takes_only_the_excess_that_no_other_can():
 def test_a_search_can_choose_a_shape_without_an_ffn():
     design = Design(Budget(6, 128, 4), floor=0, radius=1, shapes=6)
     noise = np.random.default_rng(0).normal(0, 1e-4, (len(design.explored), 3))
-    losses = np.array([[3 - coordinates(each.widths).tilt] for each in design.explored]) + noise
-    assert 0 in design.choose(losses.tolist()).shape.widths
+    losses = np.array([[3 + coordinates(each.widths).bow] for each in design.explored]) + noise
+    assert design.choose(losses.tolist()).shape.widths[::5] == [0, 0]
 
 
 @pytest.mark.slow
@@ -227,7 +227,7 @@ def test_the_run_is_diagnosed_and_calibrated_but_its_padded_export_is_not(shared
 def test_the_run_is_evaluated_and_timed(toy, monkeypatch):
     monkeypatch.setattr("geoalloc.evaluation.speed.SECONDS", 0)
     toy.train(*MANUAL)
-    main("evaluate", f"root={toy.root}", "device=cpu", "data.allow_overlap=true")
+    main("evaluate", f"root={toy.root}", "device=cpu")
     main("evaluate", f"root={toy.root}", "device=cpu", "speed=true")
     (found,) = load_results(toy.root).itertuples()
     assert found.validation == pytest.approx(found.val_loss, abs=1e-6) and found.speed > 0
