@@ -5,9 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from geoalloc.errors import UserError, require
+from geoalloc.errors import UserError
+from geoalloc.errors import require
 from geoalloc.model.size import Size
-from geoalloc.reference.model_files import CONFIG, DEPTH, hub_files, read_config, weight_files
+from geoalloc.reference.model_files import CONFIG
+from geoalloc.reference.model_files import DEPTH
+from geoalloc.reference.model_files import hub_files
+from geoalloc.reference.model_files import read_config
+from geoalloc.reference.model_files import weight_files
 from geoalloc.store import Settings
 
 # For a config that no model can be built from. Families spell these in several ways.
@@ -149,7 +154,8 @@ def _stated(name: str, settings: Settings) -> list[int]:
     layers, width = first(DEPTH), first(_WIDTH)
     # In an export, intermediate_size counts the padding too.
     by_layer = settings.get("ffn_widths", width)
-    listed = isinstance(by_layer, list) and by_layer and all(map(_is_count, by_layer))
+    with_ffn = [each for each in by_layer if each != 0] if isinstance(by_layer, list) else []
+    listed = with_ffn and all(map(_is_count, with_ffn))
     for value, keys in ((layers, DEPTH), (1 if listed else width, _WIDTH)):
         require(
             _is_count(value),

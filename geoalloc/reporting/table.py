@@ -17,12 +17,20 @@ from typing import Any
 import pandas as pd
 from charset_normalizer import from_bytes
 
-from geoalloc.errors import UserError, require
-from geoalloc.reporting.comparisons.causes import PROGRESS, SAME_BUDGET
+from geoalloc.errors import UserError
+from geoalloc.errors import require
+from geoalloc.reporting.comparisons.causes import PROGRESS
+from geoalloc.reporting.comparisons.causes import SAME_BUDGET
 from geoalloc.reporting.comparisons.metric import column_measure
 from geoalloc.reporting.settings import VAL_LOSS
-from geoalloc.runs import WIDTH_SCALING, Identity, ListedRun, Result, Run, variant_of
-from geoalloc.store import Settings, fingerprint
+from geoalloc.runs import Identity
+from geoalloc.runs import ListedRun
+from geoalloc.runs import Result
+from geoalloc.runs import Run
+from geoalloc.runs import WIDTH_SCALING
+from geoalloc.runs import variant_of
+from geoalloc.store import Settings
+from geoalloc.store import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -194,11 +202,11 @@ class Row:
         # Beside another separator, a comma between digits marks thousands.
         parts = re.split(r" ?[;|/] ?| ?, | ", text.strip("[](){}, "))
         parts = parts if parts[1:] else re.split("[,-]", parts[0])
-        widths = [width for width in map(_whole, parts) if width]
-        if len(widths) < len(parts):
+        widths = [width for width in map(_whole, parts) if width is not None]
+        # 000 is the end of a number with a thousands mark, and no layer without an FFN.
+        if len(widths) < len(parts) or "000" in parts or not any(widths):
             raise self.fault(
-                "widths must be a whole number above 0 for each layer, as in 128 96 160, not "
-                f"{text!r}."
+                f"widths must be a whole number for each layer, as in 128 96 160, not {text!r}."
             )
         return widths
 
@@ -282,7 +290,7 @@ def _is_run(cells: dict[str, str], metric: str, first_column: str) -> bool:
 
 def _spell_alike(rows: list[Row], baseline: str) -> None:
     """Give each name its commonest spelling: Cosine and cosine are one rule, at the same widths."""
-    namesakes = defaultdict(list)
+    namesakes: dict[tuple[Any, ...], list[dict[str, str]]] = defaultdict(list)
     for row in rows:
         namesakes["allocation", _folded(row.text("allocation")), *row.widths].append(row.cells)
         for column in row.cells.keys() & {"size", "protocol", "train.optimizer", "data.source"}:
