@@ -5,14 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from geoalloc.errors import UserError
-from geoalloc.errors import require
+from geoalloc.errors import UserError, require
 from geoalloc.model.size import Size
-from geoalloc.reference.model_files import CONFIG
-from geoalloc.reference.model_files import DEPTH
-from geoalloc.reference.model_files import hub_files
-from geoalloc.reference.model_files import read_config
-from geoalloc.reference.model_files import weight_files
+from geoalloc.reference.model_files import CONFIG, DEPTH, hub_files, read_config, weight_files
 from geoalloc.store import Settings
 
 # For a config that no model can be built from. Families spell these in several ways.

@@ -35,27 +35,15 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from geoalloc.allocation.rules import rule_presets
-from geoalloc.cli.arguments import for_hydra
-from geoalloc.cli.arguments import key_of
-from geoalloc.cli.arguments import with_implied_rule
+from geoalloc.cli.arguments import for_hydra, key_of, with_implied_rule
 from geoalloc.cli.help import help_text
 from geoalloc.cli.presets import require_settings_apply
-from geoalloc.cli.schema import checked
-from geoalloc.cli.schema import declared_keys
-from geoalloc.cli.schema import describe
-from geoalloc.cli.schema import unknown_keys
-from geoalloc.cli.schema import with_sound_rule
+from geoalloc.cli.schema import checked, declared_keys, describe, unknown_keys, with_sound_rule
 from geoalloc.config import Config
-from geoalloc.errors import Stopped
-from geoalloc.errors import UserError
-from geoalloc.errors import require
+from geoalloc.errors import Stopped, UserError, require
 from geoalloc.inputs import Inputs
-from geoalloc.logs import log
-from geoalloc.logs import log_to_terminal
-from geoalloc.logs import outlive_readers
-from geoalloc.logs import use_utf8
-from geoalloc.machine import collect_garbage_rarely
-from geoalloc.machine import yield_idle_cores
+from geoalloc.logs import log, log_to_terminal, outlive_readers, use_utf8
+from geoalloc.machine import collect_garbage_rarely, yield_idle_cores
 from geoalloc.settings import CONF
 
 MAX_JOBS = 10_000  # of one command

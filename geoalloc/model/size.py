@@ -9,12 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from geoalloc.errors import UserError
-from geoalloc.errors import require
-from geoalloc.settings import MAX_SEQUENCE
-from geoalloc.settings import check_bounds
-from geoalloc.settings import hashed
-from geoalloc.settings import unhashed
+from geoalloc.errors import UserError, require
+from geoalloc.settings import MAX_SEQUENCE, check_bounds, hashed, unhashed
 
 OWN_BPE = "bpe"
 _STOCK_WINDOW = 4096  # transformers' default for both Mistral and Gemma 3

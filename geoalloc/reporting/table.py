@@ -17,20 +17,12 @@ from typing import Any
 import pandas as pd
 from charset_normalizer import from_bytes
 
-from geoalloc.errors import UserError
-from geoalloc.errors import require
-from geoalloc.reporting.comparisons.causes import PROGRESS
-from geoalloc.reporting.comparisons.causes import SAME_BUDGET
+from geoalloc.errors import UserError, require
+from geoalloc.reporting.comparisons.causes import PROGRESS, SAME_BUDGET
 from geoalloc.reporting.comparisons.metric import column_measure
 from geoalloc.reporting.settings import VAL_LOSS
-from geoalloc.runs import Identity
-from geoalloc.runs import ListedRun
-from geoalloc.runs import Result
-from geoalloc.runs import Run
-from geoalloc.runs import WIDTH_SCALING
-from geoalloc.runs import variant_of
-from geoalloc.store import Settings
-from geoalloc.store import fingerprint
+from geoalloc.runs import WIDTH_SCALING, Identity, ListedRun, Result, Run, variant_of
+from geoalloc.store import Settings, fingerprint
 
 log = logging.getLogger(__name__)
 
