@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import cast
 
 from hydra import compose
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
-from geoalloc.allocation.rules import read_settings, rule_name
+from geoalloc.allocation.rules import read_settings, rule_name, rule_presets
 from geoalloc.allocation.settings import Allocation
 from geoalloc.cli.arguments import key_of
 from geoalloc.config import Config
@@ -21,6 +22,10 @@ _NAMING = ("kind", "statistic", "space", "reverse_work", "exponent", "width_unit
 
 def preset(name: str) -> Allocation:
     """What `allocation=NAME` gives. Call it while Hydra runs."""
+    folders = (source.path for source in GlobalHydra.instance().config_loader().get_sources())
+    is_own = any(Path(folder, "allocation", f"{name}.yaml").exists() for folder in folders)
+    if name in rule_presets() and not is_own:
+        return Allocation(**rule_presets()[name])  # Hydra would take a fifth of a second
     return cast(
         Allocation, OmegaConf.to_object(compose("config", [f"allocation={name}"]).allocation)
     )

@@ -86,11 +86,7 @@ def _advice(result: Forecast, plan: Plan) -> str:
     if result.worth is None:
         return "Unresolved, so keep uniform: the loss did not fall as the models grew."
     hours = result.hours_to_settle
-    more = (
-        f" If that estimate is right, search.hours={enough(hours):g} would settle it."
-        if hours
-        else ""
-    )
+    more = f" If so, search.hours={enough(hours):g} would settle it." if hours else ""
     how = "At your size" if plan.reaches_target else "If the trend is a straight line,"
     return f"Unresolved, so keep uniform. {how} the widths are worth {_worth(result)}.{more}"
 
