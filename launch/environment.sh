@@ -13,7 +13,7 @@ root_in() {
 }
 
 is_dry_run() {
-  case " $* " in *" dry_run=true "* | *" --help "*) return 0 ;; *) return 1 ;; esac
+  case " $* " in *" dry_run="[tl]* | *" --dry-run "* | *" --help"*) return 0 ;; *) return 1 ;; esac
 }
 
 # Runs a sweep of the verb $1 and reports on it, even if some of its jobs failed.

@@ -44,7 +44,7 @@ if "$warned" && [ "$status" -gt 1 ]; then
   else
     echo "Not requeued after $attempt attempts. Submit it again, with a longer --time." >&2
   fi
-elif [ "$status" -le 1 ] && [[ " $* " != *" dry_run=true "* ]]; then
+elif [ "$status" -le 1 ] && [[ ! " $* " =~ (dry_run=[tl]|--dry-run) ]]; then
   root=outputs
   for argument in "$@"; do
     case "$argument" in root=*) root="${argument#root=}" ;; esac

@@ -114,6 +114,8 @@ class Size:
 
     def __post_init__(self) -> None:
         check_bounds(self, "size")
+        if self.like:
+            return  # the rest is checked once its shape has been copied
         family = FAMILIES[self.family]
         require(
             family.windowed or self.window == _STOCK_WINDOW,
@@ -134,7 +136,7 @@ class Size:
         if self.kv_heads == self.heads:
             self.kv_heads = None  # one model, so one fingerprint
         require(
-            self.like or self.width % self.multiple == 0,
+            self.width % self.multiple == 0,
             f"size.width={self.width} must be a multiple of size.multiple={self.multiple}. "
             f"Change the width, or set size.multiple={math.gcd(self.width, self.multiple)}.",
         )
@@ -142,7 +144,7 @@ class Size:
     def require_own_shape(self) -> None:
         require(
             not self.like,
-            "size.like is for allocate only. To train another shape, set size.family, "
+            "size.like is for allocate and search. To train another shape, set size.family, "
             "size.layers, size.hidden, size.heads and size.width.",
         )
 

@@ -119,8 +119,8 @@ def print_plan(plan: Plan, target: Job, lowest: Job, finished: list[Result], swe
         if target.command["search"]["tune"]
         else f"train.lr={target.train.lr:g} for all.",
         "Power": f"widths that are worth {smallest_worth(plan, sd):.0%} more compute at every size "
-        f"are confirmed 80% of the time. That takes a paired sd of {sd:.2g}, {sd_source}, and a loss "
-        f"that falls by {-ASSUMED_SLOPE} nats for each factor of e in compute.",
+        f"are confirmed 80% of the time. That takes a paired sd of {sd:.2g}, {sd_source}, and "
+        f"a loss that falls by {-ASSUMED_SLOPE} nats for each factor of e in compute.",
     }
     print("", *(labelled(label, fact) for label, fact in facts.items()), sep="\n")
 

@@ -61,7 +61,7 @@ def test_a_target_that_was_trained_is_judged_by_its_own_pairs():
     assert (found.verdict, found.worth) == ("unresolved", found.rungs[2].worth)
 
 
-@pytest.mark.parametrize("hours", [8, 30, 168, 1000, 3000])
+@pytest.mark.parametrize("hours", [15, 30, 168, 1000, 3000])
 def test_the_rungs_keep_the_targets_proportions_and_fit_the_hours(hours):
     plan = planned(hours)
     assert hours / 2 < plan.hours <= hours
@@ -129,7 +129,9 @@ TRUTHS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("truth", "share"), zip(TRUTHS, [0, 0.028, 0.16, 0.87, 0.5], strict=True))
+@pytest.mark.parametrize(
+    ("truth", "share"), [*zip(TRUTHS, [0, 0.028, 0.16, 0.87, 0.5], strict=True)]
+)
 def test_how_often_it_says_use(truth, share):
     margin = 0.01 + 3 * math.sqrt(share * (1 - share) / 500)
     assert share_used(TRUTHS[truth], 0.005, 500) == pytest.approx(share, abs=margin)

@@ -44,7 +44,8 @@ class MadeUp:
         run = run or known_run(config)
         widths = run.identity.widths
         noise = np.random.default_rng([config.seed, *widths]).normal(0, 0.005)
-        write_result(run, 3 + config.seed / 10 + np.dot(coordinates(widths), self.slopes) + noise)
+        base = 3 + config.seed / 100 - np.log(config.size.hidden / 32)
+        write_result(run, base + np.dot(coordinates(widths), self.slopes) + noise)
         self.trained.append(run.identity)
 
     def search(self):
@@ -178,6 +179,21 @@ def test_runs_in_other_precisions_give_no_choice_and_no_verdict(trained, configu
     assert not later.trained and not later.found()
     odd.unlink()
     assert later.search().found()[0].confirmed
+
+
+def test_a_ladder_that_is_stopped_twice_ends_as_an_undisturbed_one(configure, tmp_path, capsys):
+    target = ("size.hidden=192", "size.heads=24", "size.width=512", "train.steps=null")
+    brief = ("search.hours=0.3", "search.tune=false", "search.shapes=4", "search.rules=[]")
+    given = configure(*target, *brief, "search.confirm_seeds=3", "train.tokens=1e7")
+    for runs_done in (7, 25):
+        with pytest.raises(KeyboardInterrupt):
+            MadeUp(given, dies_after=runs_done).search()
+    main("status", f"root={tmp_path}/outputs")
+    assert "26 of 26, 6 of 12, 0 of 6 runs on its three models" in capsys.readouterr().out
+    assert len(MadeUp(given).search().trained) == 12
+    MadeUp([*given, f"root={tmp_path}/whole"]).search()
+    broken, whole = (json.loads(p.read_text()) for p in tmp_path.glob("*/searches/*/search.json"))
+    assert broken == whole and whole["verdict"] == "use"
 
 
 def test_a_job_that_trains_some_other_run_is_an_error(configure):
