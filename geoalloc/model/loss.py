@@ -102,10 +102,9 @@ class SummedLoss:
         self._block: Callable[..., Any] = run_block
         self._softmax: Callable[..., Any] = loss_and_slope
         if compile:
-            # Each distinct width and microbatch is one graph. Past its default limit of 8,
-            # torch would run the other layers eagerly and say next to nothing.
-            torch.compiler.config.recompile_limit = 1024
-            torch.compiler.config.accumulated_recompile_limit = 1024
+            # With the FFN's width as a variable, one graph serves every block of every rule.
+            torch.compiler.config.dynamic_sources = r".*\['mlp'\].*\['weight'\]"
+            torch.compiler.config.recompile_limit = 256  # each microbatch is another graph
             # Under DDP torch would cut each block into several graphs. This has no public switch.
             torch._dynamo.config.optimize_ddp = False
             # The embedding stays eager: compiled, its backward adds in no fixed order.

@@ -45,7 +45,7 @@ def test_loss_and_gradients_over_several_chunks_match_the_plain_ones(device, bfl
     ],
 )
 def test_compiled_loss_and_gradients_match_the_plain_ones(device, bfloat16):
-    model = decoder([48, 48, 48]).to(device)
+    model = decoder().to(device)
     assert_matches_plain(
         SummedLoss(compile=True), model, random_rows(4).to(device), bfloat16=bfloat16
     )
@@ -121,19 +121,19 @@ def test_no_tensor_holds_all_the_logits():
 
 
 @pytest.mark.slow
-def test_compiling_covers_every_width_once_with_causal_attention_and_no_mask():
+def test_one_graph_covers_every_width_with_causal_attention_and_no_mask():
     graphs, calls = [], []
 
     def backend(graph, example_inputs):
         graphs.append(graph)
         return lambda *inputs: calls.append(graph) or graph(*inputs)
 
-    widths = [16 * (n + 1) for n in range(10)] + [16, 16]  # more than torch's limit of 8
+    widths = [16 * (n + 1) for n in range(10)] + [16, 16]
     model = decoder(widths, size=replace(SIZE, layers=12))
     loss = SummedLoss(compile=True, backend=backend)
     for step in range(3):
         loss(model, random_rows(2, seed=step)).backward()
-    assert len(graphs) == 10 + 1  # each width, and the softmax
+    assert len(graphs) == 2  # the block, and the softmax
     assert len(calls) == 3 * (12 + 1)
     attention = [
         node
@@ -141,7 +141,7 @@ def test_compiling_covers_every_width_once_with_causal_attention_and_no_mask():
         for node in graph.graph.nodes
         if "scaled_dot_product_attention" in str(node.target)
     ]
-    assert len(attention) == 10
+    assert len(attention) == 1
     for node in attention:
         assert node.kwargs["is_causal"] is True
         assert node.kwargs["attn_mask"] is None
