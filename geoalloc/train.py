@@ -144,7 +144,7 @@ def _begin(job: Job, run: Run, hardware: "Hardware") -> None:
     log.info(
         f"{'Resuming' if resumes else 'Training'} {folder}: {job.steps:,} steps of "
         f"{job.tokens_per_step:,} tokens on {hardware.name}, {hardware.precision}"
-        f"{', compiled (the first step is slow)' * hardware.compile}."
+        f"{', compiled' * hardware.compile}."
     )
 
 

@@ -102,9 +102,11 @@ class SummedLoss:
         self._block: Callable[..., Any] = run_block
         self._softmax: Callable[..., Any] = loss_and_slope
         if compile:
-            # With the FFN's width as a variable, one graph serves every block of every rule.
+            # With the FFN's width as a variable, one graph serves every block of every rule, and
+            # a sweep's later runs find it in torch's cache.
             torch.compiler.config.dynamic_sources = r".*\['mlp'\].*\['weight'\]"
-            torch.compiler.config.recompile_limit = 256  # each microbatch is another graph
+            # Each microbatch that is tried adds a graph for each kind of block. The default is 8.
+            torch.compiler.config.recompile_limit = 256
             # Under DDP torch would cut each block into several graphs. This has no public switch.
             torch._dynamo.config.optimize_ddp = False
             # The embedding stays eager: compiled, its backward adds in no fixed order.

@@ -87,6 +87,7 @@ class Checkpoints(lightning.Callback):
         self.record = record
         self.signal = 0
         self.has_begun = False
+        self.is_compiling = record.hardware.compile
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -100,8 +101,10 @@ class Checkpoints(lightning.Callback):
                 signal.signal(number, handler)
 
     def _listen(self) -> None:
+        # Before the first update there is nothing to save, so a signal may end the process. An
+        # exception would have to wait for the compiler's threads, and torch might catch it.
         for number in STOP_SIGNALS:
-            signal.signal(number, self._note)
+            signal.signal(number, signal.SIG_DFL if self.is_compiling else self._note)
 
     def _note(self, number: int, frame: Any) -> None:
         self.signal = number
@@ -111,6 +114,11 @@ class Checkpoints(lightning.Callback):
     def on_train_start(self, trainer: lightning.Trainer, module: Any) -> None:
         self.saved_at, self.has_begun = time.monotonic(), True
         self._listen()  # to replace Lightning's handler, which saves nothing and exits with 0
+
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        if self.is_compiling:
+            self.is_compiling = False
+            self._listen()
 
     def on_train_batch_end(self, trainer: lightning.Trainer, module: Any, *_: Any) -> None:
         if self.record.diverged:
@@ -129,6 +137,6 @@ class Checkpoints(lightning.Callback):
             trainer.save_checkpoint(self.path, weights_only=False)
             self.saved_at = time.monotonic()
         if stop:
-            self.record.bar.close()
+            self.record.teardown()  # which ends the bar's line
             log.info("Saved step %d. Run the same command to resume.", trainer.global_step)
             raise Stopped(stop)

@@ -17,9 +17,10 @@ from geoalloc.training.settings import asked_precision
 
 log = logging.getLogger(__name__)
 
-# Compiling costs a CPU about a minute and saves it about a tenth, so it pays from some ten
-# minutes of work on a few cores.
-_CPU_FLOPS_WORTH_COMPILING = 5e13
+# About a minute of one core's work. Compiling saves a fifth of that in so small a model, and
+# costs 20 seconds in a sweep's first run and 3 in each of the others.
+_CPU_FLOPS_WORTH_COMPILING = 2e12
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class Hardware:
         if self.accelerator == "cuda":
             # Whoever asks for 32-true gets it; under autocast few float32 products remain.
             torch.set_float32_matmul_precision("high" if self.dtype.itemsize == 2 else "highest")
+            if not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
+                # Many widths leave gaps that the microbatch's trial, with two, does not see.
+                # torch has read those variables by now, and has no public way to set this.
+                torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
         else:
             keep_freed_memory()
 

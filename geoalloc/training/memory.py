@@ -170,7 +170,7 @@ def _stand_in_widths(size: Size, widest: int) -> list[int]:
     """Widths that need as much memory as any rule's whose widest FFN is `widest`.
 
     All rules keep the same activations, and differ in what the widest layer adds while its
-    gradient is taken. That is worst in the last layer. Two distinct widths compile quickly.
+    gradient is taken. That is worst in the last layer.
     """
     others = size.layers - 1
     steps = math.ceil((size.layers * size.width - widest) / max(others, 1) / size.multiple)

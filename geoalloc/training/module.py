@@ -77,6 +77,8 @@ class PairedTraining(lightning.LightningModule):
         """Choose the microbatch. The device is known by now, and the model is not yet on it."""
         job, hardware, device = self.job, self.hardware, self.trainer.strategy.root_device
         memory.keep_to_share(device, job, hardware)
+        if hardware.compile:
+            log.info("Compiling the model: about a minute, or seconds if an earlier run has.")
         if isinstance(asked := self.settings.microbatch, int):
             self.microbatch = min(asked, self.settings.batch_size)
         elif device.type == "cpu":

@@ -57,7 +57,7 @@ def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
     generator = torch.Generator(device).manual_seed(0)
     left, right, out = torch.randn(3, side, side, generator=generator, device=device, dtype=dtype)
     best = float("inf")
-    deadline = time.perf_counter() + 0.25
+    deadline = time.perf_counter() + (0.25 if device.type == "cuda" else 0.05)
     for attempt in range(50):
         start = time.perf_counter()
         torch.mm(left, right, out=out)
@@ -122,6 +122,7 @@ class Record(lightning.Callback):
         self.hardware = hardware
         self.validation = validation
         self.path = path
+        self.versions = provenance.versions()
         self.stretches: list[Stretch] = []
         # The current one. The commit is read now, since the checkout may change during training.
         self.stretch = Stretch(
@@ -132,7 +133,7 @@ class Record(lightning.Callback):
             git_commit=provenance.git_commit(),
             compiled=hardware.compile,
             runs_per_card=job.train.runs_per_card,
-            versions=provenance.versions(),
+            versions=self.versions,
         )
         self.rows: list[Row] = []
         self.every = job.train.val_every or math.ceil(job.steps / 10)
@@ -158,7 +159,7 @@ class Record(lightning.Callback):
             microbatch=microbatch,
             hardware=_joined(each.hardware for each in self.stretches),
             git_commit=_joined(each.git_commit for each in self.stretches) or None,
-            versions=provenance.versions(),
+            versions=self.versions,
             seconds=math.fsum(self.job.tokens_per_step / speed for speed in speeds),
             weights_sha256=weights_sha256,
             compiled=self.hardware.compile,
@@ -201,16 +202,6 @@ class Record(lightning.Callback):
         self.peak = matmul_peak(module.device, self.hardware.dtype) * trainer.world_size
         if module.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(module.device)
-        shown = trainer.is_global_zero and self.job.trainer.get("enable_progress_bar", True)
-        self.bar = tqdm(
-            desc="Training",
-            unit="step",
-            initial=trainer.global_step,
-            total=self.job.steps,
-            disable=not shown,
-            mininterval=0.5 if sys.stderr.isatty() else 30,
-            dynamic_ncols=True,
-        )
 
     def on_train_batch_start(self, *_: Any) -> None:
         self.started = time.perf_counter()
@@ -253,10 +244,25 @@ class Record(lightning.Callback):
         if "val_loss" in row or row["step"] % self.job.trainer.get("log_every_n_steps", 1) == 0:
             for logger in trainer.loggers:
                 logger.log_metrics(row, step=int(row["step"]))
-        self.bar.set_postfix_str(
-            f"loss {row['train_loss']:.3f}, {row['tokens_per_second']:,.0f} tokens/s", refresh=False
+        self._show(row)
+
+    def _show(self, row: Row) -> None:
+        """The bar starts after the first step, whose compiling would spoil its estimates."""
+        figures = f"loss {row['train_loss']:.3f}, {row['tokens_per_second']:,.0f} tokens/s"
+        if self.bar is not None:
+            self.bar.set_postfix_str(figures, refresh=False)
+            self.bar.update()
+            return
+        self.bar = tqdm(
+            desc="Training",
+            unit="step",
+            initial=row["step"],
+            total=self.job.steps,
+            postfix=figures,
+            disable=not self.job.trainer.get("enable_progress_bar", True),
+            mininterval=0.5 if sys.stderr.isatty() else 30,
+            dynamic_ncols=True,
         )
-        self.bar.update()
 
     def teardown(self, *_: Any, **__: Any) -> None:
         if self.bar is not None:
