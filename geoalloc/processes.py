@@ -32,7 +32,14 @@ from geoalloc.logs import (
 from geoalloc.machine import STOP_SIGNALS, collect_garbage_rarely, exit_with_parent, is_leader
 from geoalloc.store import T
 
-_LIBRARIES = ("geoalloc.training.fit", "transformers.models.llama.modeling_llama")
+# None of these may start a thread, or CUDA.
+_LIBRARIES = (
+    "wandb",  # first, since its import searches all the modules that are loaded
+    "joblib",
+    "geoalloc.training.fit",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.qwen3.modeling_qwen3",
+)
 # Lightning would take these, left by an outer launcher, to mean that the ranks already exist.
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE")
 

@@ -111,9 +111,9 @@ def test_rules_have_equal_parameter_counts_and_share_their_weights(family, shape
         ("gemma3 window and cap", [True, False]),
     ],
 )
-def test_whole_blocks_compile_with_a_mask_only_where_a_window_needs_one(case, masked):
+def test_all_widths_share_a_graph_with_a_mask_only_where_a_window_needs_one(case, masked):
     graphs = []
-    model, rows = decoder([32] * 6, size=size_of(case)), random_rows(2)
+    model, rows = decoder([32, 16, 48, 64, 80, 96], size=size_of(case)), random_rows(2)
     try:
         compiled = SummedLoss(compile=True, backend=lambda graph, _: graphs.append(graph) or graph)
         loss = compiled(model, rows) / rows[:, 1:].numel()

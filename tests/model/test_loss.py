@@ -147,6 +147,15 @@ def test_one_graph_covers_every_width_with_causal_attention_and_no_mask():
         assert node.kwargs["attn_mask"] is None
 
 
+@pytest.mark.slow
+def test_blocks_without_an_ffn_add_one_graph():
+    graphs = []
+    model, rows = decoder([0, 32, 0, 48], size=replace(SIZE, layers=4)), random_rows(2)
+    loss = SummedLoss(compile=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_matches_plain(loss, model, rows)
+    assert len(graphs) == 3
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("compile", [False, True])
 def test_the_flash_kernel_alone_suffices(compile):

@@ -13,7 +13,7 @@ from geoalloc.machine import STOP_SIGNALS
 from geoalloc.model.saving import save_model
 from geoalloc.runs import checkpoint_step
 from geoalloc.training.module import PairedTraining
-from tests.toy_runs import repeatable
+from tests.toy_runs import repeatable, wait_until
 
 
 def at_step(monkeypatch, step, action):
@@ -172,3 +172,26 @@ def test_a_signal_before_the_first_step_stops_at_once(toy, monkeypatch):
     with pytest.raises(Stopped):
         toy.train()
     assert runs.read_attempt(toy.folder()).halt.reason == "Stopped by SIGTERM."
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_compiling_stops_at_once_and_loses_nothing(toy, tmp_path, number):
+    good = (checkpoint := stop_at(toy, 4)).read_bytes()
+    compiler, called = tmp_path / "g++", tmp_path / "called"
+    compiler.write_text(f"#!/bin/sh\ntouch '{called}'\nsleep 600\n")
+    compiler.chmod(0o755)
+    variables = {"CXX": str(compiler), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    with toy.started("train.compile=true", env=variables) as process:
+        wait_until(called.exists, process)
+        assert "Compiling the model" in process.log.read_text()
+        process.send_signal(number)
+        assert process.wait(10) == 128 + number
+    assert runs.read_attempt(toy.folder()).state == "stopped"
+    assert checkpoint.read_bytes() == good
+
+
+@pytest.mark.slow
+def test_once_it_has_compiled_a_run_saves_before_it_stops(toy, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    assert checkpoint_step(stop_at(toy, 2, "train.compile=true").parent) == 2

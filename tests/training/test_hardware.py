@@ -45,7 +45,19 @@ def test_each_card_gets_the_fastest_path_that_it_can_run(gpus, capability, preci
 def test_a_cpu_compiles_only_long_runs(gpus):
     gpus()
     assert not choose_hardware(job_of(make_config("size=tiny"))).compile
-    assert choose_hardware(job_of(make_config("size=small"))).compile
+    assert choose_hardware(job_of(make_config("size=study"))).compile
+
+
+@pytest.mark.parametrize("variable", [None, "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"])
+def test_a_gpu_gets_expandable_segments_unless_the_user_set_its_allocator(
+    gpus, monkeypatch, variable
+):
+    gpus(7)
+    made = []
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", made.append)
+    monkeypatch.setattr("os.environ", {variable: "max_split_size_mb:128"} if variable else {})
+    choose_hardware(job_of(make_config())).activate()
+    assert made == ([] if variable else ["expandable_segments:True"])
 
 
 def test_without_a_compiler_or_headers_a_gpu_trains_eagerly_and_says_so(gpus, monkeypatch, caplog):
