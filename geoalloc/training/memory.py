@@ -12,9 +12,11 @@ from collections.abc import Callable
 import torch
 
 from geoalloc.errors import require
-from geoalloc.machine import Room, host_room
+from geoalloc.machine import Room
+from geoalloc.machine import host_room
 from geoalloc.model.decoder import build_decoder
-from geoalloc.model.loss import CHUNK_ROWS, SummedLoss
+from geoalloc.model.loss import CHUNK_ROWS
+from geoalloc.model.loss import SummedLoss
 from geoalloc.model.size import Size
 from geoalloc.store import T
 from geoalloc.training.hardware import Hardware
@@ -146,7 +148,7 @@ def _stand_in_widths(size: Size, widest: int) -> list[int]:
     """Widths that need as much memory as any rule's whose widest FFN is `widest`.
 
     All rules keep the same activations, and differ in what the widest layer adds while its
-    gradient is taken. That is worst in the last layer. Two distinct widths compile quickly.
+    gradient is taken. That is worst in the last layer.
     """
     others = size.layers - 1
     steps = math.ceil((size.layers * size.width - widest) / max(others, 1) / size.multiple)
