@@ -12,11 +12,9 @@ from collections.abc import Callable
 import torch
 
 from geoalloc.errors import require
-from geoalloc.machine import Room
-from geoalloc.machine import host_room
+from geoalloc.machine import Room, host_room
 from geoalloc.model.decoder import build_decoder
-from geoalloc.model.loss import CHUNK_ROWS
-from geoalloc.model.loss import SummedLoss
+from geoalloc.model.loss import CHUNK_ROWS, SummedLoss
 from geoalloc.model.size import Size
 from geoalloc.store import T
 from geoalloc.training.hardware import Hardware
