@@ -3,7 +3,7 @@
     python examples/own_trainer.py text.txt runs.csv size.like=my/config.json train.tokens=20B \
         search.hours=168
 
-Replace `train` with your own. This one reads bytes, so that it needs no tokenizer.
+Replace `train` with your own. This one trains a Llama on bytes, so it needs no tokenizer.
 """
 
 import copy
@@ -26,6 +26,7 @@ def train(row: dict[str, str], text: torch.Tensor) -> float:
         num_hidden_layers=int(row["size.layers"]),
         num_attention_heads=int(row["size.heads"]),
         num_key_value_heads=int(row["size.kv_heads"]),
+        tie_word_embeddings=row["size.tied"] == "1",
         intermediate_size=1,
     )
     torch.manual_seed(seed)

@@ -138,7 +138,8 @@ def explore(source: Source, given: Overrides, folder: Folder) -> Choice:
 def search_for_target(source: Source, given: Overrides, swept: str = "") -> None:
     """Search the lowest of three smaller models, test its choice on all, and forecast its worth."""
     target, folder = source.command.config(given), _folder(source, given)
-    finished, job_of = finished_runs(target.root_path), source.command.inputs.job
+    finished = [] if target.table else finished_runs(target.root_path)
+    job_of = source.command.inputs.job
 
     def run_hours(config: Config) -> float:
         return run_seconds(job_of(config), "", finished, MAX_JOBS)[0] / 3600
@@ -157,7 +158,8 @@ def search_for_target(source: Source, given: Overrides, swept: str = "") -> None
             found = replace(found, hours_to_settle=ladder.hours_to_settle(target, found, run_hours))
         folder.keep(stored.SEARCH, Forecast, lambda: vars(lowest_search) | vars(found))
     result = read_own(folder / stored.SEARCH, Forecast)
-    print_forecast(result, plan)
+    lowest_protocol = read_own(folder / stored.SEARCH, Search).protocol
+    print_forecast(result, plan, len(_other_choices(folder, lowest_protocol)))
     if result.verdict == "use":
         _offer_widths(target, result.target_widths, folder)
     return print(f"Search: {folder / stored.SEARCH}")

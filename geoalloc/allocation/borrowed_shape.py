@@ -16,12 +16,13 @@ _MODEL = {
     "hidden": ("hidden_size", "n_embd", "d_model", "dim"),
     "heads": ("num_attention_heads", "n_head", "n_heads"),
     "kv_heads": ("num_key_value_heads", "n_kv_head", "n_kv_heads", "n_query_groups"),
+    "head": ("head_dim",),
     "vocab": ("vocab_size",),
     "tied": ("tie_word_embeddings",),
 }
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 
-_INSTEAD = "Set size.layers and size.width in its place."
+_INSTEAD = "Set size.layers and size.width in its place, and for a search the other size.* too."
 
 
 def borrowed_shape(size: Size, root: Path, trusted: bool = False) -> Size:
@@ -39,7 +40,8 @@ def borrowed_shape(size: Size, root: Path, trusted: bool = False) -> Size:
 
 def borrowed_model(size: Size, root: Path, trusted: bool = False) -> Settings:
     """Each `size.*` setting that `size.like` gives. `family` is transformers' name for it."""
-    shape, name = borrowed_shape(size, root, trusted), str(size.like)
+    name = str(size.like)
+    shape = borrowed_shape(Size(like=name, multiple=1), root, trusted)
     file = _config_file(name, root, trusted)
     stated = read_config(file)
     with suppress(ValueError, OSError):  # transformers knows the values that a config leaves out
@@ -147,6 +149,8 @@ def _stated(name: str, settings: Settings) -> list[int]:
         f"size.like={name} is a mixture of experts, with no one FFN to a layer. {_INSTEAD}",
     )
     layers, width = first(DEPTH), first(_WIDTH)
+    if width is None and _is_count(settings.get("n_embd")):
+        width = 4 * settings["n_embd"]  # as in GPT-2 and nanoGPT
     # In an export, intermediate_size counts the padding too.
     by_layer = settings.get("ffn_widths", width)
     with_ffn = [each for each in by_layer if each != 0] if isinstance(by_layer, list) else []

@@ -20,6 +20,7 @@ from geoalloc.stats.paired import ALPHA, POWER
 from geoalloc.stats.power import detectable_effect
 from geoalloc.stats.worth import loss_slopes, trend, worth
 from geoalloc.store import Settings
+from geoalloc.training.job import Job
 
 CONFIRM_SEEDS = 12  # on the lowest rung
 ASSUMED_SLOPE = -0.22  # of the loss on ln compute, in nats, before any run
@@ -51,6 +52,8 @@ def plan(target: Config, run_hours: Hours) -> Plan:
     raise UserError(
         f"search.hours={hours:g} is too few: in smaller models, the FFNs would do under half "
         f"their share of the target's work. search.hours={enough(needed):g} would do."
+        + " More and smaller size.heads would allow cheaper models."
+        * (target.size.heads < 8)
     )
 
 
@@ -145,6 +148,10 @@ def _compute(config: Config) -> float:
 def _inner_parameters(size: Size) -> int:
     embeddings = size.vocab * size.hidden * (1 if size.tied else 2)
     return size.parameters([size.width] * size.layers) - embeddings
+
+
+def tokens_per_parameter(job: Job) -> float:
+    return job.budget / _inner_parameters(job.size)
 
 
 def _ffn_share(size: Size) -> float:

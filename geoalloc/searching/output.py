@@ -7,7 +7,7 @@ from geoalloc.config import Config
 from geoalloc.dry_run import labelled, paired_sd
 from geoalloc.pricing import run_seconds
 from geoalloc.runs import Result
-from geoalloc.searching.ladder import ASSUMED_SLOPE, enough, smallest_worth
+from geoalloc.searching.ladder import ASSUMED_SLOPE, enough, smallest_worth, tokens_per_parameter
 from geoalloc.searching.stored import Climbed, Forecast, Plan, Prediction, Search
 from geoalloc.terminal import console, duration, print_notes, print_table
 from geoalloc.training.job import Job
@@ -37,7 +37,7 @@ def print_search(search: Search, others: int) -> None:
     print_notes(out, [_verdict(search)])
 
 
-def print_forecast(result: Forecast, plan: Plan) -> None:
+def print_forecast(result: Forecast, plan: Plan, others: int) -> None:
     out = console()
     rows = [
         [
@@ -53,18 +53,17 @@ def print_forecast(result: Forecast, plan: Plan) -> None:
     ]
     print_table(out, ["parameters", "tokens", "rate", "pairs", "Δ", "worth"], rows, text="worth")
     out.print()
-    print_notes(out, [_advice(result, plan)])
+    print_notes(out, [*_repeats(others), _advice(result, plan)])
 
 
 def _advice(result: Forecast, plan: Plan) -> str:
     if result.verdict == "uniform":
-        bound = result.ruled_out
-        ruled_out = (
-            "" if bound is None else f", and a gain above {bound:.4f} nats is ruled out there"
-        )
+        which = "the chosen shape" if result.rungs[0].seeds else "the shapes tried"
+        bound = f" For {which}, a gain above {result.ruled_out or 0:.4f} nats is ruled out there."
         return (
-            f"Keep uniform: no gain was confirmed on the smallest model{ruled_out}. A gain that "
-            "appears only in larger models would have been missed."
+            "Keep uniform: no gain was confirmed on the smallest model."
+            f"{bound * (result.ruled_out is not None)} A gain that appears only in larger models "
+            "would have been missed."
         )
     if result.verdict == "use":
         use = f"Use these {len(result.target_widths)} widths: worth {result.worth:.1%} more compute"
@@ -105,7 +104,10 @@ def print_plan(plan: Plan, target: Job, lowest: Job, finished: list[Result], swe
     name = f"size={target.size.name} {swept}".rstrip()
     print(f"In all: {duration(plan.hours)} for {runs} runs, {source}.")
     print(f"Without a gain on the smallest model it stops after {duration(plan.rungs[0].hours)}.\n")
-    print(f"{name}: {target.parameters:,} parameters on {target.budget:,} tokens. In its place:")
+    batch = f"{target.train.batch_size} sequences of {target.size.context}"
+    print(
+        f"{name}: {target.parameters:,} parameters, on {target.budget:,} tokens in steps of {batch}."
+    )
     keys, rows = ("hidden", "heads", "width"), []
     for rung in plan.rungs:
         shape = [str(rung.settings.get(f"size.{key}", getattr(target.size, key))) for key in keys]
@@ -114,7 +116,11 @@ def print_plan(plan: Plan, target: Job, lowest: Job, finished: list[Result], swe
     print_table(out, [*keys, "parameters", "tokens", "FFN", "runs", "hours"], rows, text="")
     facts = {
         "FFN": f"the FFNs' share of the FLOPs, which is {plan.target_ffn_share:.0%} in your model.",
-        "Reach": f"your model takes {plan.reach:,.0f} times the compute of the largest.",
+        "Reach": "the largest is your model itself."
+        if plan.reaches_target
+        else f"your model takes {plan.reach:,.0f} times the compute of the largest.",
+        "Tokens": f"{tokens_per_parameter(lowest):.3g} for each parameter outside the embeddings, "
+        f"where your model has {tokens_per_parameter(target):.3g}.",
         "Rate": f"tuned, starting from train.lr={target.train.lr:g}."
         if target.command["search"]["tune"]
         else f"train.lr={target.train.lr:g} for all.",
@@ -154,6 +160,10 @@ def _notes(search: Search, others: int) -> Iterator[str]:
         yield f"Chose tilt {tilt} and bow {bow}.{hoped if search.basis == 'fit' else ''}"
     if search.confirmed and search.on_rim:
         yield f"It lies on the rim, so a search.radius above {search.radius:g} may find more."
+    yield from _repeats(others)
+
+
+def _repeats(others: int) -> Iterator[str]:
     if others:
         yield (
             f"This protocol has {others + 1} searches. Each has a 2.5% chance of confirming a gain "

@@ -22,9 +22,9 @@ from geoalloc.searching.design import Losses
 from geoalloc.searching.trainer import Overrides, Waiting
 from geoalloc.store import Settings, fingerprint, locked, read_own, slug, write_own
 
-_MODEL = ("layers", "hidden", "heads", "kv_heads", "vocab", "context")
+_MODEL = ("layers", "hidden", "heads", "kv_heads", "width", "vocab", "context", "tied")
 _SETTINGS = (*(f"size.{key}" for key in _MODEL), "train.tokens", "train.batch_size", "train.lr")
-COLUMNS = ("allocation", "seed", "val_loss", "widths", "size", *_SETTINGS)
+COLUMNS = ("allocation", "seed", "val_loss", "widths", "size", "size.family", *_SETTINGS)
 
 
 @dataclass
@@ -49,28 +49,29 @@ class Table:
         """The user's machine is their own affair."""
 
     def seeds_taken(self, job: Overrides) -> set[str]:
+        """Not those of earlier confirmations, so that a copy of a table gives the same verdict."""
         size = self._row(job)["size"]
-        return {row.cells.get("seed", "") for row in self._read() if row.cells.get("size") == size}
+        rows = (row.cells for row in self._read() if row.cells.get("size") == size)
+        return {c.get("seed", "") for c in rows if c.get("allocation") not in ("uniform", "chosen")}
 
     def verify(self) -> None:
         """Require every row that was asked for, as it was, with any loss that has been used."""
-        rows = self._read()
-        for key, own in self._memory.asked.items():
-            row = self._find(own, rows)
-            again = f"To search again from the table as it is now, delete {self._file}."
-            if not row:
-                raise UserError(
-                    f"{self.path} has lost a row, or its widths, seed, size or rate were edited. "
-                    f"Restore it: {','.join(str(own[name]) for name in COLUMNS)}. {again}"
-                )
-            if key in self._memory.used:
-                was, now = self._memory.used[key], _loss(row)
-                # A spreadsheet may round it.
-                if _is_waiting(row) or abs((was or 0) - (now or 0)) > 6e-5:
-                    raise row.fault(
-                        f"val_loss was {was or 'diverged'} when the search used it. Restore it. "
-                        + again
-                    )
+        rows, asked = self._read(), self._memory.asked
+        found = {key: self._find(own, rows) for key, own in asked.items()}
+        again = f"To search again from the table as it is now, delete {self._file}."
+        if lost := [asked[key] for key, row in found.items() if not row]:
+            first = ", ".join(f"{name}={value}" for name, value in lost[0].items() if value != "")
+            raise UserError(
+                f"{self.path} has lost {len(lost)} of its rows, or they were edited. The first had "
+                f"{first}. Restore them. {again} What it lacks is then asked for again."
+            )
+        for key, was in self._memory.used.items():
+            # A spreadsheet may round it.
+            if (row := found[key]) and (
+                _is_waiting(row) or abs((was or 0) - (_loss(row) or 0)) > 6e-5
+            ):
+                problem = f"val_loss was {was or 'diverged'} when the search used it."
+                raise row.fault(f"{problem} Restore it. {again}")
 
     def losses(self, jobs: Sequence[Overrides], planned: Sequence[Run] = ()) -> Losses:
         """Raises `Waiting` until the table gives them all."""
@@ -87,8 +88,8 @@ class Table:
         if waiting := len(wanted) - len(ended):
             raise Waiting(
                 f"{waiting} run{' is' if waiting == 1 else 's are'} waiting in {self.path}. Train "
-                "each row that has no val_loss, fill in its final validation loss or the word "
-                "diverged, and repeat this command."
+                "each row that has no val_loss or an unfinished status, fill in its final loss "
+                "or the word diverged, and repeat this command."
             )
         return [self._memory.used[fingerprint(self._row(job))] for job in jobs]
 
@@ -107,9 +108,10 @@ class Table:
         # Under its own name, the report judges the choice on its fresh seeds alone.
         is_explored = config.seed in self.exploration_seeds
         name = "uniform" if len(set(widths)) == 1 else "shape" if is_explored else "chosen"
-        model = [getattr(size, key) or size.heads for key in _MODEL]
+        own = vars(size) | {"kv_heads": size.kv_heads or size.heads}
+        model = [size.name, size.family, *(int(own[key]) for key in _MODEL)]
         training = (inputs.job(config).budget, config.train.batch_size, config.train.lr)
-        cells = (name, config.seed, "", " ".join(map(str, widths)), size.name, *model, *training)
+        cells = (name, config.seed, "", " ".join(map(str, widths)), *model, *training)
         return dict(zip(COLUMNS, cells, strict=True))
 
     def _read(self) -> list[Row]:
@@ -120,7 +122,9 @@ class Table:
         """The one row of this run. A spreadsheet may have rounded its numbers to three figures."""
 
         def agrees(row: Row, name: str) -> bool:
-            if name != "train.lr" and name != "train.tokens":
+            if name == "size.family":
+                return bool(row.cells.get(name) == own[name])
+            if name not in ("train.lr", "train.tokens"):
                 return bool(row.whole(name) == own[name])
             value = row.number(name) if name == "train.lr" else row.whole(name)
             return math.isclose(value or 0, own[name], rel_tol=5e-3)
@@ -137,7 +141,7 @@ class Table:
         if len(found) > 1:
             raise found[1].fault(f"it is the run of line {found[0].line} again. Keep one of them.")
         for row in found:
-            for name in (name for name in _SETTINGS if not agrees(row, name)):
+            for name in (name for name in COLUMNS[5:] if not agrees(row, name)):
                 raise row.fault(
                     f"{name} is {row.cells.get(name, 'empty')}, and this search needs {own[name]}. "
                     "Restore it, or give a search with other settings its own table."
@@ -171,4 +175,9 @@ def _is_waiting(row: Row) -> bool:
 
 
 def _loss(row: Row) -> float | None:
-    return row.number("val_loss") if status_of(row) == "finished" else None
+    loss = row.number("val_loss") if status_of(row) == "finished" else None
+    if loss is not None and loss <= 0:
+        raise row.fault(
+            f"val_loss is {loss:g}, which no run gives. Leave it empty until it is known."
+        )
+    return loss

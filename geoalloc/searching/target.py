@@ -15,6 +15,8 @@ from geoalloc.searching.ladder import CONFIRM_SEEDS
 from geoalloc.searching.stored import SearchSettings
 from geoalloc.store import Settings
 
+_IN_A_ROW = {"train.tokens", "train.steps", "train.batch_size", "train.lr"}  # of a table
+
 
 def completed(command: Command, typed: list[str]) -> list[str]:
     """The user's overrides with all that they imply. What was typed wins."""
@@ -22,6 +24,12 @@ def completed(command: Command, typed: list[str]) -> list[str]:
     implied: Settings = {}
     if config.search.hours and config.search.confirm_seeds == SearchSettings().confirm_seeds:
         implied["search.confirm_seeds"] = CONFIRM_SEEDS
+    if config.search.hours and config.search.rules == SearchSettings().rules:
+        implied["search.rules"] = []  # predictions for so small a model say little of the target
+    sections = ("data", "train", "trainer")
+    idle = [key for key in sorted(keys - _IN_A_ROW) if key.partition(".")[0] in sections]
+    if config.table and idle:
+        log.info("With table=, your own trainer decides these instead: %s.", ", ".join(idle))
     if config.size.like:
         copied = {key: value for key, value in _like(config, keys).items() if key not in keys}
         log.info("From %s: %s", config.size.like, " ".join(overridden([], copied)))
@@ -38,6 +46,8 @@ def _like(config: Config, typed: set[str]) -> Settings:
             key in model or f"size.{key}" in typed,
             f"size.like={size.like} does not give size.{key}. Set it yourself.",
         )
+    if (head := model.pop("head", None)) and head * model.get("heads", 0) != model.get("hidden"):
+        log.info("Its heads are %d wide. Ours are size.hidden / size.heads wide.", head)
     ours = {family.model_type: name for name, family in FAMILIES.items()}
     nearest, family = model.pop("nearest family"), model["family"]
     # The user's own trainer builds their model, and we only count its FLOPs.

@@ -129,11 +129,12 @@ def test_what_the_user_and_a_spreadsheet_did_to_the_table_survives(search, encod
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda rows: rows.pop(3), "has lost a row"),
-        (lambda rows: rows[3].update(widths="192 192 176 208"), "has lost a row"),
+        (lambda rows: rows.pop(3), "has lost 1 of its rows"),
+        (lambda rows: rows[3].update(widths="192 192 176 208"), "has lost 1 of its rows"),
         (lambda rows: rows.append(rows[3]), "line 18: it is the run of line 5 again"),
         (lambda rows: rows[3].update({"size.hidden": 128}), "line 5: size.hidden is 128"),
         (lambda rows: rows[3].update(val_loss=1), "line 5: val_loss was .* when the search used"),
+        (lambda rows: rows[12].update(val_loss=0), "line 14: val_loss is 0"),
         (lambda rows: rows[12].update(val_loss="n.a"), "line 14: val_loss must be a number"),
     ],
 )
@@ -145,6 +146,22 @@ def test_an_edited_table_is_refused_and_left_alone(search, edit, message):
     with pytest.raises(ValueError, match=message):
         search(*PLAIN)
     assert Path("runs.csv").read_bytes() == before
+
+
+def test_a_copy_gives_the_same_verdict_and_another_model_does_not(search):
+    shown, _ = to_the_end(search, PLAIN)
+    before = Path("runs.csv").read_text()
+    assert search(*PLAIN, "root=elsewhere").split("For alloc")[0][50:] in shown
+    assert Path("runs.csv").read_text() == before
+    assert "10 runs are waiting" in search(*PLAIN, "size.width=176")
+    with pytest.raises(ValueError, match=r"size\.family is llama, and this search needs gelu"):
+        search(*PLAIN, "size.family=gelu")
+
+
+def test_a_nanogpt_config_has_ffns_of_four_times_its_hidden_size(search):
+    Path("nano.json").write_text('{"n_layer": 3, "n_head": 2, "n_embd": 64, "vocab_size": 512}')
+    search("size.like=nano.json")
+    assert (read()[0]["widths"], read()[0]["size.family"]) == ("256 256 256", "gelu")
 
 
 def test_a_diverged_run_confirms_nothing(search):
