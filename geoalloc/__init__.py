@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from geoalloc.geometry.work import layer_work
     from geoalloc.model.saving import load_run
     from geoalloc.probes.survey import measure_profile
-    from geoalloc.reporting.frame import load_results
+    from geoalloc.reporting.sheets import load_results
     from geoalloc.training.geometry import GeometryCallback
 
 __all__ = [

@@ -16,8 +16,6 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich.console import Console
-
 from geoalloc.cli.app import run_verb
 from geoalloc.cli.verb import Verb
 from geoalloc.data.documents import VALIDATION, Source
@@ -31,14 +29,13 @@ from geoalloc.evaluation.settings import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfi
 from geoalloc.evaluation.stored import Evaluation, Score
 from geoalloc.inputs import Inputs
 from geoalloc.machine import cores
-from geoalloc.reporting.comparisons.metric import digits_for
-from geoalloc.reporting.comparisons.variants import variants_by_protocol
-from geoalloc.reporting.frame import RUN_COLUMNS
+from geoalloc.reporting.labels import variants_by_protocol
+from geoalloc.reporting.metric import digits_for
+from geoalloc.reporting.section import Section, print_section
 from geoalloc.reporting.settings import Filters
-from geoalloc.reporting.tables.section import Section, Table, print_section
+from geoalloc.reporting.sheets import RUN_COLUMNS
 from geoalloc.runs import Run, find_runs
 from geoalloc.store import slug
-from geoalloc.terminal import console
 
 if TYPE_CHECKING:
     from geoalloc.evaluation.scorer import Scorer, Scores
@@ -62,7 +59,7 @@ def evaluate(config: EvaluateConfig, inputs: Inputs) -> None:
         found = [(run, scores.find(run)) for run in runs]
         missing += sum(score is None for _, score in found)
         if evaluation := scores.stored():
-            print_scores(console(), evaluation, found)
+            print_scores(evaluation, found)
             log.info(
                 "For the verdicts: geoalloc report metric=%s root=%s", scores.name, scores.root
             )
@@ -163,13 +160,13 @@ _COLUMNS = 3  # of figures in one table, to fit the terminal
 _MOST_MEASURES = 6  # a group of tasks may have hundreds
 
 
-def print_scores(
-    out: Console, evaluation: Evaluation, scores: Sequence[tuple[Run, Score | None]]
-) -> None:
+def print_scores(evaluation: Evaluation, scores: Sequence[tuple[Run, Score | None]]) -> None:
+    from pandas import DataFrame
+
     found = {run.folder: score for run, score in scores if score}
     measures = evaluation.measures[:_MOST_MEASURES]
     units = ", ".join(f"{each.key} in {each.unit}" for each in measures if each.unit)
-    for protocol, variants in variants_by_protocol((run for run, _ in scores), []).items():
+    for protocol, variants in variants_by_protocol((run for run, _ in scores)).items():
         tables = []
         for start in range(0, len(measures), _COLUMNS):
             keys = [each.key for each in measures[start : start + _COLUMNS]]
@@ -177,11 +174,11 @@ def print_scores(
             for variant in variants:
                 own = [found[run.folder] for run in variant.runs if run.folder in found]
                 cells.append([variant.name, str(len(own)), *(_mean(own, key) for key in keys)])
-            tables.append(Table(("rule", "n", *keys), cells))
+            tables.append(DataFrame(cells, columns=["rule", "n", *keys]))
         title = f"{evaluation.name}: size {variants[0].identity.size}, protocol {protocol}"
         means = "Means over n runs, unpaired" + (f": {units}." if units else ".")
-        numbered = [each.legend for each in variants if each.name != each.allocation]
-        print_section(out, Section(title, [means], tables, numbered))
+        numbered = [each.legend for each in variants if each.legend]
+        print_section(Section(title, [means], tables=tables, notes=numbered))
 
 
 def _mean(scores: list[Score], key: str) -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,38 +13,12 @@ from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 
 from geoalloc.logs import warn_once
-from geoalloc.reporting.comparisons.comparison import Comparison, Row
-from geoalloc.reporting.comparisons.notes import marked
 from geoalloc.store import atomic_write
 
 # Decorates a function that draws names which users chose: a $ in them starts no formula.
 plain_text = rc_context({"text.parse_math": False})
 
 MOST_PANELS = 12  # panels are slow to draw, and nobody reads more
-_LONGEST_LABEL = 40
-
-
-def short_titles(comparisons: Sequence[Comparison]) -> dict[str, str]:
-    """By id: the size, and what sets the protocol apart, or its fingerprint if that is long."""
-    names = {
-        each.id: each.size + (f" on {each.corpus}" if each.corpus else "") for each in comparisons
-    }
-    counts, titles = Counter(names.values()), {}
-    for each in comparisons:
-        label = ", ".join(
-            pair
-            for pair in each.label.split(", ")
-            if not (each.corpus and pair.startswith("data."))
-        )
-        name, detail = names[each.id], label if 0 < len(label) <= _LONGEST_LABEL else each.protocol
-        titles[each.id] = name if counts[name] == 1 else f"{name} ({detail})"
-    return titles
-
-
-def short_name(comparison: Comparison, row: Row) -> str:
-    """The marked name, and what its number stands for, if that is short."""
-    label = row.variant.label
-    return marked(comparison, row) + (f" ({label})" if 0 < len(label) <= _LONGEST_LABEL else "")
 
 
 def stack(

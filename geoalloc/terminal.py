@@ -1,7 +1,7 @@
 """Tables on stdout, with no number cut off and no user's text read as markup."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from rich import box
 from rich.console import Console
@@ -16,12 +16,16 @@ def console() -> Console:
 
 
 def print_table(
-    out: Console, headings: Sequence[str], rows: Iterable[Sequence[str]], *, text: str
+    out: Console,
+    headings: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    *,
+    text: str | Collection[str],
 ) -> None:
-    """Every column holds numbers but the one headed `text`, which folds if space runs out."""
+    """Every column holds numbers but those headed as in `text`, which fold if space runs out."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
-        if heading == text:
+        if heading in ([text] if isinstance(text, str) else text):
             table.add_column(heading, overflow="fold")
         else:
             table.add_column(heading, justify="right", no_wrap=True)

@@ -26,7 +26,7 @@ from geoalloc.reference.diagnosis import (
     standard_error,
 )
 from geoalloc.reporting.labels import differences, profile_labels
-from geoalloc.reporting.tables.sheets import write_sheet
+from geoalloc.reporting.sheets import write_sheet
 from geoalloc.terminal import print_notes, print_table
 
 

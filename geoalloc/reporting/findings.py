@@ -1,69 +1,303 @@
-"""All that one report shows, as each of its formats takes it."""
+"""All that one report finds, laid out as its sections and its CSV files."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from geoalloc.reporting.comparisons.comparison import Comparison
-from geoalloc.reporting.comparisons.curves import Curve
-from geoalloc.reporting.comparisons.follow_up import FollowUp, follow_ups
-from geoalloc.reporting.comparisons.metric import Metric
-from geoalloc.reporting.comparisons.pooled import PooledFit, is_scaled
-from geoalloc.reporting.comparisons.series import Series
-from geoalloc.reporting.tables.fit_section import fit_section
-from geoalloc.reporting.tables.search_section import search_section, search_verdict
-from geoalloc.reporting.tables.section import Section
-from geoalloc.reporting.tables.series_section import series_section
-from geoalloc.runs import why_unlike
-from geoalloc.searches import Choice
+from geoalloc.allocation.measurements import Profile
+from geoalloc.evaluation.stored import RATE
+from geoalloc.plans import find_plans
+from geoalloc.reporting.answer import (
+    Waiting,
+    answer_record,
+    answer_section,
+    best_shape_section,
+    lead_first,
+    overall_answer,
+    protocol_answer,
+)
+from geoalloc.reporting.comparison import Comparison, compare, settings_section, tests_section
+from geoalloc.reporting.fit import Fit, fit_section, predictions
+from geoalloc.reporting.metric import Metric
+from geoalloc.reporting.searches import search_section
+from geoalloc.reporting.section import Section, counted
+from geoalloc.reporting.series import (
+    find_series,
+    series_section,
+    setting_of,
+    varying_keys,
+    worth_notes,
+    worth_sentence,
+)
+from geoalloc.reporting.settings import ReportConfig
+from geoalloc.reporting.sheets import COLUMNS, FORMAT, Record, Sheet, result_sheet, run_record
+from geoalloc.runs import Run
+from geoalloc.searches import find_choices
+from geoalloc.standing import survey
+
+MOST_MAPS = 6
+
+# By the name of the figure's files: a heading and a caption.
+FIGURES = {
+    "forest": ("Paired differences", ""),
+    "worth": (
+        "What the gain is worth, and whether it lasts",
+        "A worth of +10% means that the baseline needs 10% more compute to match the rule. The "
+        "intervals take the baseline's curve as exact. The trend is a straight line in log "
+        "compute, so it cannot show a gain that holds here and falls away later.",
+    ),
+    "surface": (
+        "The best shape, by the fit of all runs",
+        "Blue is better, or lower if the metric has no known direction. Gains and losses each "
+        "have their own scale. The colours are for shapes made of tilt and bow alone, and the "
+        "pale ones, outside the explored region, are extrapolated.",
+    ),
+    "delta_curves": (
+        "Δ during training",
+        "Checks read a fixed part of the validation set, so a curve need not end on the table's Δ.",
+    ),
+    "widths": ("Widths by depth", "The rules of a protocol share one total width."),
+    "across": (
+        "Across protocols",
+        "Each Δ is paired within its own protocol. A grey dot is one seed, and a star is the best "
+        "rate.",
+    ),
+    "loss_curves": ("Loss during training", "Means over the seeds of each rule's row."),
+    "profiles": ("Work profiles", "As the paper's Figure 2, for each model measured in this root."),
+    "diagnostics": (
+        "Diagnostics",
+        "As the paper's Figure 1, for each model diagnosed in this root.",
+    ),
+}
+_UNKNOWN_AT_ZERO = ("parameters", "steps", "tokens", "microbatch", "seconds", "val_tokens")
 
 
-@dataclass(frozen=True)
 class Findings:
-    comparisons: list[Comparison]
-    fits: dict[str, PooledFit]  # by the comparison's id, as the curves are
-    series: list[Series]
-    searches: dict[Path, Choice]  # by folder
-    footer: list[str]
-    metric: Metric
-    curves: dict[str, list[Curve]] = field(default_factory=dict)  # of the paired difference
-    loss_curves: dict[str, list[Curve]] = field(default_factory=dict)
-    curve_notes: list[str] = field(default_factory=list)
-    figures: dict[str, Path] = field(default_factory=dict)  # PNG files, by their stem
-
-    @cached_property
-    def fit_sections(self) -> dict[str, Section | None]:
-        return {key: fit_section(fit) for key, fit in self.fits.items()}
-
-    @cached_property
-    def overview(self) -> list[Section]:
-        """What belongs to no one protocol's table."""
-        counts = Counter(choice.protocol for choice in self.searches.values())
-        searches = (
-            search_section(
-                folder,
-                choice,
-                self.verdict(choice),
-                counts[choice.protocol],
-                self._follow_ups(choice),
+    def __init__(
+        self, config: ReportConfig, metric: Metric, runs: Sequence[Run], profiles: Sequence[Profile]
+    ) -> None:
+        self.config, self.metric, self.runs = config, metric, runs
+        searches = find_choices(config.root_path)
+        self.comparisons = comparisons = compare(runs, config, metric, searches.values())
+        self.by_protocol = {each.identity.protocol: each for each in comparisons}
+        # A search's verdict is about val_loss. It outlives its runs, but a table is not its root.
+        with_runs = {run.identity.protocol for run in runs}
+        self.searches = {
+            folder: each
+            for folder, each in searches.items()
+            if metric.is_val_loss
+            and (
+                each.protocol in self.by_protocol
+                or not (config.table or each.protocol in with_runs)
             )
-            for folder, choice in self.searches.items()
-        )
-        return [*map(series_section, self.series), *searches]
+        }
+        self.waiting = _waiting(comparisons, config) if metric.is_val_loss or config.table else {}
+        self.fits = {each: Fit(each) for each in comparisons}
+        self.predictions = predictions([*self.fits.values()], profiles)
+        self.series = find_series(comparisons)
+        self.lead_first = lead_first(comparisons)
+        self.answers = {
+            each: protocol_answer(self.fits[each], self.waiting.get(each.identity.protocol))
+            for each in self.lead_first
+        }
+        self.answer = overall_answer(self.answers, self.series)
 
-    def verdict(self, choice: Choice) -> str:
-        """A stored verdict stands only while the runs that confirmed it can be paired."""
-        rows = (row for e in self.comparisons if e.protocol == choice.protocol for row in e.rows)
-        fault = why_unlike(
-            run
-            for row in rows
-            if (widths := row.variant.identity.widths) == choice.widths or len(set(widths)) == 1
-            for seed, run in row.variant.by_seed.items()
-            if run.result and seed in choice.confirmation_seeds and not is_scaled(row)
-        )
-        return f"No verdict: {fault}." if fault else search_verdict(choice)
+    @cached_property
+    def record(self) -> Record:
+        """The content of answer.json."""
+        named = {"metric": self.metric.name, "baseline": self.config.baseline}
+        return named | answer_record(self.answer, self.answers, self.fits, self.series)
 
-    def _follow_ups(self, choice: Choice) -> list[FollowUp]:
-        own = (each for each in self.comparisons if each.protocol == choice.protocol)
-        return [rule for comparison in own for rule in follow_ups(choice, comparison)]
+    @property
+    def mapped(self) -> list[Fit]:
+        """The usable fits, the answer's first."""
+        return [self.fits[each] for each in self.lead_first if self.fits[each].region]
+
+    @cached_property
+    def first_screen(self) -> Section:
+        return answer_section(self.answer, self.lead_first, self.series, [*self._scope()])
+
+    def _scope(self) -> Iterator[str]:
+        """What the answer leaves out, or takes on trust."""
+        config, metric = self.config, self.metric
+        lead = [each.identity.protocol for each in self.lead_first[:1]]
+        if runs := sum(own.runs for key, own in self.waiting.items() if key not in lead):
+            yield f"Other protocols have {counted(runs, 'run')} still to finish."
+        if metric.measure.unit == RATE:
+            yield (
+                "These rates were timed one after another, so Δ holds any change in the machine's "
+                f"load. metric={metric.name}_ratio does not."
+            )
+        chosen = config.only.select(
+            (run.identity for run in self.runs), lambda run: run, config.baseline
+        )
+        if unscored := {
+            f"{e.size}-{e.protocol}" for e in chosen if e.protocol not in self.by_protocol
+        }:
+            yield f"Protocols in which no run has a score are left out: {', '.join(sorted(unscored))}."
+        if config.ignore:
+            yield f"As asked, paired runs may differ in {', '.join(config.ignore)}."
+        if config.only.chosen:
+            yield f"Only runs with {config.only} are reported, and corrected for."
+
+    def sections(self, figures: Mapping[str, Path]) -> list[Section]:
+        """The answer, then what bears on it, and then the details, which are folded."""
+
+        def figure(name: str, parts: Sequence[Section] = (), folded: bool = False) -> list[Section]:
+            title, caption = FIGURES[name]
+            shown = Section(title, figures=[name], notes=[caption], parts=parts, folded=folded)
+            return [shown] if name in figures else []
+
+        def led_by(name: str, parts: Sequence[Section]) -> list[Section]:
+            """The first part's words stand above the figure, and the other parts below it."""
+            (title, caption), first = FIGURES[name], parts[0]
+            notes = [caption, *first.notes]
+            title += f": {first.title}" * bool(parts[1:])
+            return [Section(title, first.sentences, first.command, [name], (), notes, parts[1:])]
+
+        worths = [
+            Section(e.title, [worth_sentence(e, name) for name in e.worths], notes=worth_notes(e))
+            for e in self.series
+            if e.worths
+        ]
+        shapes = [best_shape_section(e, e.comparison.named.short) for e in self.mapped[:MOST_MAPS]]
+        return [
+            self.first_screen,
+            *(led_by("worth", worths) if worths else []),
+            *self._search_sections(),
+            *(led_by("surface", shapes) if shapes else []),
+            *figure("delta_curves"),
+            *figure("widths"),
+            *map(self._details, self.lead_first),
+            *figure("across", [*map(series_section, self.series)], folded=True),
+            *(
+                each
+                for name in ("loss_curves", "profiles", "diagnostics")
+                for each in figure(name, folded=True)
+            ),
+            *([Section("Method", self._method(), folded=True)] if self.comparisons else []),
+        ]
+
+    def _search_sections(self) -> Iterator[Section]:
+        counts = Counter(choice.protocol for choice in self.searches.values())
+        for folder, choice in self.searches.items():
+            yield search_section(
+                folder, choice, self.by_protocol.get(choice.protocol), counts[choice.protocol]
+            )
+
+    @cached_property
+    def _tests(self) -> dict[Comparison, Section]:
+        return {each: tests_section(each) for each in self.comparisons}
+
+    def _details(self, comparison: Comparison) -> Section:
+        tests, fit, answer = (
+            self._tests[comparison],
+            self.fits[comparison],
+            self.answers[comparison],
+        )
+        parts = [fit_section(fit, self.predictions[fit]), settings_section(comparison)]
+        several = len(self.comparisons) > 1  # or its answer is the first screen's
+        return Section(
+            f"Details: {tests.title}" + f" ({answer.verdict})" * several,
+            [*tests.sentences, *answer.sentences * several],
+            answer.command * several,
+            tables=tests.tables,
+            notes=tests.notes,
+            parts=[*filter(None, parts)],
+            folded=True,
+        )
+
+    @property
+    def paper_tables(self) -> list[Section]:
+        """The paper's Table 1 for each protocol, with the legend that it needs to stand alone."""
+        legend = [self._table_legend(), *self._scope()] if self.comparisons else []
+        return [
+            Section(each.title, each.sentences, tables=each.tables, notes=[*legend, *each.notes])
+            for each in self._tests.values()
+        ]
+
+    def _table_legend(self) -> str:
+        metric, what = self.metric, "Loss is in nats,"
+        if not metric.is_val_loss:
+            what = (
+                f"{metric.name} is the {metric.with_unit(metric.noun)} for {metric.about}, averaged"
+            )
+        effect = f"{metric.effect(self.config.effect):g} {metric.measure.unit}".strip()
+        return (
+            f"{what} over n paired seeds. Δ is the rule minus the baseline. The 1.96 interval is "
+            "the paper's, and too narrow for few seeds. p(t) is the paired t test, p(flip) the "
+            "sign-flip test, and p Holm is p(t) corrected for the tests in its table. Seeds needed "
+            f"are those that find {effect} with 80% power, in one test (and after that correction)."
+        )
+
+    def _method(self) -> list[str]:
+        verdicts = (
+            "Each run is paired with the baseline's run of the same seed. A rule is better or worse "
+            "if its paired t test gives p < 0.05, after Holm's correction for the protocol's rules. "
+            "Otherwise it is not resolved, which does not mean equal. The intervals are not "
+            "corrected, so one can miss 0 while its rule is not resolved."
+        )
+        if self.metric.is_exact:
+            verdicts = "Memory is counted and not sampled, so its verdicts need no test and no fit."
+        fit = (
+            f"The pooled fit is {self.metric.noun} = seed effect + b1 × tilt + b2 × bow + b3 × "
+            "unevenness. Tilt above 0 is wider late, bow above 0 is wider at both ends, and "
+            "unevenness is any departure from equal widths. Share is the part of a rule's "
+            "unevenness that tilt and bow hold: where it is low, the fit knows little of the rule."
+        )
+        return [verdicts, self._table_legend(), *[fit] * bool(self.mapped)]
+
+    @cached_property
+    def sheets(self) -> dict[str, Sheet]:
+        """By the name of the CSV file."""
+        frames = {
+            "deltas": [fit.trained for fit in self.fits.values()],
+            "surface": [fit.terms for fit in self.fits.values()],
+            "predictions": [*self.predictions.values()],
+            "across": [each.levels for each in self.series],
+        }
+        sheets = {name: result_sheet(name, own, self.metric) for name, own in frames.items()}
+        # With the settings in which protocols differ, so that `table=` can read the runs back.
+        settings = [key for key in varying_keys(self.comparisons) if "." in key]
+        columns = (
+            *COLUMNS["runs"],
+            *settings,
+            *["metric", "score"] * (not self.metric.is_val_loss),
+        )
+        runs = [run for each in self.comparisons for run in _run_records(each, settings)]
+        return sheets | {"runs": Sheet(columns, runs)}
+
+
+def _waiting(comparisons: Sequence[Comparison], config: ReportConfig) -> dict[str, Waiting]:
+    """By protocol: the runs that have not ended, and those that a sweep has still to begin."""
+    runs = (run for each in comparisons for run in each.runs.run)
+    counts = Counter(run.identity.protocol for run in runs if run.status == "unfinished")
+    if config.table or not find_plans(config.root_path):
+        return {protocol: Waiting(count) for protocol, count in counts.items()}
+    found = survey(config.root_path)
+    chosen = config.only.select(found.standings, lambda each: each.run, config.baseline)
+    counts = Counter(
+        str(each.run.protocol) for each in chosen if each.state not in ("done", "diverged")
+    )
+    resume = {run.protocol: plan.command for plan in found.unfinished[::-1] for run in plan.runs}
+    return {
+        protocol: Waiting(count, resume.get(protocol, "")) for protocol, count in counts.items()
+    }
+
+
+def _run_records(comparison: Comparison, settings: Sequence[str]) -> Iterator[Record]:
+    shared = {key: setting_of(comparison, key) for key in settings}
+    shared |= {"size": comparison.identity.size, "format": FORMAT}
+    shared |= {"data.source": comparison.named.corpus} if comparison.named.corpus else {}
+    for name, row in comparison.rows.items():
+        for run in comparison.variants[name].runs:
+            own = run_record(run) | {
+                "widths": row.widths,
+                "metric": comparison.metric.name,
+                "score": run.value,
+            }
+            yield own | {key: own.get(key) or None for key in _UNKNOWN_AT_ZERO} | shared
+        keys = {key: getattr(row, key) for key in ("protocol", "allocation", "variant")}
+        for seed in row.missing:
+            yield keys | {"seed": seed, "replicate": 0, "status": "missing"} | shared

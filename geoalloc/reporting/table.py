@@ -18,8 +18,8 @@ import pandas as pd
 from charset_normalizer import from_bytes
 
 from geoalloc.errors import UserError, require
-from geoalloc.reporting.comparisons.causes import PROGRESS, SAME_BUDGET
-from geoalloc.reporting.comparisons.metric import column_measure
+from geoalloc.reporting.causes import PROGRESS, SAME_BUDGET
+from geoalloc.reporting.metric import column_measure
 from geoalloc.reporting.settings import VAL_LOSS
 from geoalloc.runs import WIDTH_SCALING, Identity, ListedRun, Result, Run, variant_of
 from geoalloc.store import Settings, fingerprint

@@ -85,6 +85,13 @@ class Surface:
         p_value = float(2 * special.stdtr(self.df, -abs(value) / se)) if se else None
         return Estimate(value, se, value - margin, value + margin, p_value)
 
+    def margins(self, points: np.ndarray) -> np.ndarray:
+        """Half the width of `predict`'s interval at each of (n, 3) points, for a usable fit."""
+        from scipy import special
+
+        variances = np.sum(points @ self.unit_covariance * points, axis=1).clip(0)
+        return special.stdtrit(self.df, 1 - ALPHA / 2) * self.residual_sd * np.sqrt(variances)
+
 
 def fit_surface(
     widths: Sequence[Sequence[int]], seeds: Sequence[int | str], losses: Sequence[float]

@@ -14,8 +14,8 @@ from geoalloc.evaluation.text import count_bytes
 from geoalloc.inputs import Inputs
 from geoalloc.model.saving import load_run
 from geoalloc.report import report as write_report
-from geoalloc.reporting.frame import load_results
 from geoalloc.reporting.settings import Filters, ReportConfig
+from geoalloc.reporting.sheets import load_results
 from geoalloc.runs import find_runs
 from geoalloc.store import file_digest
 from tests.data.corpora import prose, write_jsonl

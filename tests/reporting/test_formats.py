@@ -7,18 +7,14 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from geoalloc.reporting.comparisons.curves import delta_curves, loss_curves
+from geoalloc.reporting.figures.sweep_figures import deltas_over_training, losses_over_training
 from markdown_it import MarkdownIt
 
 from geoalloc.figures import MOST_PANELS
 from geoalloc.report import report as write_report
-from geoalloc.reporting.comparisons.comparison import compare
-from geoalloc.reporting.comparisons.curves import delta_curves, loss_curves
-from geoalloc.reporting.figures.forest_figure import forest
-from geoalloc.reporting.figures.sweep_figures import (
-    deltas_over_training,
-    losses_over_training,
-    widths_by_depth,
-)
+from geoalloc.reporting.comparison import compare
+from geoalloc.reporting.figures import forest, widths_by_depth
 from geoalloc.reporting.settings import ReportConfig
 from geoalloc.runs import find_runs, read_metrics
 from tests.allocation.profiles import noisy_profile, stored

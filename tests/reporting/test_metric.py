@@ -13,8 +13,8 @@ from geoalloc.errors import UserError
 from geoalloc.evaluate import print_scores
 from geoalloc.evaluation.stored import find_evaluations, read_score
 from geoalloc.report import report as write_report
-from geoalloc.reporting.frame import load_results
 from geoalloc.reporting.settings import Filters, ReportConfig
+from geoalloc.reporting.sheets import load_results
 from geoalloc.runs import find_runs
 from geoalloc.terminal import console
 from tests.reporting.sweeps import (

@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 import pytest
 
-from geoalloc.reporting.comparisons.comparison import compare
-from geoalloc.reporting.comparisons.series import find_series
+from geoalloc.reporting.comparison import compare
+from geoalloc.reporting.series import find_series
 from geoalloc.reporting.settings import ReportConfig
 from geoalloc.runs import find_runs
 from geoalloc.settings import CONF, hashed_settings

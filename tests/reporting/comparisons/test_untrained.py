@@ -2,7 +2,7 @@ import pytest
 
 from geoalloc.allocation.rules import KINDS, resolve_rule, rule_presets
 from geoalloc.allocation.widths import Budget
-from geoalloc.reporting.comparisons.untrained import known_rules
+from geoalloc.reporting.fit import known_rules
 from tests.allocation.profiles import noisy_profile
 from tests.running import make_config
 

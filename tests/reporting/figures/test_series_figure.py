@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from geoalloc.reporting.comparisons.curves import loss_curves
 
 from geoalloc.figures import save_figure
-from geoalloc.reporting.comparisons.comparison import compare
-from geoalloc.reporting.comparisons.curves import loss_curves
-from geoalloc.reporting.comparisons.series import find_series
-from geoalloc.reporting.figures.series_figure import across_protocols
+from geoalloc.reporting.comparison import compare
+from geoalloc.reporting.figures import across_protocols
+from geoalloc.reporting.series import find_series
 from geoalloc.reporting.settings import ReportConfig
 from geoalloc.runs import find_runs
 from tests.reporting.sweeps import write_seeds

@@ -3,12 +3,12 @@ from unicodedata import normalize
 
 import numpy as np
 import pytest
+from geoalloc.reporting.comparisons.pooled import pooled_fits
 from matplotlib.text import Text
 
 from geoalloc.allocation.widths import coordinates
-from geoalloc.reporting.comparisons.comparison import compare
-from geoalloc.reporting.comparisons.pooled import pooled_fits
-from geoalloc.reporting.figures.surface_figure import surface_maps
+from geoalloc.reporting.comparison import compare
+from geoalloc.reporting.figures import surface_maps
 from geoalloc.reporting.settings import ReportConfig
 from geoalloc.runs import find_runs
 from tests.allocation.profiles import noisy_profile

@@ -14,15 +14,15 @@ from geoalloc.runs import Run, preload_metrics
 
 @dataclass(frozen=True)
 class Metric:
-    name: str = VAL_LOSS
-    measure: Measure = Measure(VAL_LOSS, "loss", NATS, higher_is_better=False)  # noqa: RUF009
-    kind: str = "validation"  # that of its evaluation
-    about: str = ""  # what was scored, for an evaluation
+    name: str
+    measure: Measure
+    kind: str  # that of its evaluation, or "table"
+    about: str = ""  # what was scored
     typical: float = 1  # the median size of its values
 
     @property
-    def is_evaluation(self) -> bool:
-        return self.name != VAL_LOSS
+    def is_val_loss(self) -> bool:
+        return self.name == VAL_LOSS
 
     @property
     def in_nats(self) -> bool:
@@ -31,11 +31,6 @@ class Metric:
     @property
     def noun(self) -> str:
         return self.measure.noun
-
-    @property
-    def heading(self) -> str:
-        """Of its column in a table, whose title names it in full."""
-        return "loss" if self.noun == "loss" else "mean"
 
     @property
     def is_exact(self) -> bool:
@@ -61,35 +56,25 @@ class Metric:
         return "higher" if self.measure.higher_is_better else "lower"
 
     @property
-    def worse(self) -> str:
-        return "lower" if self.measure.higher_is_better else "higher"
-
-    @property
-    def done(self) -> str:
-        """Said of a seed that has a value."""
-        return "has a score" if self.is_evaluation else "has finished"
-
-    @property
     def spec(self) -> str:
         """The format of its values."""
         return ".4f" if self.in_nats else digits_for(self.typical)
 
     @property
-    def signed(self) -> str:
-        return f"+{self.spec}"
-
-    @property
     def title(self) -> str:
-        return f"{self.name}: {self.noun}" if self.is_evaluation else "final validation loss"
+        return "final validation loss" if self.is_val_loss else self.name
 
     @property
     def in_title(self) -> str:
-        return f", by {self.name}" if self.is_evaluation else ""
+        return "" if self.is_val_loss else f", by {self.name}"
 
-    def amount(self, value: float, spec: str) -> str:
-        return f"{value:{spec}} {self.measure.unit}".strip()
+    def amount(self, value: float, sign: str = "") -> str:
+        return f"{value:{sign}{self.spec}} {self.measure.unit}".strip()
 
-    def axis(self, label: str) -> str:
+    def interval(self, low: float, high: float) -> str:
+        return f"95% interval {low:+{self.spec}} to {high:+{self.spec}}"
+
+    def with_unit(self, label: str) -> str:
         return f"{label} ({self.measure.unit})" if self.measure.unit else label
 
     def effect(self, asked: float) -> float:
@@ -99,7 +84,7 @@ class Metric:
         return float(f"{self.typical / 100:.1g}") or 0.01
 
 
-OWN_LOSS = Metric()
+OWN_LOSS = Metric(VAL_LOSS, Measure(VAL_LOSS, "loss", NATS, higher_is_better=False), "validation")
 
 
 def digits_for(value: float) -> str:

@@ -1,1 +1,0 @@
-"""From runs to fair comparisons, verdicts and notes."""

@@ -1,1 +1,0 @@
-"""Figures. Importing one imports matplotlib."""
