@@ -38,20 +38,25 @@ class Step(NamedTuple):
 
 def on_fresh_seeds(
     comparison: Comparison, widths: list[int], gain: float, sd: float, scaling: str = "none"
-) -> Step:
-    """Train these widths against the baseline, on enough unused seeds to resolve `gain`."""
-    seeds = fresh_seeds(comparison, gain, sd)
-    which = f"{len(seeds)} fresh seeds ({seeds[0]} to {seeds[-1]})"
-    words = f"train those widths and {comparison.baseline} on {which}"
-    return _train(comparison, words, seeds, _manual(widths, scaling))
+) -> Step | None:
+    """Train these widths against the baseline, on enough unused seeds to resolve `gain`.
 
-
-def fresh_seeds(comparison: Comparison, gain: float, sd: float) -> list[int]:
+    They train as a rule of their own, so that the seeds which suggested them do not test them.
+    """
+    if not comparison.baseline:
+        return None
     used = [*comparison.runs.seed, *(run.identity.seed for run in comparison.unreported)]
     used += [seed for search in comparison.searches for seed in search.confirmation_seeds]
     alpha = ALPHA / (len(comparison.ranked) + 1)  # the next report corrects for one more rule
-    count = seeds_needed(gain, sd, alpha) if sd > 0 else 0
-    return [max(used) + 1 + at for at in range(min(max(count, _FEWEST_SEEDS), _MOST_SEEDS))]
+    needed = seeds_needed(gain, sd, alpha) if sd > 0 else 0
+    seeds = range(max(used) + 1, max(used) + 1 + min(max(needed, _FEWEST_SEEDS), _MOST_SEEDS))
+    doubt = ", which may still be too few" * (needed > len(seeds))
+    name = " (under a new name)" * bool(comparison.config.table)
+    words = (
+        f"train these widths{name} and {comparison.baseline} on {len(seeds)} fresh seeds "
+        f"({seeds[0]} to {seeds[-1]}{doubt})"
+    )
+    return _train(comparison, words, seeds, _manual(widths, scaling))
 
 
 def with_more_tokens(comparison: Comparison, name: str) -> Step:
@@ -63,11 +68,15 @@ def with_more_tokens(comparison: Comparison, name: str) -> Step:
     return _train(comparison, words, comparison.rows[name].seeds[:_FEWEST_SEEDS], own, longer)
 
 
-def other_shapes(comparison: Comparison) -> Step:
+def other_shapes(comparison: Comparison) -> Step | None:
     if comparison.config.table:
         return _in_table(comparison.config, "train them")
-    if len(comparison.identity.widths) < 3 or comparison.searches:
-        return Step("", "")
+    if (
+        len(comparison.identity.widths) < 3
+        or comparison.searches
+        or not comparison.metric.is_val_loss
+    ):
+        return None
     command = shlex.join(["geoalloc", "search", *_protocol(comparison, {})])
     return _with_gaps(comparison, Step("run a search", command))
 
@@ -75,7 +84,7 @@ def other_shapes(comparison: Comparison) -> Step:
 def finish(config: ReportConfig, resume: str) -> Step:
     """`resume` is the command of the unfinished sweep, if it left its plan."""
     if config.table:
-        return Step(f"fill in their rows of {config.table}, and run", _report(config))
+        return Step(f"fill in or delete their rows of {config.table}, and run", _report(config))
     if resume:
         return Step("wait for the sweep, or if it has stopped, resume it with", resume)
     status = shlex.join(["geoalloc", "status", *_root(config)])

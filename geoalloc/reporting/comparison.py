@@ -36,7 +36,7 @@ DELTA = {"Δ": "{delta:+{spec}}", "95% interval": "{t_low:+{spec}} to {t_high:+{
 
 Row = Any  # one row of a frame, as a named tuple
 
-_MARKS = {"ever_diverged": "†", "mismatched": "*", "unscored": "?"}
+MARKS = {"ever_diverged": "†", "mismatched": "*", "unscored": "?"}  # by the column that earns it
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +95,7 @@ class Comparison:
 
     @cached_property
     def ranked(self) -> list[Row]:
-        """The rules that are set against the baseline, best first. Those without a pair are last."""
+        """The rules that are set against the baseline, best first. Unpaired ones are last."""
         order = (self.metric.sign * self.rules.delta[1:]).sort_values(kind="stable").index
         return [self.rows[name] for name in order] if self.baseline else []
 
@@ -116,7 +116,7 @@ class Comparison:
         return [*pairs.values()]
 
     def curve(self, row: Row, paired: bool) -> pd.DataFrame:
-        """The row's loss or Δ during training, tokens by seeds, at the checks that all runs made."""
+        """The row's loss or Δ in training, tokens by seeds, at the checks that all runs made."""
         own = self._checks[row.rule][row.seeds]
         return (own - self._checks[self.baseline][row.seeds] if paired else own).dropna()
 
@@ -289,15 +289,20 @@ def _tested(comparison: Comparison, rules: pd.DataFrame) -> pd.DataFrame:
         needed = [seeds_needed(effect, sd, ALPHA / tests) for sd in tested.delta_sd]
         rules[key] = pd.Series(needed, tested.index, dtype=object)
     rows = [*rules.itertuples()]
+    contenders = rows[1:] if comparison.baseline else []
+    verdicts = {row.rule: _verdict(row, rows[0], comparison.metric) for row in contenders}
+    finding, condition = zip(*(verdicts.get(row.rule, ("", "")) for row in rows), strict=True)
     marked = [
-        f"{row.rule} {''.join(mark for key, mark in _MARKS.items() if getattr(row, key))}".strip()
+        f"{row.rule} {''.join(mark for key, mark in MARKS.items() if getattr(row, key))}".strip()
         for row in rows
     ]
     base = comparison.identity if comparison.baseline else None
     with np.errstate(over="ignore"):  # a run can blow up and still end on a finite loss
         perplexity = np.exp(rules.loss)
     return rules.assign(
-        verdict=[_verdict(row, rows[0], comparison.metric) if base else "" for row in rows],
+        finding=finding,
+        condition=condition,
+        verdict=lambda own: own.finding + own.condition,
         marked=marked,
         shown=[*map(with_label, marked, rules.variant_label)],
         perplexity=perplexity,
@@ -309,20 +314,26 @@ def _tested(comparison: Comparison, rules: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _verdict(row: Row, baseline: Row, metric: Metric) -> str:
-    if row is baseline:
-        return ""
+def _verdict(row: Row, baseline: Row, metric: Metric) -> tuple[str, str]:
+    """The finding, and the condition under which it holds."""
     if row.n and metric.is_exact:
-        return EQUAL if not row.delta else BETTER if row.delta < 0 else WORSE
+        return EQUAL if not row.delta else BETTER if row.delta < 0 else WORSE, ""
     if not row.p_holm < ALPHA:
-        return NOT_RESOLVED
-    words = (BETTER, WORSE) if metric.has_direction else ("lower", "higher")
-    verdict = words[bool(metric.sign * row.delta > 0)]
-    if row.ever_diverged or baseline.ever_diverged:
-        verdict += " where neither diverged"
+        return NOT_RESOLVED, ""
+    condition = " where neither diverged" if row.ever_diverged or baseline.ever_diverged else ""
     if (lacking := {*row.begun} - {*row.seeds}) - {*row.diverged, *baseline.diverged}:
-        verdict += f", leaving out {len(lacking)} of its {len(row.begun)} runs"
-    return verdict
+        condition += f", leaving out {len(lacking)} of its {len(row.begun)} runs"
+    words = (BETTER, WORSE) if metric.has_direction else ("lower", "higher")
+    return words[bool(metric.sign * row.delta > 0)], condition
+
+
+def best_rows(comparisons: Sequence[Comparison], most: int) -> list[tuple[Comparison, Row]]:
+    """Each protocol's best rules, rule by rule. Within a rule, the protocols' order is reversed."""
+    paired, by_rule = [each for each in comparisons if each.has_pairs][:most], defaultdict(list)
+    for each in paired:
+        for row in each.ranked[: most // len(paired)]:
+            by_rule[row.rule].insert(0, (each, row))
+    return [member for members in by_rule.values() for member in members]
 
 
 def caveats(comparison: Comparison) -> list[str]:

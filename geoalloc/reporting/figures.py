@@ -3,11 +3,11 @@
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
@@ -20,7 +20,7 @@ from scipy.optimize import isotonic_regression
 from scipy.special import stdtrit
 
 from geoalloc.figures import MOST_PANELS, plain_text, stack
-from geoalloc.reporting.comparison import BETTER, WORSE, Comparison, Row
+from geoalloc.reporting.comparison import BETTER, MARKS, WORSE, Comparison, Row, best_rows
 from geoalloc.reporting.findings import MOST_MAPS, Findings
 from geoalloc.reporting.fit import Fit
 from geoalloc.reporting.series import Series
@@ -35,6 +35,7 @@ _MOST_SERIES = 6
 _MOST_TICKS = 12
 
 _BASELINE: Style = {"color": "0.3", "linewidth": 1, "linestyle": "--"}
+_IN_A_ROW: Style = {"ncols": 4, "frameon": False, "fontsize": "small", "columnspacing": 0.8}
 _VERDICT_COLOURS = {BETTER: "#14589c", WORSE: "#b3261e"}
 _FOREST: dict[str, Style] = {
     "mean": {"marker": "D", "markersize": 5, "linestyle": "none", "markerfacecolor": "white"},
@@ -83,13 +84,10 @@ def rule_styles(comparisons: Sequence[Comparison]) -> dict[str, Style]:
 @plain_text
 def forest(comparisons: Sequence[Comparison]) -> Figure:
     """The paper's Figure 3: each rule's Δ, best first, with its protocols side by side."""
-    members = [(each, row) for each in comparisons if each.has_pairs for row in each.ranked]
-    several, by_rule = len({each for each, _ in members}) > 1, defaultdict(list)
-    for each, row in members[:MOST_LINES]:
-        by_rule[row.rule].append((each, row))
-    lines: list[tuple[float, Comparison, Row]] = []
-    for gaps, own in enumerate(by_rule.values()):
-        lines += [(len(lines) + at + 0.5 * gaps * several, *e) for at, e in enumerate(own[::-1])]
+    members = best_rows(comparisons, MOST_LINES)
+    several = len({each for each, _ in members}) > 1
+    gaps = {name: 0.5 * at * several for at, name in enumerate({e.rule: 0 for _, e in members})}
+    lines = [(at + gaps[row.rule], each, row) for at, (each, row) in enumerate(members)]
     bottom = lines[-1][0] + 0.8
     figure = Figure(figsize=(3.6, (0.27 if len(lines) < 12 else 0.21) * (bottom + 0.7)))
     axes = figure.add_axes((0, 0, 1, 1), ylim=(bottom, -0.7), yticks=[], axisbelow=True)
@@ -101,7 +99,7 @@ def forest(comparisons: Sequence[Comparison]) -> Figure:
     by_colour = defaultdict(list)
     for y, each, row in lines:
         # An interval can miss 0 and still not survive the correction, so the verdict stands by it.
-        verdict = row.verdict.partition(" where")[0].partition(",")[0] if row.n else "no pairs"
+        verdict = row.finding if row.n else "no pairs"
         colour = _VERDICT_COLOURS.get(verdict, "0.4")
         by_colour[colour].append((y, row))
         name = f"{row.marked} at {each.named.short}" if several else row.shown
@@ -109,36 +107,26 @@ def forest(comparisons: Sequence[Comparison]) -> Figure:
         axes.text(1.02, y, verdict, color=colour, size="small", **margin)
     for colour, rows in by_colour.items():
         _forest_rows(axes, rows, colour)
-    metric = comparisons[0].metric
-    baselines = " or ".join(dict.fromkeys(str(each.baseline) for each, _ in members))
-    side = "right" if metric.measure.higher_is_better else "left"
-    label = [
-        metric.with_unit(f"Δ against {baselines}{metric.in_title}")
-        + f"; {side} is better" * metric.has_direction
-    ]
-    for mark, note in {
-        "†": "some runs diverged",
-        "*": "pairs differ in more than the rule",
-        "?": "some runs have no score",
-    }.items():
-        label += [f"{mark} {note}"] * any(
-            mark in row.marked.removeprefix(row.rule) for *_, row in lines
-        )
-    if more := len(members) - len(lines):
-        label.append(f"{more:,} more rows are left out. Choose with size= or protocol=.")
-    if filters := str(comparisons[0].config.only):
-        label += textwrap.wrap(f"Only runs with {filters}", 60)
-    axes.set_xlabel("\n".join(label))
+    axes.set_xlabel("\n".join(_forest_label(comparisons, [row for _, row in members])))
     handles = [Line2D([], [], color="0.3", **style) for style in _FOREST.values()]
-    place: Style = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": len(_FOREST)}
-    tight: Style = {
-        "columnspacing": 0.8,
-        "handletextpad": 0.5,
-        "handlelength": 1.2,
-        "borderaxespad": 0,
-    }
-    axes.legend(handles, [*_FOREST], frameon=False, fontsize="small", **place, **tight)
+    axes.legend(handles, [*_FOREST], loc="lower center", bbox_to_anchor=(0.5, 1), **_IN_A_ROW)
     return figure
+
+
+def _forest_label(comparisons: Sequence[Comparison], rows: list[Row]) -> Iterator[str]:
+    """The axis's name, and all that qualifies the figure when it is seen alone."""
+    paired, metric = [each for each in comparisons if each.has_pairs], comparisons[0].metric
+    baselines = " or ".join(dict.fromkeys(str(each.baseline) for each in paired))
+    better = f"; {'right' if metric.sign < 0 else 'left'} is better" * metric.has_direction
+    yield metric.with_unit(f"Δ against {baselines}{metric.in_title}") + better
+    meanings = ("some runs diverged", "pairs differ in more than the rule", "some have no score")
+    for (column, mark), meaning in zip(MARKS.items(), meanings, strict=True):
+        if any(getattr(row, column) for row in rows):
+            yield f"{mark} {meaning}"
+    if more := sum(len(each.ranked) for each in paired) - len(rows):
+        yield f"{more:,} more rows are left out. Choose with size= or protocol=."
+    if filters := str(comparisons[0].config.only):
+        yield from textwrap.wrap(f"Only runs with {filters}", 60)
 
 
 def _forest_rows(axes: Axes, rows: list[tuple[float, Row]], colour: str) -> None:
@@ -167,35 +155,16 @@ def surface_maps(fits: dict[Fit, DataFrame]) -> Figure:
     for axes, (fit, untrained) in zip(panels, fits.items(), strict=False):
         assert fit.region and fit.surface and fit.surface.shape_matters
         reach = 1.25 * fit.region.reach  # far extrapolations must not squeeze the explored region
-        axes.set(xlim=(-reach, reach), ylim=(-reach, reach))
-        axes.set(xlabel="tilt (above 0: wider late)", ylabel="bow (above 0: wider at both ends)")
+        axes.set(xlim=(-reach, reach), ylim=(-reach, reach), xlabel="tilt (above 0: wider late)")
+        # The vertical axis is labelled inside the map, since the names take both margins.
+        axes.tick_params("y", direction="in", pad=-5, labelsize="small", labelcolor="0.3")
+        setp(axes.get_yticklabels(), ha="left")
+        axes.annotate("↑ bow (above 0: wider at both ends)", (0.12, 0.96), xycoords="axes fraction")
         finding = "shape matters" if fit.shape_matters else "noise could give these colours"
-        title = (
-            f"{fit.comparison.named.short}: {finding} (p = {fit.surface.shape_matters.p_value:.2g})"
-        )
-        axes.set_title(title, fontsize="medium", loc="left")
+        finding += f" (p = {fit.surface.shape_matters.p_value:.2g})"
+        axes.set_title(f"{fit.comparison.named.short}: {finding}", fontsize="medium", loc="left")
         _colours(axes, fit, reach)
-        rules = fit.trained.loc[fit.rules.index]
-        marks = {
-            "the fit's best": [("the fit's best", *fit.best.point[:2])] if fit.best else [],
-            "a search's choice": [
-                ("", e.tilt, e.bow) for e in fit.comparison.searches if not e.is_uniform
-            ],
-            "trained": [(e.marked, e.tilt, e.bow) for e in rules.itertuples() if e.scores],
-            "not trained": [
-                (e.rule, e.tilt, e.bow)
-                for e in untrained.itertuples()
-                if max(abs(e.tilt), abs(e.bow)) < reach
-            ],
-        }
-        for kind, style in _MAP.items():
-            if marks[kind]:
-                axes.plot(*np.transpose([at for _, *at in marks[kind]]), label=kind, **style)
-        below: Style = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.26), "ncols": 4}
-        axes.legend(frameon=False, fontsize="small", columnspacing=0.8, handletextpad=0.3, **below)
-        named = [(kind, *mark) for kind, own in marks.items() for mark in own if mark[0]]
-        most = max(12, len(named) - len(marks["not trained"]))  # the best untrained fill the room
-        _names_in_margin(axes, named[: min(most, _MOST_NAMED)], reach)
+        _marks(axes, fit, untrained, reach)
     return figure
 
 
@@ -206,50 +175,64 @@ def _colours(axes: Axes, fit: Fit, reach: float) -> None:
     delta = (np.stack([tilt, bow, tilt**2 + bow**2], axis=-1) - fit.origin) @ fit.surface.slopes
     explored = delta[fit.region.holds(np.stack([tilt, bow], axis=-1))]
     # Losses often dwarf the gains, so each sign gets its own steps. A sliver gets one pale step.
-    ends = [max(0, -explored.min(initial=0)), explored.max(initial=0)]
-    least = (max(ends) or np.abs(delta).max() or 1) / 50
-    below, above = (
-        np.asarray(
-            MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(0, end) if end > least else [0, least]
-        )
-        for end in ends
-    )
+    ends = [-explored.min(initial=0), explored.max(initial=0)]
+    least, ticks = (max(ends) or np.abs(delta).max() or 1) / 50, MaxNLocator(5, steps=[1, 2, 5, 10])
+    below, above = (np.array(ticks.tick_values(0, e) if e > least else [0, least]) for e in ends)
     levels = np.concatenate([-below[:0:-1], above])
-    shades = ("Reds", "Blues") if fit.metric.measure.higher_is_better else ("Blues", "Reds")
-    lower, upper = (
-        colormaps[name](0.2 + 0.11 * np.arange(len(steps)))
-        for name, steps in zip(shades, (below, above), strict=True)
-    )
-    style: Style = {"colors": np.vstack([lower[::-1], upper]), "extend": "both"}
-    axes.contourf(tilt, bow, delta, levels, alpha=0.25, **style)
-    filled = axes.contourf(tilt, bow, delta, levels, **style)
+    cold, warm = (colormaps[name] for name in ("Blues", "Reds")[:: fit.metric.sign])
+    shades = 0.2 + 0.11 * np.arange(len(levels))
+    colours = np.vstack([cold(shades[: len(below)])[::-1], warm(shades[: len(above)])])
+    axes.contourf(tilt, bow, delta, levels, colors=0.75 + colours / 4, extend="both")
+    filled = axes.contourf(tilt, bow, delta, levels, colors=colours, extend="both")
     corners, radius = fit.region.corners, fit.region.radius
     outlines = [Path.circle(radius=radius)] * bool(radius)
     if np.hypot(*corners.T).max() > 1.05 * radius:  # rounding leaves shapes a little off the circle
         outlines.append(Path([*corners, corners[0]], closed=True))
     region = PathPatch(Path.make_compound_path(*outlines), fill=False, **_BASELINE)
     filled.set_clip_path(axes.add_patch(region))
-    label = fit.metric.with_unit(f"fitted Δ against {fit.against}")
     place = axes.inset_axes((0, -0.165, 1, 0.03))
-    ticks = [levels[0], 0, levels[-1]]
-    axes.figure.colorbar(
-        filled, cax=place, orientation="horizontal", label=label, ticks=ticks, format="%.2g"
-    )
+    bar = axes.figure.colorbar(filled, cax=place, orientation="horizontal", format="%.2g")
+    bar.set_ticks([levels[0], 0, levels[-1]])
+    bar.set_label(fit.metric.with_unit(f"fitted Δ against {fit.against}"))
 
 
-def _names_in_margin(axes: Axes, marks: list[tuple[str, str, float, float]], reach: float) -> None:
-    """Names stand in a column beside the map, each as near its point's height as the others allow."""
-    marks = sorted(marks, key=lambda mark: (mark[3], mark[2]))
-    room = min(0.085, 1.96 / len(marks)) * reach * np.arange(len(marks))
+def _marks(axes: Axes, fit: Fit, untrained: DataFrame, reach: float) -> None:
+    """Every rule on the map gets a mark. The trained ones are named, and the best of the rest."""
+    trained = (row for row in fit.trained.loc[fit.rules.index].itertuples() if row.scores)
+    near = (row for row in untrained.itertuples() if max(abs(row.tilt), abs(row.bow)) < reach)
+    choices = (each for each in fit.comparison.searches if not each.is_uniform)
+    marks = {
+        "the fit's best": [("the fit's best", *fit.best.point[:2])] if fit.best else [],
+        "a search's choice": [("", each.tilt, each.bow) for each in choices],
+        "trained": [(row.marked, row.tilt, row.bow) for row in trained],
+        "not trained": [(row.rule, row.tilt, row.bow) for row in near],
+    }
+    for kind, style in _MAP.items():
+        if marks[kind]:
+            axes.plot(*np.transpose([at for _, *at in marks[kind]]), label=kind, **style)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.26), handletextpad=0.3, **_IN_A_ROW)
+    del marks["not trained"][max(0, _MOST_NAMED // 2 - len(marks["trained"])) :]
+    named = [(kind, *mark) for kind, own in marks.items() for mark in own if mark[0]]
+    for side in (-1, 1):
+        if own := [mark for mark in named if (mark[2] >= 0) == (side > 0)]:
+            _names_in_margin(axes, own[:_MOST_NAMED], side, reach)
+
+
+def _names_in_margin(
+    axes: Axes, marks: list[tuple[str, str, float, float]], side: int, reach: float
+) -> None:
+    """A column of names on one side, each as near its point's height as the others allow."""
+    marks = sorted(marks, key=lambda mark: (round(mark[3], 2), abs(mark[2])))
+    room = min(0.09, 1.96 / len(marks)) * reach * np.arange(len(marks))
     heights = isotonic_regression([y for *_, y in marks] - room).x
     heights = heights.clip(-0.98 * reach, 0.98 * reach - room[-1]) + room
+    # Curved, since a straight line would pass through the other points of equal bow.
+    line = {"arrowstyle": "-", "color": "0.3", "linewidth": 0.5, "relpos": (side < 0, 0.5)}
+    line["connectionstyle"] = f"arc3,rad={-0.12 * side}"
     for (kind, name, x, y), height in zip(marks, heights, strict=True):
-        colour = "0.45" if kind == "not trained" else "black"
-        weight = "bold" if kind == "the fit's best" else "normal"
-        text = textwrap.shorten(name, 44, placeholder="…") if " " in name else name[:44]
-        axes.text(1.07 * reach, height, text, va="center", size=8.5, color=colour, weight=weight)
-        line: Style = {"color": "0.35", "linewidth": 0.4, "clip_on": False, "zorder": 1.9}
-        axes.plot([x, reach, 1.05 * reach], [y, height, height], **line)
+        style: Style = {"va": "center", "ha": "left" if side > 0 else "right", "size": 8.5}
+        style["color"] = "0.45" if kind == "not trained" else "black"
+        axes.annotate(name[:44], (x, y), (1.04 * side * reach, height), arrowprops=line, **style)
 
 
 @plain_text
@@ -279,68 +262,37 @@ def worth_by_compute(series: Sequence[Series], styles: dict[str, Style]) -> Figu
 
 @plain_text
 def across_protocols(series: Sequence[Series], styles: dict[str, Style]) -> Figure:
-    """For each series: the score and Δ against its setting, and the baseline's training curves."""
-    figure, rows = stack([3.0] * len(series), width=12, most=_MOST_SERIES, gap=1.5)
+    """For each series, the score and Δ against its setting."""
+    figure, rows = stack([2.8] * len(series), width=8.5, most=_MOST_SERIES, gap=1.5)
     for row, each in zip(rows, series, strict=False):
         row.set_axis_off()
-        row.set_title(textwrap.shorten(each.title, 130), fontsize="medium", loc="left")
-        numeric = not isinstance(each.values[0], str)
-        places = dict(
-            zip(each.points, each.values if numeric else range(len(each.points)), strict=True)
-        )
-        levels = each.levels.assign(x=each.levels.point.map(places).astype(float))
-        scores = last = row.inset_axes(
-            (0, 0, 0.27, 1), ylabel=each.metric.with_unit(each.metric.title)
-        )
-        _label_points(scores, places, each.setting.name)
-        if has_deltas := levels.delta.count():
-            last = row.inset_axes(
-                (0.35, 0, 0.27, 1), ylabel=each.metric.with_unit("Δ and its 95% interval")
-            )
-            _label_points(last, places, each.setting.name)
-        handles = {}
+        row.set_title(textwrap.shorten(each.title, 100), fontsize="medium", loc="left")
+        numbers = range(len(each.points)) if isinstance(each.values[0], str) else each.values
+        places = dict(zip(each.points, map(float, numbers), strict=True))
+        levels = each.levels.assign(x=each.levels.point.map(places))
+        labels = [each.metric.subject, *["Δ and its 95% interval"] * bool(levels.delta.count())]
+        panels = [row.inset_axes((0.57 * at, 0, 0.43, 1)) for at in range(len(labels))]
+        for axes, label in zip(panels, labels, strict=True):
+            _label_points(axes, places, each.setting.name)
+            axes.set_ylabel(each.metric.with_unit(label))
+        scores, deltas, handles = panels[0], panels[-1], {}
         for name, own in levels.groupby("rule", sort=False):
             style = styles[name] | {"marker": "o", "markersize": 4}
             (handles[name],) = scores.plot(own.x, own.loss, **style)
             if own.delta.count():
-                last.plot(own.x, own.delta, **style)
-                last.vlines(
-                    own.x, own.t_low, own.t_high, color=style["color"], linewidth=2.5, alpha=0.5
-                )
-        if has_deltas:
-            last.axhline(0, **_BASELINE)
+                deltas.plot(own.x, own.delta, **style)
+                deltas.vlines(own.x, own.t_low, own.t_high, color=style["color"], alpha=0.6)
+        if deltas is not scores:
+            deltas.axhline(0, **_BASELINE)
         for level in levels[levels.rule == each.lead].itertuples():
-            scores.plot(
-                [level.x] * level.n,
-                [*map(level.scores.get, level.seeds)],
-                ".",
-                color="0.5",
-                markersize=3,
-            )
+            seeds = [level.scores[seed] for seed in level.seeds]
+            scores.plot([level.x] * level.n, seeds, ".", color="0.5", markersize=3)
             if level.best_rate:
                 scores.plot(level.x, level.loss, **_MAP["the fit's best"] | {"markersize": 14})
             if level.ever_diverged:
-                top: Style = {
-                    "transform": scores.get_xaxis_transform(),
-                    "ha": "center",
-                    "va": "top",
-                }
-                scores.text(level.x, 1, "diverged", fontsize="small", rotation=90, **top)
-        _finish(last, "", [*handles], [*handles.values()], most=18)
-        found = (
-            (point, _curve(c, c.rows.get(each.lead), False)) for point, c in each.points.items()
-        )
-        if curves := {point: curve for point, curve in found if curve is not None}:
-            axes = row.inset_axes((0.86 if has_deltas else 0.45, 0, 0.27, 1))
-            for curve, shade in zip(curves.values(), np.linspace(0, 0.9, len(curves)), strict=True):
-                axes.plot(
-                    curve.mean(axis=1),
-                    color=colormaps["viridis"](shade),
-                    marker="o",
-                    markersize=2.5,
-                )
-            _label_tokens(axes, f"validation loss of {each.lead} (nats)")
-            _finish(axes, "", [*curves], axes.lines, most=18)
+                top: Style = {"transform": scores.get_xaxis_transform(), "va": "top"}
+                scores.text(level.x, 1, "diverged", size="small", rotation=90, ha="center", **top)
+        _finish(deltas, "", [*handles], [*handles.values()], most=16)
     return figure
 
 
@@ -353,7 +305,7 @@ def widths_by_depth(comparisons: Sequence[Comparison], styles: dict[str, Style])
     figure, panels = _panels([len(group[0].rows) for group in groups.values()])
     for axes, (first, *others) in zip(panels, groups.values(), strict=False):
         rows = (
-            [*islice(first.rows.values(), 1), *first.ranked]
+            [first.rows[first.baseline], *first.ranked]
             if first.baseline
             else [*first.rows.values()]
         )
@@ -414,9 +366,9 @@ def during_training(
     return figure
 
 
-def _curve(comparison: Comparison, row: Row | None, paired: bool) -> DataFrame | None:
+def _curve(comparison: Comparison, row: Row, paired: bool) -> DataFrame | None:
     is_logged = comparison.metric.is_val_loss and not comparison.config.table
-    curve = comparison.curve(row, paired) if is_logged and row and row.n else None
+    curve = comparison.curve(row, paired) if is_logged and row.n else None
     return curve if curve is not None and len(curve) else None
 
 

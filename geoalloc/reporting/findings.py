@@ -1,31 +1,42 @@
 """All that one report finds, laid out as its sections and its CSV files."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+import pandas as pd
+
 from geoalloc.allocation.measurements import Profile
 from geoalloc.evaluation.stored import RATE
 from geoalloc.plans import find_plans
 from geoalloc.reporting.answer import (
+    Answer,
     Waiting,
-    answer_record,
-    answer_section,
     best_shape_section,
-    lead_first,
     overall_answer,
     protocol_answer,
 )
-from geoalloc.reporting.comparison import Comparison, compare, settings_section, tests_section
+from geoalloc.reporting.comparison import (
+    DELTA,
+    Comparison,
+    best_rows,
+    caveats,
+    compare,
+    settings_section,
+    tests_section,
+)
 from geoalloc.reporting.fit import Fit, fit_section, predictions
 from geoalloc.reporting.metric import Metric
 from geoalloc.reporting.searches import search_section
-from geoalloc.reporting.section import Section, counted
+from geoalloc.reporting.section import Section, counted, text_table
 from geoalloc.reporting.series import (
+    WORTH,
     find_series,
     series_section,
     setting_of,
+    training_compute,
     varying_keys,
     worth_notes,
     worth_sentence,
@@ -37,6 +48,7 @@ from geoalloc.searches import find_choices
 from geoalloc.standing import survey
 
 MOST_MAPS = 6
+_MOST_ROWS, _MOST_CAVEATS = 16, 6  # on the first screen
 
 # By the name of the figure's files: a heading and a caption.
 FIGURES = {
@@ -96,7 +108,7 @@ class Findings:
         self.fits = {each: Fit(each) for each in comparisons}
         self.predictions = predictions([*self.fits.values()], profiles)
         self.series = find_series(comparisons)
-        self.lead_first = lead_first(comparisons)
+        self.lead_first = _lead_first(comparisons)
         self.answers = {
             each: protocol_answer(self.fits[each], self.waiting.get(each.identity.protocol))
             for each in self.lead_first
@@ -106,8 +118,28 @@ class Findings:
     @cached_property
     def record(self) -> Record:
         """The content of answer.json."""
+
+        def said(answer: Answer) -> Record:
+            words = {"answer": " ".join(answer.sentences), "command": answer.command or None}
+            return {"verdict": answer.verdict, "rule": answer.rule} | words
+
+        protocols = [
+            {"size": each.identity.size, "protocol": each.identity.protocol}
+            | said(self.answers[each])
+            | {"best_widths": fit.best and fit.best.widths}
+            | {"best_tilt": fit.best and fit.best.point.tilt}
+            | {"best_bow": fit.best and fit.best.point.bow}
+            for each, fit in self.fits.items()
+        ]
+        trends = [
+            {"series": each.title, "rule": name, "fades": each.fades(name)}
+            | dict(zip(("slope", "slope_low", "slope_high"), line.slope, strict=True))
+            for each in self.series
+            for name in each.worths
+            if (line := each.trend(name)) and not math.isnan(line.slope.low)
+        ]
         named = {"metric": self.metric.name, "baseline": self.config.baseline}
-        return named | answer_record(self.answer, self.answers, self.fits, self.series)
+        return named | said(self.answer) | {"protocols": protocols, "trends": trends}
 
     @property
     def mapped(self) -> list[Fit]:
@@ -116,7 +148,55 @@ class Findings:
 
     @cached_property
     def first_screen(self) -> Section:
-        return answer_section(self.answer, self.lead_first, self.series, [*self._scope()])
+        """The answer, each protocol's best rules, and what qualifies them."""
+        answer, several = self.answer, len(self.comparisons) > 1
+        title = f"Does the allocation of FFN width help{self.metric.in_title}?"
+        if not self.comparisons:
+            return Section(title, answer.sentences)
+        table, legend = self._short_table()
+        found = [
+            f"{each.named.short}: " * several + note
+            for each in self.lead_first
+            for note in caveats(each)
+        ]
+        if (more := len(found) - _MOST_CAVEATS) > 0:
+            found[_MOST_CAVEATS:] = [f"The details have {counted(more, 'more such note')}."]
+        notes = [*legend, *answer.notes, *self._scope(), *found]
+        return Section(title, answer.sentences, answer.command, ["forest"], [table], notes)
+
+    def _short_table(self) -> tuple[pd.DataFrame, list[str]]:
+        """The best rules with their verdicts, or without pairs each rule's mean. And its legend."""
+        metric, legend = self.metric, []
+        # Where a protocol lies in several series, the longest gives its worth.
+        worths = {
+            (row.protocol, row.rule): row.compute_share
+            for each in sorted(self.series, key=lambda each: len(each.points))
+            for own in each.worths.values()
+            for row in own.itertuples()
+        }
+        columns = {"rule": "{shown}"} | ({"protocol": "{short}"} if self.comparisons[1:] else {})
+        if members := best_rows(self.lead_first, _MOST_ROWS):
+            total = sum(len(each.ranked) for each in self.comparisons if each.has_pairs)
+            columns |= {"n": "{n}"} | DELTA | ({"worth": WORTH} if worths else {})
+            columns["verdict"] = "{verdict}"
+            baseline, side = self.lead_first[0].baseline, "Above" if metric.sign < 0 else "Below"
+            legend.append(
+                f"Δ is the {metric.with_unit(metric.subject)} minus {baseline}'s, on n seeds."
+                + f" {side} 0 is better." * metric.has_direction
+            )
+            legend += [f"Worth is the extra compute that {baseline} needs to match."] * bool(worths)
+        else:
+            members = [(each, row) for each in self.lead_first for row in each.rows.values()]
+            total, members = len(members), members[:_MOST_ROWS]
+            columns |= {"n": "{n}", metric.noun: "{loss:{spec}}", "sd": "{loss_sd:{spec}}"}
+        if more := total - len(members):
+            legend.append(f"report.html and deltas.md have {counted(more, 'more row')}.")
+        rows = pd.DataFrame(
+            row._asdict()
+            | {"short": each.named.short, "compute_share": worths.get((row.protocol, row.rule))}
+            for each, row in members
+        )
+        return text_table(rows, columns, metric.spec), legend
 
     def _scope(self) -> Iterator[str]:
         """What the answer leaves out, or takes on trust."""
@@ -135,7 +215,7 @@ class Findings:
         if unscored := {
             f"{e.size}-{e.protocol}" for e in chosen if e.protocol not in self.by_protocol
         }:
-            yield f"Protocols in which no run has a score are left out: {', '.join(sorted(unscored))}."
+            yield f"Protocols without a score are left out: {', '.join(sorted(unscored))}."
         if config.ignore:
             yield f"As asked, paired runs may differ in {', '.join(config.ignore)}."
         if config.only.chosen:
@@ -161,7 +241,7 @@ class Findings:
             for e in self.series
             if e.worths
         ]
-        shapes = [best_shape_section(e, e.comparison.named.short) for e in self.mapped[:MOST_MAPS]]
+        shapes = [best_shape_section(fit) for fit in self.mapped[:MOST_MAPS]]
         return [
             self.first_screen,
             *(led_by("worth", worths) if worths else []),
@@ -233,9 +313,9 @@ class Findings:
 
     def _method(self) -> list[str]:
         verdicts = (
-            "Each run is paired with the baseline's run of the same seed. A rule is better or worse "
-            "if its paired t test gives p < 0.05, after Holm's correction for the protocol's rules. "
-            "Otherwise it is not resolved, which does not mean equal. The intervals are not "
+            "Each run is paired with the baseline's run of the same seed. A rule is better or "
+            "worse if its paired t test gives p < 0.05, after Holm's correction for the protocol's "
+            "rules. Otherwise it is not resolved, which does not mean equal. The intervals are not "
             "corrected, so one can miss 0 while its rule is not resolved."
         )
         if self.metric.is_exact:
@@ -267,6 +347,14 @@ class Findings:
         )
         runs = [run for each in self.comparisons for run in _run_records(each, settings)]
         return sheets | {"runs": Sheet(columns, runs)}
+
+
+def _lead_first(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """Those with pairs, from the most compute down. At equal compute, the best baseline leads."""
+    compute = training_compute(comparisons)[0] if comparisons else []
+    losses = pd.Series([e.metric.sign * e.rules.loss.iloc[0] for e in comparisons]).fillna(math.inf)
+    ranks = {e: (not e.has_pairs, -compute[at], losses[at]) for at, e in enumerate(comparisons)}
+    return sorted(comparisons, key=ranks.__getitem__)
 
 
 def _waiting(comparisons: Sequence[Comparison], config: ReportConfig) -> dict[str, Waiting]:

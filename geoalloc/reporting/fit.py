@@ -187,7 +187,7 @@ class Fit:
 
     @cached_property
     def _candidates(self) -> tuple[np.ndarray, np.ndarray]:
-        """The trained widths, and a grid of others in the explored region, with their coordinates."""
+        """The trained widths and a grid of others in the explored region, and their coordinates."""
         assert self.region
         budget, axis = self.budget, np.linspace(-self.region.reach, self.region.reach, _GRID)
         asked = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
@@ -201,19 +201,29 @@ class Fit:
 
     @cached_property
     def best(self) -> BestShape | None:
-        """The fit's minimum in the explored region. None unless shape matters: noise has one too."""
+        """The fit's minimum in the explored region, if shape matters. Noise has one too."""
         if not (self.surface and self.shape_matters and self.metric.has_direction):
             return None
         candidates, points = self._candidates
         widths = candidates[np.argmin(self.metric.sign * points @ self.surface.slopes)].tolist()
         return BestShape(widths, coordinates(widths), self.predict(widths))
 
+    @property
+    def gain(self) -> BestShape | None:
+        """The best shape, if the fit shows it to be better than the baseline."""
+        return self.best if self.best and self.is_gain(self.best.delta) else None
+
+    @property
+    def paired_sd(self) -> float:
+        """Of one seed's Δ. 0 if the runs leave no scatter."""
+        return math.sqrt(2) * ((self.surface and self.surface.residual_sd) or 0)
+
     def is_gain(self, delta: Estimate) -> bool:
         return self.metric.sign * delta.value < 0 and (delta.p_value or 1) < ALPHA
 
     @cached_property
     def largest_gain(self) -> float:
-        """The largest in the explored region that the fit's 95% intervals allow. NaN without one."""
+        """The largest in the explored region that the 95% intervals allow, or NaN."""
         if not (self.surface and self.region):
             return math.nan
         points = self._candidates[1] - self.origin

@@ -61,8 +61,8 @@ class Metric:
         return ".4f" if self.in_nats else digits_for(self.typical)
 
     @property
-    def title(self) -> str:
-        return "final validation loss" if self.is_val_loss else self.name
+    def subject(self) -> str:
+        return "loss" if self.is_val_loss else self.name
 
     @property
     def in_title(self) -> str:

@@ -17,6 +17,7 @@ import pandas as pd
 from geoalloc.model.size import Size
 from geoalloc.reporting.comparison import DELTA, Comparison, summary
 from geoalloc.reporting.labels import numbered, settings_text, value_text
+from geoalloc.reporting.metric import Metric
 from geoalloc.reporting.section import Section, listed, text_table
 from geoalloc.reporting.sheets import ADDED_DEFAULTS
 from geoalloc.reporting.table import UNNAMED
@@ -85,7 +86,7 @@ class Series:
     where: str  # what sets it apart from other series of this setting
 
     @property
-    def metric(self) -> Any:
+    def metric(self) -> Metric:
         return next(iter(self.points.values())).metric
 
     @property
@@ -106,7 +107,7 @@ class Series:
 
     @property
     def spans_compute(self) -> bool:
-        """Whether it compares rules at several amounts of compute, by a metric that they improve."""
+        """Whether it compares rules at several amounts of compute, by a metric that it improves."""
         is_scale = self.setting in (BUDGET, SIZE, COMPUTE) and self.metric.improves_with_training
         return is_scale and any(each.has_pairs for each in self.points.values())
 
@@ -345,7 +346,7 @@ def worth_sentence(series: Series, name: str) -> str:
     """The rule's worth at each amount of compute, and its trend."""
     own, line = series.worths[name], series.trend(name)
     places = [f"{row.compute_share:+.1%} at {row.point}" for row in own.itertuples()]
-    said = f"In compute, {name} is worth {listed(places)}"
+    said = f"As extra compute, {name} is worth {listed(places)}"
     if not line or math.isnan(line.slope.low):
         return f"{said}, on too few pairs to test a trend."
     value, low, high = (100 * math.log(10) * each for each in line.slope)
