@@ -4,21 +4,19 @@ Example: python -m geoalloc.calibrate reference=gpt2 data=sample
 """
 
 import logging
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 from geoalloc.allocation.measurements import Calibration, CheckedRule, Profile
 from geoalloc.allocation.rules import Rule, resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget
-from geoalloc.cli.app import run_verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.cli.presets import named_rules
-from geoalloc.cli.verb import Verb
 from geoalloc.config import Config
 from geoalloc.errors import UserError, require
 from geoalloc.inputs import Inputs
+from geoalloc.launch import launch
 from geoalloc.reference.calibration import ScheduleCheck
-from geoalloc.reference.model_files import one_download
 from geoalloc.reference.settings import Calibrate
 from geoalloc.reporting.labels import numbered
 from geoalloc.terminal import console
@@ -26,26 +24,26 @@ from geoalloc.terminal import console
 log = logging.getLogger(__name__)
 
 
-@one_download()
-def calibrate(config: Config, inputs: Inputs, presets: Callable[..., list[Allocation]]) -> None:
-    """`presets` gives what each name means as an option of `allocation=`."""
+def calibrate(config: Config, inputs: Inputs) -> None:
     from geoalloc.figures import save_figure
     from geoalloc.reference.figures import calibration_panels
     from geoalloc.reference.tables import print_calibration, print_check
 
-    listed = presets("calibrate.rules", config.calibrate.rules)
+    listed = named_rules("calibrate.rules", config.calibrate.rules)
     rules = [*map(resolve_rule, (Allocation(), *listed)), inputs.rule(config)]
-    stored, out = inputs.calibration(config, *listed), console()
-    profile, calibration = stored.profile.ensure(), stored.ensure()
-    print_calibration(out, calibration, profile)
-    figure = save_figure(calibration_panels(calibration, profile), stored.path.with_suffix(""))
-    out.print(f"\nCalibration: {stored.path}\nFigure: {figure}", soft_wrap=True)
     named = config.allocation.kind == "calibrated" or config.calibrate.rules != Calibrate().rules
-    checked = rules_to_check(rules, config.calibrate.budget, calibration, profile, named)
-    if len(checked) > 1:
-        check = ScheduleCheck(stored, checked)
-        print_check(out, check.ensure(), checked)
-        out.print(f"\nCheck: {check.path}", soft_wrap=True)
+    stored, out = inputs.calibration(config, *listed), console()
+    with stored.profile.reference.purging():
+        profile, calibration = stored.profile.ensure(), stored.ensure()
+        print_calibration(out, calibration, profile)
+        figure = save_figure(calibration_panels(calibration, profile), stored.path.with_suffix(""))
+        out.print(f"\nCalibration: {stored.path}\nFigure: {figure}", soft_wrap=True)
+
+        checked = rules_to_check(rules, config.calibrate.budget, calibration, profile, named)
+        if len(checked) > 1:
+            check = ScheduleCheck(stored.profile, config.calibrate, checked)
+            print_check(out, check.ensure(), checked)
+            out.print(f"\nCheck: {check.path}", soft_wrap=True)
 
 
 def rules_to_check(
@@ -79,7 +77,9 @@ def rules_to_check(
     return checked
 
 
-VERB = Verb("calibrate", __doc__, job=partial(calibrate, presets=named_rules))
+def main(command: Command) -> None:
+    launch(command, calibrate)
+
 
 if __name__ == "__main__":
     run_verb("calibrate")

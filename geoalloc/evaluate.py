@@ -12,27 +12,25 @@ import logging
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.data.documents import VALIDATION, Source
-from geoalloc.data.markers import own_marker
-from geoalloc.data.saved import saved_splits
+from geoalloc.data.files import TEST, saved_splits, split_of
 from geoalloc.data.settings import HELD_OUT, Data
-from geoalloc.data.split_names import TEST, split_of
+from geoalloc.data.sources import own_marker
 from geoalloc.data.streaming import split_names
 from geoalloc.errors import require
 from geoalloc.evaluation.settings import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfig
 from geoalloc.evaluation.stored import Evaluation, Score
 from geoalloc.inputs import Inputs
+from geoalloc.launch import launch
 from geoalloc.machine import cores
 from geoalloc.reporting.labels import variants_by_protocol
 from geoalloc.reporting.metric import digits_for
 from geoalloc.reporting.section import Section, print_section
-from geoalloc.reporting.settings import Filters
 from geoalloc.reporting.sheets import RUN_COLUMNS
 from geoalloc.runs import Run, find_runs
 from geoalloc.store import slug
@@ -188,8 +186,12 @@ def _mean(scores: list[Score], key: str) -> str:
     return format(mean := statistics.fmean(values), digits_for(mean))
 
 
-_keys = [key.name for key in fields(Filters)]
-VERB = Verb("evaluate", __doc__, evaluate, schema=EvaluateConfig, groups=["data"], filters=_keys)
+SCHEMA = EvaluateConfig
+
+
+def main(command: Command) -> None:
+    launch(command, evaluate)
+
 
 if __name__ == "__main__":
     run_verb("evaluate")

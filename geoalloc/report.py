@@ -10,19 +10,18 @@ With it, metric= names a column, and ignore=[COLUMN,...] those that may differ w
 
 import logging
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from geoalloc.allocation.measurements import Profile
-from geoalloc.cli.app import run_verb
-from geoalloc.cli.verb import Verb
+from geoalloc.cli.command import Command, run_verb
 from geoalloc.errors import require
+from geoalloc.launch import launch
 from geoalloc.reference.diagnosis import Diagnosis, stored_diagnoses
 from geoalloc.reference.profile import stored_profiles
 from geoalloc.reporting.metric import Metric, column_metric, with_metric
 from geoalloc.reporting.section import html, latex, markdown, print_section
-from geoalloc.reporting.settings import Filters, ReportConfig
+from geoalloc.reporting.settings import ReportConfig
 from geoalloc.reporting.sheets import reported_metric, write_sheet
 from geoalloc.runs import Run, find_runs
 from geoalloc.store import write_json, write_text
@@ -112,8 +111,12 @@ def _write_figures(
     return {name: save_figure(figure, folder / name) for name, figure in drawn.items()}
 
 
-_filters = [key.name for key in fields(Filters)]
-VERB = Verb("report", __doc__, report, schema=ReportConfig, groups=["logger"], filters=_filters)
+SCHEMA = ReportConfig
+
+
+def main(command: Command) -> None:
+    launch(command, report)
+
 
 if __name__ == "__main__":
     run_verb("report")

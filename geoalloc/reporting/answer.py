@@ -13,7 +13,7 @@ from geoalloc.reporting.fit import BestShape, Fit, fit_caveats
 from geoalloc.reporting.searches import search_correction, search_verdict, why_void
 from geoalloc.reporting.section import Section, counted, listed, spaced
 from geoalloc.reporting.series import Series, rate_sentences, worth_notes, worth_sentence
-from geoalloc.searches import Search
+from geoalloc.searching.stored import Search
 
 UNFINISHED, FADES, NOT_COMPARED = "unfinished", "fades", "not compared"
 
@@ -342,11 +342,11 @@ def _across_compute(series: Series, lead: Comparison, answer: Answer) -> Answer:
             f"Keep {lead.baseline} beyond {limit}: {name} helps up to there, but its gain fades."
         )
     ahead = (
-        f"If that line holds, it is worth {forecast.value:+.1%} at {far} (95% interval "
+        f"If that trend goes on in a straight line, it is worth {forecast.value:+.1%} at {far} (95% interval "
         f"{forecast.low:+.1%} to {forecast.high:+.1%})."
     )
     if forecast.value < 0:  # a line overshoots a gain that levels off at 0, so claim no harm
-        ahead = f"If that line holds, nothing is left at {far}."
+        ahead = f"If that trend goes on in a straight line, nothing is left at {far}."
     faded = Answer(FADES, [advice, f"{worth} {ahead}"], notes=notes)
     step = commands.with_more_tokens(series.points[top], name)
     return faded.then("Stop here, unless a small gain in larger runs matters. To measure it", step)

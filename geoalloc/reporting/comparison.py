@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from geoalloc.data.doubts import warnings_of_runs
+from geoalloc.data.scoring import warnings_of_runs
 from geoalloc.errors import require
 from geoalloc.reporting.causes import Pair, differences, second_causes
 from geoalloc.reporting.labels import (
@@ -27,7 +27,7 @@ from geoalloc.reporting.metric import Metric
 from geoalloc.reporting.section import Section, counted, spaced, text_table
 from geoalloc.reporting.settings import ReportConfig, matches
 from geoalloc.runs import Identity, Run
-from geoalloc.searches import Choice
+from geoalloc.searching.stored import Choice
 from geoalloc.settings import CONF
 from geoalloc.stats.paired import ALPHA, Paired, holm, paired, seeds_needed
 

@@ -158,6 +158,7 @@ def surface_maps(fits: dict[Fit, DataFrame]) -> Figure:
         axes.set(xlim=(-reach, reach), ylim=(-reach, reach), xlabel="tilt (above 0: wider late)")
         # The vertical axis is labelled inside the map, since the names take both margins.
         axes.tick_params("y", direction="in", pad=-5, labelsize="small", labelcolor="0.3")
+        axes.yaxis.set_major_formatter(lambda bow, _: f"{bow:.2g}" if abs(bow) > 1e-9 else "")
         setp(axes.get_yticklabels(), ha="left")
         axes.annotate("↑ bow (above 0: wider at both ends)", (0.12, 0.96), xycoords="axes fraction")
         finding = "shape matters" if fit.shape_matters else "noise could give these colours"

@@ -10,7 +10,7 @@ import pandas as pd
 
 from geoalloc.allocation.measurements import Profile
 from geoalloc.evaluation.stored import RATE
-from geoalloc.plans import find_plans
+from geoalloc.plans import with_planned
 from geoalloc.reporting.answer import (
     Answer,
     Waiting,
@@ -44,8 +44,7 @@ from geoalloc.reporting.series import (
 from geoalloc.reporting.settings import ReportConfig
 from geoalloc.reporting.sheets import COLUMNS, FORMAT, Record, Sheet, result_sheet, run_record
 from geoalloc.runs import Run
-from geoalloc.searches import find_choices
-from geoalloc.standing import survey
+from geoalloc.searching.stored import find_choices
 
 MOST_MAPS = 6
 _MOST_ROWS, _MOST_CAVEATS = 16, 6  # on the first screen
@@ -104,7 +103,7 @@ class Findings:
                 or not (config.table or each.protocol in with_runs)
             )
         }
-        self.waiting = _waiting(comparisons, config) if metric.is_val_loss or config.table else {}
+        self.waiting = _waiting(runs, config) if metric.is_val_loss or config.table else {}
         self.fits = {each: Fit(each) for each in comparisons}
         self.predictions = predictions([*self.fits.values()], profiles)
         self.series = find_series(comparisons)
@@ -357,21 +356,13 @@ def _lead_first(comparisons: Sequence[Comparison]) -> list[Comparison]:
     return sorted(comparisons, key=ranks.__getitem__)
 
 
-def _waiting(comparisons: Sequence[Comparison], config: ReportConfig) -> dict[str, Waiting]:
-    """By protocol: the runs that have not ended, and those that a sweep has still to begin."""
-    runs = (run for each in comparisons for run in each.runs.run)
-    counts = Counter(run.identity.protocol for run in runs if run.status == "unfinished")
-    if config.table or not find_plans(config.root_path):
-        return {protocol: Waiting(count) for protocol, count in counts.items()}
-    found = survey(config.root_path)
-    chosen = config.only.select(found.standings, lambda each: each.run, config.baseline)
-    counts = Counter(
-        str(each.run.protocol) for each in chosen if each.state not in ("done", "diverged")
-    )
-    resume = {run.protocol: plan.command for plan in found.unfinished[::-1] for run in plan.runs}
-    return {
-        protocol: Waiting(count, resume.get(protocol, "")) for protocol, count in counts.items()
-    }
+def _waiting(runs: Sequence[Run], config: ReportConfig) -> dict[str, Waiting]:
+    """By protocol: the runs that have not ended, with those that a sweep has still to begin."""
+    runs, plans = (runs, []) if config.table else with_planned(config.root_path, [*runs])
+    chosen = config.only.select(runs, lambda run: run.identity, config.baseline)
+    counts = Counter(run.identity.protocol for run in chosen if not run.result)
+    resume = {run.protocol: plan.command for plan in reversed(plans) for run in plan.runs}
+    return {key: Waiting(count, resume.get(key, "")) for key, count in counts.items()}
 
 
 def _run_records(comparison: Comparison, settings: Sequence[str]) -> Iterator[Record]:

@@ -9,7 +9,7 @@ import pandas as pd
 from geoalloc.reporting.comparison import Comparison
 from geoalloc.reporting.section import Section, spaced
 from geoalloc.runs import why_unlike
-from geoalloc.searches import Choice, Prediction, Search
+from geoalloc.searching.stored import Choice, Prediction, Search
 from geoalloc.stats.paired import ALPHA, Paired, paired
 from geoalloc.stats.surface import TERMS
 from geoalloc.stats.worth import Interval

@@ -1,3 +1,5 @@
+"""Calibrating a tiny model, the calibrated rule, and the check of schedules."""
+
 import json
 import logging
 import math
@@ -6,14 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hydra import initialize_config_dir
 
 from geoalloc import schedule
 from geoalloc.allocate import allocate
 from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.calibrate import calibrate, rules_to_check
-from geoalloc.cli import app
+from geoalloc.cli import command as app
 from geoalloc.cli.presets import named_rules
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs
@@ -32,7 +33,7 @@ from tests.resolved import (
     find_widths,
     profile_folder,
 )
-from tests.running import geoalloc, imported_by, make_config
+from tests.running import imported_by, make_config
 
 SMALL = ["reference.device=cpu", "calibrate.sequences=4", "calibrate.length=32"]
 SMALL += ["calibrate.check_sequences=4"]
@@ -64,9 +65,8 @@ def warnings(caplog, monkeypatch):
 
 
 def rules_named(names):
-    app.register(app.Verb("calibrate", None))
-    with initialize_config_dir(str(app.CONF), version_base="1.3"):
-        return named_rules("calibrate.rules", names)
+    app.register("calibrate")
+    return named_rules("calibrate.rules", names)
 
 
 def checked_rules(config, listed):
@@ -76,7 +76,7 @@ def checked_rules(config, listed):
 
 
 def ensure_check(config, rules):
-    check = ScheduleCheck(calibration_of(config), rules)
+    check = ScheduleCheck(Inputs().measured_profile(config), config.calibrate, rules)
     check.ensure()
     return check
 
@@ -89,14 +89,16 @@ def plant(config, **fit):
 
 
 @pytest.mark.slow
-def test_the_command_prints_the_stored_numbers_and_repeats_nothing(finished):
+def test_the_command_prints_the_stored_numbers_and_repeats_nothing(finished, capsys, caplog):
     config = make_config(*finished)
     listed = [Allocation(kind="cosine"), Allocation(kind="measured", statistic="topo"), CALIBRATED]
     rules = checked_rules(config, listed)
     check = json.loads(ensure_check(config, rules).path.read_text())
-    process = geoalloc("calibrate", *finished, "calibrate.rules=[calibrated,topo_raw,cosine]")
-    assert "Loading" not in process.stderr
-    printed, path = process.stdout, calibration_of(config).path
+    caplog.clear()
+    named = make_config(*finished, "calibrate.rules=[calibrated,topo_raw,cosine]")
+    calibrate(named, Inputs())
+    assert "Loading" not in caplog.text
+    printed, path = capsys.readouterr().out, calibration_of(config).path
     stored = json.loads(path.read_text())
     assert (stored["format"], stored["model"], len(stored["answers"]["ranking"])) == (1, "toy", 13)
     assert f"{stored['fit']['C'][2]:.3g}" in printed
@@ -175,7 +177,7 @@ def test_a_negative_lambda_gets_the_floor_and_a_rising_error_is_refused(copied, 
     rules = checked_rules(config, [])
     assert list(rules) == ["uniform"] and "calibrated is left out" in warnings.text
     with pytest.raises(UserError, match="layer 3 does not fall with width"):
-        calibrate(config, Inputs(), lambda key, names: [])
+        calibrate(config, Inputs())
 
 
 def test_the_check_takes_your_own_rule_and_reports_its_caps(copied, capsys):
@@ -189,7 +191,7 @@ def test_the_check_takes_your_own_rule_and_reports_its_caps(copied, capsys):
     assert [rule.widths for rule in rules.values()] == [[36] * 3, [45, 36, 27], [48, 48, 12]]
     check = ensure_check(config, rules)
     assert check.path.name == "check-7c1510133c.json"
-    print_check(console(), check.find(), rules)
+    print_check(console(), check.ensure(), rules)
     printed = capsys.readouterr().out
     assert "cosine #2 is capped at the original width in these layers: 1." in printed
 

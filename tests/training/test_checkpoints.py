@@ -11,8 +11,8 @@ from geoalloc import runs
 from geoalloc.errors import Stopped
 from geoalloc.machine import STOP_SIGNALS
 from geoalloc.model.saving import save_model
+from geoalloc.runs import checkpoint_step
 from geoalloc.training.module import PairedTraining
-from geoalloc.training.progress import checkpoint_step, read_halt
 from tests.toy_runs import repeatable
 
 
@@ -133,10 +133,8 @@ def test_the_result_records_each_stretch(toy, monkeypatch):
 def test_a_checkpoint_without_stretches_is_one_stretch(toy):
     stop_at(toy, 2)
     checkpoint = torch.load(path := stop_at(toy, 4), weights_only=True)
-    state = checkpoint["callbacks"]["Record"]
-    keys = ("hardware", "precision", "git_commit")
-    state["origins"] = [{key: each[key] for key in keys} for each in state.pop("stretches")]
-    state["origins"][0]["hardware"] = "Abacus"
+    del checkpoint["callbacks"]["Record"]["stretches"]
+    checkpoint["callbacks"]["Record"]["origins"][0]["hardware"] = "Abacus"
     torch.save(checkpoint, path)
     result = toy.train().result
     old, new = result.stretches
@@ -149,11 +147,11 @@ def test_every_stop_signal_saves_and_says_so(toy):
     before = list(map(signal.getsignal, STOP_SIGNALS))
     for step, number in enumerate(STOP_SIGNALS, start=1):
         folder = stop_at(toy, step, number=number).parent
-        halt = read_halt(folder)
+        halt = runs.read_attempt(folder).halt
         assert (halt.status, halt.reason) == ("stopped", f"Stopped by {number.name}.")
         assert checkpoint_step(folder) == step
     assert list(map(signal.getsignal, STOP_SIGNALS)) == before
-    assert read_halt(toy.train().folder) is None
+    assert not (toy.train().folder / runs.HALT).exists()
 
 
 @pytest.mark.slow
@@ -173,4 +171,4 @@ def test_a_signal_before_the_first_step_stops_at_once(toy, monkeypatch):
     )
     with pytest.raises(Stopped):
         toy.train()
-    assert read_halt(toy.folder()).reason == "Stopped by SIGTERM."
+    assert runs.read_attempt(toy.folder()).halt.reason == "Stopped by SIGTERM."
