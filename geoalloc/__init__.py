@@ -27,7 +27,7 @@ __all__ = [
 _HOMES = {
     "GeometryCallback": "training.geometry",
     "layer_work": "geometry.work",
-    "load_results": "reporting.frame",
+    "load_results": "reporting.sheets",
     "load_run": "model.saving",
     "measure_profile": "probes.survey",
     "optimal_widths": "allocation.solver",

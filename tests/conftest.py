@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 # Set before any library reads them. Test workers share the cores, so each takes one thread.
@@ -49,7 +50,10 @@ def messages_reach_caplog(caplog):
 
 @pytest.fixture
 def report(tmp_path, capsys, monkeypatch):
-    """Report on `tmp_path`. Gives the printed text on one line, and the rows of deltas.csv."""
+    """Report on `tmp_path`. Gives its words on one line, and the rows of deltas.csv.
+
+    The words are those that it printed, and then those of deltas.md, without their markup.
+    """
     from geoalloc.report import report as write_report
     from geoalloc.reporting.settings import ReportConfig
     from tests.reporting.sweeps import read_sheet
@@ -63,7 +67,9 @@ def report(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("geoalloc.figures.save_figure", touch)
 
     def run(**settings):
-        write_report(ReportConfig(root=str(tmp_path), **settings))
-        return " ".join(capsys.readouterr().out.split()), read_sheet(tmp_path / "report/deltas.csv")
+        write_report(config := ReportConfig(root=str(tmp_path), **settings))
+        written = (config.out_path / "deltas.md").read_text()
+        text = capsys.readouterr().out + re.sub(r"\\(.)|\||^#+", r"\1", written, flags=re.M)
+        return " ".join(text.split()), read_sheet(config.out_path / "deltas.csv")
 
     return run

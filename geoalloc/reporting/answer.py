@@ -342,11 +342,12 @@ def _across_compute(series: Series, lead: Comparison, answer: Answer) -> Answer:
             f"Keep {lead.baseline} beyond {limit}: {name} helps up to there, but its gain fades."
         )
     ahead = (
-        f"If that trend goes on in a straight line, it is worth {forecast.value:+.1%} at {far} (95% interval "
-        f"{forecast.low:+.1%} to {forecast.high:+.1%})."
+        f"it is worth {forecast.value:+.1%} at {far} (95% interval {forecast.low:+.1%} to "
+        f"{forecast.high:+.1%})"
     )
     if forecast.value < 0:  # a line overshoots a gain that levels off at 0, so claim no harm
-        ahead = f"If that trend goes on in a straight line, nothing is left at {far}."
-    faded = Answer(FADES, [advice, f"{worth} {ahead}"], notes=notes)
+        ahead = f"nothing is left at {far}"
+    evidence = f"{worth} If that trend goes on in a straight line, {ahead}."
+    faded = Answer(FADES, [advice, evidence], notes=notes)
     step = commands.with_more_tokens(series.points[top], name)
     return faded.then("Stop here, unless a small gain in larger runs matters. To measure it", step)

@@ -360,8 +360,9 @@ def during_training(
                 len(curves) > _MOST_BANDS
             )
             label = f"Δ against {each.baseline} (nats)"
-            if lacking := sum(bool(row.n) for row in each.ranked) - len(curves):
-                title += f"\n{lacking} with no check in common in metrics.csv left out"
+            if lacking := {row.rule for row in each.ranked if row.n} - {e.rule for e, _ in curves}:
+                names = textwrap.shorten(", ".join(sorted(lacking)), 40)
+                title += f"\nNo checks in common in metrics.csv: {names}"
         _label_tokens(axes, label)
         _finish(axes, title, [row.shown for row, _ in curves], handles)
     return figure

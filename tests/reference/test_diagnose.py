@@ -14,9 +14,9 @@ from geoalloc.diagnose import diagnose
 from geoalloc.errors import UserError
 from geoalloc.inputs import Inputs
 from geoalloc.probes.sensitivity import RankRemoval
-from geoalloc.reference.diagnosis import stored_diagnoses
-from geoalloc.reference.profile import PROFILE, stored_profiles
+from geoalloc.reference.profile import PROFILE
 from geoalloc.reference.settings import Diagnose
+from geoalloc.reporting.settings import ReportConfig
 from tests.references import SMALL_OVERRIDES, save_reference, tiny_tokenizer
 from tests.resolved import diagnosis_of, probe_documents, profile_folder
 from tests.running import command, imported_by, make_config
@@ -54,7 +54,8 @@ def show_diagnosis(config):
 
 
 def report_diagnoses(root, folder):
-    return report.report_diagnoses(stored_diagnoses(stored_profiles(root)), folder)
+    report.report(ReportConfig(root=str(root), out=str(folder)))
+    return [*folder.glob("diagnostics.csv"), *folder.glob("diagnostics.png")]
 
 
 class Passes:

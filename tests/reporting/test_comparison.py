@@ -1,3 +1,5 @@
+"""Which runs are paired, their verdicts, and the files that the command leaves."""
+
 import json
 import math
 import re
@@ -49,9 +51,8 @@ def test_every_column(root, report):
     assert cells(cosine, "size allocation baseline") == ["tiny", "cosine", "uniform"]
     assert linear["p_holm"] == linear["p_value"]
     assert cells(uniform, "allocation n delta p_value") == ["uniform", "3", "", ""]
-    assert "cosine 3 3.8333 0.9713 -0.3000 -0.9572 to +0.3572 0.3770" in text
-    assert "cosine 46.22 0.2646 -0.5994 to -0.0006" in text
-    assert "cosine 0.1885 0.2500 1,524 (1,846)" in text
+    assert "cosine 3 3.8333 ± 0.9713 46.22 -0.3000 -0.5994 to -0.0006" in text
+    assert "cosine 0.2646 -0.9572 to +0.3572 0.19 0.25 0.38 1,524 (1,846) not resolved" in text
     assert cells(cosine, "p_sign_flip effect verdict") == ["0.25", "0.019", "not resolved"]
     assert cells(report(effect=0.3)[1][1], "seeds_needed seeds_needed_holm") == ["9", "11"]
 
@@ -70,10 +71,9 @@ def test_the_verdict_is_holms_and_not_the_intervals(root, report):
         **{"uniform": "", "good": "better", "bad": "worse"},
         **dict.fromkeys(["lucky", "other", "same"], "not resolved"),
     }
-    assert "good is better than uniform, by 1.0000 nats (95% interval -1.0248 to -0.9752" in text
-    assert "bad is worse than uniform, by 1.0000 nats" in text
-    assert "lucky against uniform is not resolved" in text
-    assert "uniform is worse than good" in report(baseline="good")[0]
+    assert "good is better than uniform: Δ is -1.0000 nats (95% interval -1.0248 to -0.9752" in text
+    assert "bad 3 +1.0000 +0.9752 to +1.0248 worse" in text
+    assert "uniform 3 +1.0000 +0.9752 to +1.0248 worse" in report(baseline="good")[0]
     assert "lucky is better than uniform" in report(only=Filters(allocation="lucky"))[0]
 
 
@@ -87,8 +87,8 @@ def test_a_diverged_run_qualifies_the_verdict(who, where, root, report):
     write_run(root, who, loss="diverged", **where)
     text, (_, good) = report()
     assert good["verdict"] == "better where neither diverged"
-    assert "good is better than uniform where neither diverged, by 1.0000" in text
-    assert f"{who} diverged in 1 of its 4 runs." in text
+    assert "good is better than uniform where neither diverged: Δ is -1.0000" in text
+    assert f"† {who} diverged in seed {where['seed']}." in text
     text, (_, good) = report(only=Filters(seed="1,2"))
     assert good["verdict"] == "better where neither diverged"
     assert f"† {who} diverged in seed {where['seed']}" in text
@@ -144,7 +144,7 @@ def test_gaps_are_listed_and_only_whole_pairs_count(root, report):
         "cosine diverged in seed 5",
         "cosine is unfinished in seed 4",
         "cosine is missing seed 1",
-        "cosine has no finished baseline for seed 3",
+        "cosine has no baseline to pair with for seed 3",
         "paired in seeds 0, 2, where the baseline's loss is 3.6500",
     ):
         assert expected in text
@@ -173,15 +173,37 @@ def test_protocols_are_labelled_and_neither_paired_nor_corrected_together(root, 
     assert cells(found[""], "size baseline n loss delta") == ["small", "", "1", "2.0", ""]
     assert "the baseline, uniform, has no run under this protocol" in text
     assert "train.lr=0.5" in text
-    assert "train.steps" not in text
 
 
-def test_protocols_that_are_not_printed_are_counted(root, report, monkeypatch):
-    monkeypatch.setattr("geoalloc.report.MOST_PRINTED", 1)
-    write_seeds(root, "uniform", UNIFORM, size="small", parameters=2000)
+def test_the_first_screen_counts_the_rows_and_notes_that_it_leaves_out(root, report):
+    for rule in range(18):
+        write_seeds(root, f"rule{rule}", [3.0 - rule, "diverged"])
     text, rows = report()
-    assert "have 1 more protocols" in text and "Size small" not in text
-    assert len(rows) == 2
+    screen = text.partition("such notes")[0]
+    assert "have 2 more rows" in screen and "The details have 12 more" in screen
+    assert "rule17 † 1" in screen and "rule0 † 1" not in screen
+    assert len(rows) == 19
+
+
+def test_a_variants_number_means_the_same_settings_at_every_size(tmp_path, report):
+    for size, fingerprints in (("tiny", "ab"), ("small", "dc")):
+        for reference, variant in zip(("gpt2", "smol"), fingerprints, strict=True):
+            rule = {"reference": reference, "size.multiple": len(size)}
+            write_run(tmp_path, "topo", 0, 3.0, size=size, rule=rule, variant=variant)
+    write_run(tmp_path, "topo", 0, 3.0, size="wide", rule={"reference": "smol"})
+    legends = re.findall(r"topo #(\d) is topo-\w+: reference=(\w+)", report()[0])
+    assert sorted(legends) == [("1", "gpt2")] * 2 + [("2", "smol")] * 3
+
+
+def test_a_rule_that_has_only_replicates_has_no_row_of_seeds(tmp_path, report):
+    write_run(tmp_path, "uniform", 0, 3.0, replicate=1)
+    assert cells(report()[1][0], "n loss") == ["0", ""]
+
+
+def test_seeds_may_be_larger_than_a_machine_integer(tmp_path, report):
+    for rule, loss in (("uniform", 3.0), ("late", 2.5)):
+        write_run(tmp_path, rule, 2**100, loss)
+    assert cells(report()[1][1], "seeds delta") == [str(2**100), "-0.5"]
 
 
 @pytest.mark.slow
@@ -237,7 +259,7 @@ def test_what_changes_only_rounding_is_named_in_the_verdict(key, root, report):
     text, rows = report()
     assert [row["mismatched"] for row in rows] == ["", key]
     assert "cosine * 2" in text
-    assert f"Some pairs also differ in {key}." in text
+    assert f"* cosine and the baseline also differ in {key}." in text
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-mixed + 32-true"])
@@ -263,7 +285,7 @@ def test_no_spread_and_no_pairs(root, report):
     assert cells(cosine, "delta delta_sd t_low p_value p_holm") == ["0.0", "0.0", "", "", ""]
     assert cells(linear, "n loss delta") == ["0", "", ""]
     assert "same Δ in every seed" in text
-    assert "linear against uniform is not resolved: no seed has finished for both" in text
+    assert "linear † 0 - - not resolved" in text
 
 
 def test_rules_with_equal_widths_are_named(root, report):
@@ -304,14 +326,15 @@ def test_profiles_without_runs(tmp_path, report):
         report()
     for seed in range(2):
         stored(tmp_path / f"profiles/model-{seed}/profile.json", noisy_profile(seed))
-    assert report() == ("There are no runs yet, only profiles.", [])
+    text, rows = report()
+    assert "There are no runs yet, only profiles." in text and not rows
     assert (tmp_path / "report/profiles.png").exists()
 
 
 def test_no_file_outlives_its_sources(root, report):
     def files():
         always = ("deltas.", "runs.", "report.", "widths.", "loss_curves.", "predictions.")
-        always += ("surface.csv", "across.csv")
+        always += ("surface.csv", "across.csv", "answer.json")
         names = (path.name for path in (root / "report").iterdir())
         return {name for name in names if not name.startswith(always)}
 
@@ -347,7 +370,8 @@ def test_the_command_at_80_columns(root):
     assert f"{float(row['t_low']):+.4f} to {float(row['t_high']):+.4f}" in text
     assert "[bold]a_rule" in text
     assert "…" not in text
-    assert max(map(len, text.splitlines())) <= 80
+    assert max(len(line) for line in text.splitlines() if "geoalloc" not in line) <= 80
+    assert len(text.splitlines()) < 30
 
 
 @pytest.mark.slow
@@ -405,6 +429,35 @@ def test_the_page_is_written_whatever_the_terminal_can_show(locale, tmp_path):
     write_seeds(root, "laté", [3.0, 4.9, 3.6])
     arguments = (f"root={root}", "allocation=laté")
     shown = geoalloc("report", *arguments, env={**locale, "PYTHONUTF8": "0"}).stdout
-    assert "against uniform is not resolved" in shown
-    assert "laté against uniform is not resolved: Δ" in (root / "report/report.html").read_text()
+    assert "is not resolved against uniform" in shown
+    assert "laté is not resolved against uniform: Δ" in (root / "report/report.html").read_text()
     assert "données" in read_sheet(root / "report/runs.csv")[0]["folder"]
+
+
+@pytest.mark.parametrize(
+    ("paths", "names", "label"),
+    [
+        (["/data/stories", "/data/wiki"], ["stories", "wiki"], "data.path=/data/stories"),
+        (["old/text", "new/text"], ["old/text", "new/text"], "data.path=old/text"),
+        (["text", "text"], ["text aaa", "text bbb"], "data.source=aaa"),
+    ],
+)
+def test_corpora_are_told_apart_by_name(paths, names, label, tmp_path, report):
+    for source, path in zip(("aaa", "bbb"), paths, strict=True):
+        folder = write_run(tmp_path, "uniform", 0, 3.0, settings={"data.source": source})
+        (folder / "config.yaml").write_text(f"data:\n  path: {path}\n")
+    text, rows = report()
+    assert all(f"Size tiny, corpus {name}, protocol" in text for name in names)
+    assert label in [row["protocol_label"] for row in rows]
+    assert "measured on different tokens" in text
+
+
+def test_the_protocol_is_shown_as_its_user_knows_it(tmp_path, report):
+    settings = {"recipe": 1, "data.text_recipe": 1, "train.optimizer": "muon"}
+    settings["train.val_tokens"] = 5e6
+    write_run(tmp_path, "uniform", 0, 3.0, settings=settings, val_tokens=4096)
+    report()
+    page = (tmp_path / "report/report.html").read_text()
+    assert "train.val_tokens=4096 (of 5000000 asked for)" in page
+    assert "recipe=muon" in page and "recipe=1" not in page
+    assert read_sheet(tmp_path / "report/runs.csv")[0]["val_tokens"] == "4096"

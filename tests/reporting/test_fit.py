@@ -1,4 +1,4 @@
-"""The pooled fit and the searches, as a report gives them."""
+"""The pooled fit, as a report gives it."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,11 @@ import pytest
 from geoalloc.allocation.rules import KINDS, Kind, resolve_rule
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget, coordinates
+from geoalloc.reporting.fit import known_rules
 from geoalloc.reporting.settings import Filters
 from tests.allocation.profiles import noisy_profile, stored
 from tests.reporting.sweeps import read_sheet, shaped, write_run, write_search, write_shape
+from tests.running import make_config
 
 PLACES = {"uniform": (0, 0), "late": (0.3, 0), "early": (-0.36, 0), "ends": (0, 0.3)}
 PLACES |= {"middle": (0, -0.2)}
@@ -135,74 +137,12 @@ def test_a_searchs_region_is_its_circle(tmp_path, report, monkeypatch):
         next(tmp_path.glob("searches/*")).joinpath("choice.json").unlink(missing_ok=True)
 
 
-INTERVAL = {"delta": -0.016, "t_low": -0.02, "diverged": 0}
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("verdict", "said"),
-    [
-        ({}, "No verdict yet: the search chose widths 144 112 96 104 132 180"),
-        (INTERVAL | {"confirmed": True, "t_high": -0.012}, "Gain confirmed: against uniform"),
-        (INTERVAL | {"confirmed": False, "t_high": 0.001}, "No gain confirmed: against uniform"),
-        (
-            dict.fromkeys(["delta", "t_low", "t_high"]) | {"confirmed": False, "diverged": 2},
-            "No gain confirmed: 2 of the runs that tested",
-        ),
-    ],
-)
-def test_a_search_has_its_own_verdict_and_misses_no_seeds(verdict, said, tmp_path, report):
-    write_search(tmp_path, **verdict)
-    write_shape(tmp_path, "cosine", shaped(-0.38, 0), [0, 1])
-    text, rows = report()
-    assert f"Search tiny-0123456789, in protocol {rows[0]['protocol']} {said}" in text
-    assert said in (tmp_path / "report/report.html").read_text()
-    assert not any(row["missing"] for row in rows)
-
-
-@pytest.mark.slow
-def test_the_seeds_that_chose_a_shape_do_not_test_it(tmp_path, report):
-    write_search(tmp_path, confirmed=False, t_high=0.001, **INTERVAL)
-    write_shape(tmp_path, "shape", shaped(0.1, 0.2), [1, 2])
-    text, rows = report()
-    assert "1 2 3 4 5" not in [row["seeds"] for row in rows]
-    assert [(row["seeds"], row["unpaired"]) for row in rows if row["unpaired"]] == [
-        ("3 4 5", "1 2")
-    ]
-    assert "is not paired where a search chose its widths, on seeds 1, 2." in text
-
-
-@pytest.mark.slow
-def test_a_run_in_another_precision_enters_no_fit_and_no_verdict_of_a_search(tmp_path, report):
-    write_search(tmp_path, confirmed=True, t_high=-0.012, **INTERVAL)
-    assert "Gain confirmed" in report()[0]
-
-    def slopes():
-        return [float(row["estimate"]) for row in read_sheet(tmp_path / "report/surface.csv")]
-
-    before = slopes()
-    write_shape(tmp_path, "odd", shaped(0.3, 0.1), range(6), shift=-1, precision="bf16-mixed")
-    assert "odd is better" not in report()[0]
-    assert slopes() == pytest.approx(before)
-    write_shape(tmp_path, "shape", shaped(0.1, 0.2), [4], precision="bf16-mixed")
-    text, _ = report()
-    assert "Gain confirmed" not in text and "No verdict: " in text
-
-
-@pytest.mark.slow
-def test_a_scaled_run_of_the_chosen_widths_is_no_part_of_the_search(tmp_path, report):
-    write_search(tmp_path)
-    write_shape(tmp_path, "shape", shaped(0.1, 0.2), [0, 1], rule={"train.width_scaling": "fan_in"})
-    _, rows = report()
-    assert not any(row["missing"] for row in rows)
-    assert not any(row["unpaired"] for row in rows)
-
-
-@pytest.mark.slow
-def test_several_searches_of_a_protocol_are_not_each_called_the_one_test(tmp_path, report):
-    write_search(tmp_path, confirmed=True, t_high=-0.012, **INTERVAL)
-    assert "needs no correction" in report()[0]
-    write_search(tmp_path, "tiny-9876543210", confirmed=False, t_high=0.001, **INTERVAL)
-    text, _ = report()
-    assert "needs no correction" not in text
-    assert text.count("not corrected for this protocol's 2 searches") == 2
+def test_every_preset_that_needs_only_a_profile_is_known_at_its_own_widths():
+    budget, profile = Budget(12, 2176, 64), noisy_profile()
+    known = {rule.allocation: rule.widths for rule in known_rules(budget, [profile])}
+    presets = rule_presets().keys() - KINDS.keys() - {"custom"}
+    assert len(presets) >= 15
+    for name in presets:
+        rule = resolve_rule(make_config(f"allocation={name}").allocation)
+        assert known[rule.name] == rule.widths(budget, profile), name

@@ -16,7 +16,6 @@ from geoalloc.report import report as write_report
 from geoalloc.reporting.settings import Filters, ReportConfig
 from geoalloc.reporting.sheets import load_results
 from geoalloc.runs import find_runs
-from geoalloc.terminal import console
 from tests.reporting.sweeps import (
     read_sheet,
     shaped,
@@ -53,11 +52,12 @@ def figures(monkeypatch):
 
 @pytest.fixture
 def report(tmp_path, capsys, figures):
-    """Gives the printed text on one line, and the folder."""
+    """Gives the printed text and deltas.md on one line, and the folder."""
 
     def run(metric="quiz", **settings):
         write_report(config := ReportConfig(root=str(tmp_path), metric=metric, **settings))
-        return " ".join(capsys.readouterr().out.split()), config.out_path
+        text = capsys.readouterr().out + (config.out_path / "deltas.md").read_text()
+        return " ".join(text.replace("\\", "").split()), config.out_path
 
     return run
 
@@ -74,8 +74,8 @@ def mirrored(run):
 def test_higher_is_better_where_the_evaluation_says_so(root, report, accuracy, verdict, delta):
     write_scores(root, "quiz", accuracy)
     text, out = report()
-    assert f"good is {verdict} than uniform, by 0.1000 (95% interval" in text
-    assert "so above 0 is better" in text
+    assert f"good is {verdict} than uniform: Δ is {delta:+.4f} (95% interval" in text
+    assert "Above 0 is better" in text
     row = read_sheet(out / "deltas.csv")[1]
     assert (row["verdict"], row["metric"], row["better"]) == (verdict, "quiz.acc", "higher")
     assert float(row["delta"]) == pytest.approx(delta)
@@ -109,7 +109,13 @@ def test_the_fit_mirrors_that_of_the_loss_and_nothing_speaks_of_a_loss(tmp_path,
                 assert score[key] == loss[key] or float(score[key]) == pytest.approx(
                     float(loss[key])
                 )
-    assert {path.stem for path in out.glob("*.png")} == {"forest", "surface", "across", "widths"}
+    assert {path.stem for path in out.glob("*.png")} == {
+        "forest",
+        "surface",
+        "across",
+        "widths",
+        "worth",
+    }
     from matplotlib.text import Text
 
     written = [p.read_text() for p in out.iterdir() if p.suffix != ".png" and p.name != "runs.csv"]
@@ -118,8 +124,8 @@ def test_the_fit_mirrors_that_of_the_loss_and_nothing_speaks_of_a_loss(tmp_path,
         r"(?i)\bnats|perplexity|loss|gain confirmed", " ".join([text, *written, *drawn])
     )
     assert any("right is better" in each for each in drawn)
-    bands = figures["surface"].axes[0].collections[0]
-    red, _, blue, _ = bands.to_rgba(bands.levels[-1])
+    bands = figures["surface"].axes[0].collections[-1]
+    red, _, blue, _ = bands.get_facecolor()[-1]
     assert blue > red
 
 
@@ -127,7 +133,7 @@ def test_a_loss_in_nats_keeps_its_perplexity_and_the_papers_effect(root, report)
     write_scores(root, "wiki", lambda run: run.final_loss + 1, ("loss", "loss", "nats", False))
     write_scores(root, "quiz", mirrored)
     text, out = report("wiki")
-    assert "good is better than uniform, by 1.0000 nats" in text
+    assert "good is better than uniform: Δ is -1.0000 nats" in text
     assert "perplexity" in text and "find 0.019 nats" in text
     assert not list(out.glob("*curves*"))
     assert "find 0.006 with" in report()[0]
@@ -140,8 +146,10 @@ def test_memory_is_exact_so_it_needs_no_test(root, report):
     measure = ("memory", "memory", "MiB", False)
     write_scores(root, "speed", lambda run: memory[run.identity.allocation], measure, "speed")
     text, _ = report("speed.memory")
-    assert "good against uniform is worse: Δ is exactly +1.50 MiB. same against" in text
-    assert "same against uniform is equal" in text and "pooled fit" not in text
+    assert "good 3 +1.50 - worse" in text
+    assert (
+        "same is equal against uniform: Δ is exactly +0.00 MiB" in text and "pooled fit" not in text
+    )
 
 
 def test_runs_without_a_score_are_named_beside_the_verdict(root, report):
@@ -157,8 +165,8 @@ def test_runs_without_a_score_are_named_beside_the_verdict(root, report):
     assert "good is better than uniform where neither diverged" in text
     assert "neither diverged, leaving out 2 of its 5 runs" in text
     assert "? good has no score for seed 3" in text
-    assert "late against uniform is not resolved: no seed has a score for both." in text
-    assert "no run has a score are left out: big-" in text
+    assert "late ? 0 - - not resolved" in text
+    assert "without a score are left out: big-" in text
     assert [row["unscored"] for row in read_sheet(out / "deltas.csv")] == ["", "3", "0 1 2"]
     with pytest.raises(UserError, match="No run to report has a score"):
         report(only=Filters(size="big"))
@@ -211,7 +219,7 @@ def test_the_table_of_scores_says_which_variant_a_number_is(root, capsys):
     write_scores(root, "quiz", mirrored)
     (evaluation,) = find_evaluations(root)
     scores = [(run, read_score(root, evaluation, run)) for run in find_runs(root)]
-    print_scores(console(), evaluation, scores)
+    print_scores(evaluation, scores)
     text = " ".join(capsys.readouterr().out.split())
     assert "shape #2 1 0.8000" in text and re.search(r"shape #2 is shape-\w+: tilt=0.2", text)
 
@@ -268,5 +276,7 @@ def test_load_results_reads_the_first_release_without_torch():
         "import sys; from geoalloc.reporting.frame import load_results; "
         "print(load_results(sys.argv[1]).val_loss.count(), 'torch' in sys.modules)"
     )
-    shown = subprocess.run([sys.executable, "-c", program, stored], capture_output=True, text=True)
+    shown = subprocess.run(
+        [sys.executable, "-c", program, stored], capture_output=True, text=True, timeout=120
+    )
     assert shown.stdout.split() == ["4", "False"], shown.stderr

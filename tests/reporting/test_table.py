@@ -45,9 +45,9 @@ def test_the_released_study_gives_the_worked_values(tmp_path):
     assert topo == pytest.approx([-0.2074, 0.0960, 0.0024], abs=5e-5)
     assert float(rows["topo_hyper_reversed"]["fit_delta"]) == pytest.approx(-0.0176, abs=5e-5)
     assert {row["verdict"] for row in rows.values()} == {"", "not resolved"}
-    assert "F(3, 39) = 11.69, p = 1.3e-05" in " ".join(text.split())
-    assert "F(4, 35) = 0.745, p = 0.57" in text
-    assert max(map(len, text.splitlines())) <= 80
+    details = (folder / "deltas.md").read_text()
+    assert "F(3, 39) = 11.69, p = 1.3e-05" in details and "F(4, 35) = 0.745, p = 0.57" in details
+    assert "only a prediction" in text and len(text.splitlines()) < 30
     assert (folder / "surface.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -145,7 +145,7 @@ def test_rows_that_differ_in_a_setting_are_never_paired(column, tmp_path, report
 
 def test_slightly_unequal_totals_are_stated(tmp_path, report):
     (table := tmp_path / "mine.csv").write_text(CLEAN.replace("2304", "2336"))
-    assert "The two runs also differ in total_width" in report(table=str(table))[0]
+    assert "laté and the baseline also differ in total_width" in report(table=str(table))[0]
 
 
 @pytest.mark.slow

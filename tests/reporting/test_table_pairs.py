@@ -151,7 +151,7 @@ def test_rows_in_other_precisions_are_not_paired(on):
     table = frame(precision=("fp32", "bf16"))
     text, late = on(table)
     assert (late["n"], late["delta"]) == ("0", "")
-    assert "not resolved: their runs differ in precision" in text
+    assert "the runs of uniform and the rules differ in precision" in text
     assert on(table, ignore=["Precision"])[1]["n"] == "4"
 
 
@@ -190,7 +190,7 @@ def test_an_empty_loss_is_a_divergence_only_if_the_run_ended(column, diverged, o
     condition = " where neither diverged" if diverged else ", leaving out 1 of its 4 runs"
     assert late["diverged" if diverged else "unfinished"] == "3"
     assert late["verdict"] == f"better{condition}"
-    assert f"late is better than uniform{condition}, by 0.1000 nats" in text
+    assert f"late is better than uniform{condition}: Δ is -0.1000 nats" in text
 
 
 @pytest.mark.parametrize(

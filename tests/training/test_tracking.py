@@ -257,9 +257,13 @@ def test_the_report_logs_a_summary_and_every_panels_key_is_logged(toy, monkeypat
     )
     write_report(ReportConfig(root=str(toy.root), dashboard=True))
     (layout,) = layouts
-    names = ["Paired deltas", "Loss by rule", "Widths", "Work profiles", "Throughput"]
+    names = ["Answer", "Paired deltas", "Loss by rule", "Widths", "Work profiles", "Throughput"]
     assert [section.name for section in layout] == names
-    for panel in (panel for section in layout for panel in section.panels):
+    answer, *others = (panel for section in layout for panel in section.panels)
+    said = json.loads((toy.root / "report/answer.json").read_text())
+    assert (media["answer"], media["command"]) == (said["answer"], said["command"])
+    assert said["command"] in answer.markdown and "Keep uniform for now" in answer.markdown
+    for panel in others:
         assert any(shows(panel, run) for run in logged.values()), panel
 
 
@@ -277,7 +281,9 @@ def test_the_fit_the_series_and_a_searchs_verdict_are_logged(tmp_path):
         sheet = read_sheet(tmp_path / f"report/{key.removesuffix('_table')}.csv")
         assert cells and cells == [list(row.values()) for row in sheet]
     assert media["search/tiny-0123456789"].startswith("Gain confirmed")
-    (shape,) = (each for each in sections({}, ["surface", "across"]) if "Shape" in each.name)
+    (shape,) = (
+        each for each in sections("Use late.", {}, ["surface", "across"]) if "Shape" in each.name
+    )
     assert len(shape.panels) == 2 and all(shows(panel, summary) for panel in shape.panels)
 
 
@@ -312,12 +318,14 @@ def test_a_report_uses_wandb_only_if_its_runs_did_or_it_is_told_to(tmp_path):
 
 def test_the_dashboard_is_created_updated_and_made_again_once_deleted(online, tmp_path):
     def save(*figures):
-        return save_dashboard("lab", "tapers", sections({}, figures), tmp_path / "dashboard.json")
+        return save_dashboard(
+            "lab", "tapers", sections("Use late.", {}, figures), tmp_path / "dashboard.json"
+        )
 
     first = save()
     assert save("profiles") == first
     (view,) = online.views.values()
-    assert '"Work profiles"' in view["spec"]
+    assert '"Work profiles"' in view["spec"] and "Use late." in view["spec"]
     assert '"groupBy":"series.value"' in view["spec"]
     online.views.clear()
     assert save() != first
