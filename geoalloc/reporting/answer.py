@@ -197,13 +197,17 @@ def _largest_gain(comparison: Comparison, row: Row) -> float:
     return row.t_high if comparison.metric.sign < 0 else -row.t_low
 
 
+def _is_lucky(comparison: Comparison, row: Row) -> bool:
+    """Whether an unresolved rule would be better, but for the correction."""
+    return comparison.metric.sign * row.delta < 0 < row.t_low * row.t_high
+
+
 def _may_gain(fit: Fit, row: Row) -> bool:
-    """Whether it is better but for the correction, or nothing rules out a gain of `effect`."""
+    """Whether a gain of `effect` is still open, by the fit and then by the rule's own pairs."""
     comparison = fit.comparison
-    if fit.metric.sign * row.delta < 0 < row.t_low * row.t_high:
-        return True
-    by_fit = fit.largest_gain if row.scaling == "none" else math.nan
-    return not any(gain < comparison.effect for gain in (_largest_gain(comparison, row), by_fit))
+    if row.scaling == "none" and fit.largest_gain < comparison.effect:
+        return False
+    return _is_lucky(comparison, row) or not _largest_gain(comparison, row) < comparison.effect
 
 
 def _too_few_seeds(comparison: Comparison, row: Row) -> Answer:
@@ -212,7 +216,9 @@ def _too_few_seeds(comparison: Comparison, row: Row) -> Answer:
         "too few to rule out a gain.",
         _evidence(comparison, row),
     ]
-    gain = min(comparison.effect, _largest_gain(comparison, row))
+    if (largest := _largest_gain(comparison, row)) > 0:
+        said[1] += f" That rules out only a gain above {comparison.metric.amount(largest)}."
+    gain = min(comparison.effect, largest)
     step = commands.on_fresh_seeds(comparison, row.widths, gain, row.delta_sd, row.scaling)
     return Answer(NOT_RESOLVED, said).then(
         f"{row.rule} has the widths {spaced(row.widths)}. To settle it", step
@@ -229,6 +235,8 @@ def _no_gain(fit: Fit) -> Answer:
     if fit.region:
         bounds.append(f"{metric.amount(fit.largest_gain)} for any shape between them, by the fit")
     ruled_out = f"The 95% intervals rule out a gain above {', and above '.join(bounds)}."
+    if lucky := [row.rule for row in paired if _is_lucky(comparison, row)]:
+        ruled_out += f" Among so many rules, chance alone can explain the lead of {listed(lucky)}."
     if len(worse) == len(paired):
         verdict, stop = WORSE, "No more seeds are needed."
         which = "every rule" if worse[1:] else worse[0]

@@ -126,7 +126,7 @@ def _in_table(config: ReportConfig, words: str) -> Step:
 
 
 def _report(config: ReportConfig) -> str:
-    defaults = {"metric": "val_loss", "baseline": "uniform", "ignore": [], "out": None}
+    defaults: Settings = {"metric": "val_loss", "baseline": "uniform", "ignore": [], "out": None}
     settings = {"table": config.table} | {key: getattr(config, key) for key in defaults}
     return shlex.join(["geoalloc", "report", *_overrides(settings, defaults | {"table": None})])
 

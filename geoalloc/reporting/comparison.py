@@ -329,7 +329,8 @@ def _verdict(row: Row, baseline: Row, metric: Metric) -> tuple[str, str]:
 
 def best_rows(comparisons: Sequence[Comparison], most: int) -> list[tuple[Comparison, Row]]:
     """Each protocol's best rules, rule by rule. Within a rule, the protocols' order is reversed."""
-    paired, by_rule = [each for each in comparisons if each.has_pairs][:most], defaultdict(list)
+    paired = [each for each in comparisons if each.has_pairs][:most]
+    by_rule: dict[str, list[tuple[Comparison, Row]]] = defaultdict(list)
     for each in paired:
         for row in each.ranked[: most // len(paired)]:
             by_rule[row.rule].insert(0, (each, row))

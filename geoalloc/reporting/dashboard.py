@@ -74,7 +74,8 @@ def publish(findings: Findings, figures: Mapping[str, Path]) -> None:
 
 def _log_curves(run: Any, findings: Findings) -> dict[str, list[str]]:
     """Log each rule's mean Δ by tokens. Return the keys, by the name of their protocol's folder."""
-    keys, by_tokens = defaultdict(list), defaultdict(dict)
+    keys = defaultdict(list)
+    by_tokens: dict[int, dict[str, float]] = defaultdict(dict)
     for each in findings.comparisons:
         for row in (row for row in each.ranked if row.n):
             key, curve = _curve_key(each, row), each.curve(row, paired=True)

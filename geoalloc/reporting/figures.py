@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.artist import setp
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
@@ -72,7 +71,9 @@ def draw(findings: Findings) -> Iterator[tuple[str, Figure]]:
 
 def rule_styles(comparisons: Sequence[Comparison]) -> dict[str, Style]:
     """A name looks the same in every panel of every figure."""
-    styles = {each.baseline: _BASELINE for each in comparisons if each.baseline}
+    styles: dict[str, Style] = {
+        each.baseline: _BASELINE | {"marker": "."} for each in comparisons if each.baseline
+    }
     rows = (row for each in comparisons for row in each.ranked or each.rows.values())
     for number, name in enumerate(dict.fromkeys(e.rule for e in rows if e.rule not in styles)):
         line = ("-", "--", ":", "-.")[number // 10 % 4]
@@ -159,7 +160,8 @@ def surface_maps(fits: dict[Fit, DataFrame]) -> Figure:
         # The vertical axis is labelled inside the map, since the names take both margins.
         axes.tick_params("y", direction="in", pad=-5, labelsize="small", labelcolor="0.3")
         axes.yaxis.set_major_formatter(lambda bow, _: f"{bow:.2g}" if abs(bow) > 1e-9 else "")
-        setp(axes.get_yticklabels(), ha="left")
+        for label in axes.get_yticklabels():
+            label.set_horizontalalignment("left")
         axes.annotate("↑ bow (above 0: wider at both ends)", (0.12, 0.96), xycoords="axes fraction")
         finding = "shape matters" if fit.shape_matters else "noise could give these colours"
         finding += f" (p = {fit.surface.shape_matters.p_value:.2g})"
@@ -248,7 +250,7 @@ def worth_by_compute(series: Sequence[Series], styles: dict[str, Style]) -> Figu
             beside = x * (x[-1] / x[0]) ** (
                 0.25 * rank / max(len(each.worths), 20)
             )  # or bars overlap
-            handles += axes.plot(beside, own.compute_share, **style | {"markersize": 5})
+            handles += axes.plot(beside, own.compute_share, **dict(style, markersize=5))
             axes.vlines(beside, own.compute_low, own.compute_high, color=style["color"], alpha=0.6)
             if rank < _MOST_BANDS and (line := each.trend(name)):
                 span = np.geomspace(x[0], x[-1], 20)
@@ -278,7 +280,7 @@ def across_protocols(series: Sequence[Series], styles: dict[str, Style]) -> Figu
             axes.set_ylabel(each.metric.with_unit(label))
         scores, deltas, handles = panels[0], panels[-1], {}
         for name, own in levels.groupby("rule", sort=False):
-            style = styles[name] | {"marker": "o", "markersize": 4}
+            style: Style = styles[name] | {"marker": "o", "markersize": 4}
             (handles[name],) = scores.plot(own.x, own.loss, **style)
             if own.delta.count():
                 deltas.plot(own.x, own.delta, **style)
@@ -289,7 +291,7 @@ def across_protocols(series: Sequence[Series], styles: dict[str, Style]) -> Figu
             seeds = [level.scores[seed] for seed in level.seeds]
             scores.plot([level.x] * level.n, seeds, ".", color="0.5", markersize=3)
             if level.best_rate:
-                scores.plot(level.x, level.loss, **_MAP["the fit's best"] | {"markersize": 14})
+                scores.plot(level.x, level.loss, **dict(_MAP["the fit's best"], markersize=14))
             if level.ever_diverged:
                 top: Style = {"transform": scores.get_xaxis_transform(), "va": "top"}
                 scores.text(level.x, 1, "diverged", size="small", rotation=90, ha="center", **top)
@@ -324,7 +326,7 @@ def during_training(
     comparisons: Sequence[Comparison], styles: dict[str, Style], paired: bool
 ) -> Figure | None:
     """Δ or the loss, by tokens. Losses get no band: seeds move all rules alike."""
-    found = []
+    found: list[tuple[Comparison, list[tuple[Row, DataFrame]]]] = []
     for each in comparisons:
         rows = each.ranked if paired else each.rows.values()
         # Beyond the last panel, a protocol is only counted.
@@ -339,7 +341,7 @@ def during_training(
         late = [0.0]
         for rank, (row, curve) in enumerate(curves):
             style, mean, seeds = styles[row.rule], curve.mean(axis=1), curve.shape[1]
-            axes.plot(mean, **style | {"marker": "o", "markersize": 2.5})
+            axes.plot(mean, **style)
             edges = [mean]
             if paired and seeds > 1 and rank < _MOST_BANDS:
                 margin = stdtrit(seeds - 1, 1 - ALPHA / 2) * curve.sem(axis=1)

@@ -60,8 +60,8 @@ FIGURES = {
     ),
     "surface": (
         "The best shape, by the fit of all runs",
-        "Blue is better, or lower if the metric has no known direction. Gains and losses each "
-        "have their own scale. The colours are for shapes made of tilt and bow alone, and the "
+        "Blue is better, or lower if the metric has no known direction. Each colour "
+        "has its own scale. The colours are for shapes made of tilt and bow alone, and the "
         "pale ones, outside the explored region, are extrapolated.",
     ),
     "delta_curves": (
@@ -279,7 +279,7 @@ class Findings:
         several = len(self.comparisons) > 1  # or its answer is the first screen's
         return Section(
             f"Details: {tests.title}" + f" ({answer.verdict})" * several,
-            [*tests.sentences, *answer.sentences * several],
+            [*tests.sentences, *(answer.sentences if several else ())],
             answer.command * several,
             tables=tests.tables,
             notes=tests.notes,

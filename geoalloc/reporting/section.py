@@ -19,9 +19,7 @@ if TYPE_CHECKING:
 
 _WORDS = ("rule", "protocol", "verdict", "widths", "settings", "term")  # other columns hold numbers
 # An underscore inside a word is plain text already, as is a dash that starts no list.
-_MARKDOWN = re.compile(
-    r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|^[-+](?=[- ])|(?<=\d)[.)](?= )|:(?=\S)"
-)
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])|^[-+](?=[- ])|:(?=\S)")
 _LATEX = str.maketrans(
     {
         **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -116,7 +114,8 @@ def markdown(sections: Sequence[Section]) -> str:
 
 def _markdown(section: Section, level: str) -> Iterator[str]:
     def escaped(text: str) -> str:
-        return _MARKDOWN.sub(r"\\\g<0>", " ".join(text.split()))
+        text = _MARKDOWN.sub(r"\\\g<0>", " ".join(text.split()))
+        return re.sub(r"^(\d+)([.)] )", r"\1\\\2", text)  # which would start a numbered list
 
     yield f"{level} {escaped(section.title)}"
     yield from map(escaped, section.sentences)

@@ -192,7 +192,8 @@ class Series:
 
 def training_compute(comparisons: Sequence[Comparison]) -> tuple[list[float], list[str]]:
     """Each protocol's compute in one unit, and what had to be assumed to know it."""
-    assumed, costs = [], [_flops_per_token(each) for each in comparisons]
+    assumed = []
+    costs: list[float] = [_flops_per_token(each) for each in comparisons]
     if not all(costs):
         costs = [each.identity.parameters for each in comparisons]
     if not all(costs):
@@ -422,11 +423,13 @@ def _notes(series: Series) -> Iterator[str]:
             yield "These losses are measured on different tokens, so compare only the deltas."
         elif metric.in_nats:
             yield "These runs may cut the text into different tokens, so compare bits_per_byte."
-    seeds, fewer = defaultdict(set), {}
-    for row in series.levels.itertuples():
-        seeds[row.rule] |= {tuple(row.seeds)} - {()}
-        fewer |= {row.rule: None} if row.n < len(row.scores) else {}
-    if shared := [name for name in fewer if len(seeds[name]) == 1]:
-        yield f"The means of {listed(shared)} are over the seeds that all these protocols share."
-    if unlike := [name for name, own in seeds.items() if len(own) > 1]:
+    fewer, unlike = [], []
+    for name, own in series.levels[series.levels.n > 0].groupby("rule", sort=False):
+        if own.seeds.map(tuple).nunique() > 1:
+            unlike.append(name)
+        elif any(own.n < own.scores.map(len)):
+            fewer.append(name)
+    if fewer:
+        yield f"The means of {listed(fewer)} are over the seeds that all these protocols share."
+    if unlike:
         yield f"The means of {listed(unlike)} are over other seeds in some protocols."

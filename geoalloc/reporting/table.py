@@ -280,7 +280,7 @@ def _is_run(cells: dict[str, str], metric: str, first_column: str) -> bool:
 
 def _spell_alike(rows: list[_Row], baseline: str) -> None:
     """Give each name its commonest spelling: Cosine and cosine are one rule, at the same widths."""
-    namesakes = defaultdict(list)
+    namesakes: dict[tuple, list[dict[str, str]]] = defaultdict(list)
     for row in rows:
         namesakes["allocation", _folded(row.text("allocation")), *row.widths].append(row.cells)
         for column in row.cells.keys() & {"size", "protocol", "train.optimizer", "data.source"}:

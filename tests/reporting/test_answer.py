@@ -90,7 +90,7 @@ def test_noise_says_how_large_a_gain_is_ruled_out(tmp_path, answer):
     assert "Stop here" in said["answer"]
     said = answer(effect=0.005)
     assert "too few to rule out a gain. b is not resolved" in said["answer"]
-    assert "seed=range(4,22)" in said["command"] and "widths=[16,32]" in said["command"]
+    assert "seed=range(4,20)" in said["command"] and "widths=[16,32]" in said["command"]
 
 
 def test_one_seed_rules_nothing_out(tmp_path, answer):
@@ -107,6 +107,7 @@ def test_a_flat_surface_has_no_best_shape_and_bounds_every_shape(tmp_path, answe
     (protocol,) = said["protocols"]
     assert [protocol[f"best_{key}"] for key in ("widths", "tilt", "bow")] == [None] * 3
     assert "nats for any shape between them, by the fit" in said["answer"]
+    assert "chance alone can explain the lead of late" in said["answer"]
     assert said["command"].startswith("geoalloc search")
 
 
@@ -240,7 +241,7 @@ def jobs_of(command):
     """The config of each job that the command would train."""
     for one in command.split(" && "):
         _, verb, *arguments = shlex.split(one)
-        yield from (job.config for job in parse(verb, arguments).jobs)
+        yield from parse(verb, arguments).configs()
 
 
 @pytest.mark.slow
@@ -282,7 +283,8 @@ def test_the_next_command_trains_under_the_same_settings(protocol, rule, tmp_pat
         for run in find_runs(tmp_path)
         if run.identity.allocation != "uniform"
     }
-    assert {tuple(job.allocation.widths or ()) for job in jobs} == {(), widths}
+    assert {job.allocation.kind for job in jobs} == {"uniform", "manual"}
+    assert {tuple(job.allocation.widths) for job in jobs} == {widths}
     assert min(job.seed for job in jobs) == 4
     rest = {"seed": 0, "allocation": uniform.allocation}
     assert all(replace(job, **rest) == replace(own, **rest) for job in jobs)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from geoalloc.allocation.rules import KINDS, Kind, resolve_rule
+from geoalloc.allocation.rules import KINDS, Kind, resolve_rule, rule_presets
 from geoalloc.allocation.settings import Allocation
 from geoalloc.allocation.widths import Budget, coordinates
 from geoalloc.reporting.fit import known_rules

@@ -121,7 +121,7 @@ def test_the_fit_mirrors_that_of_the_loss_and_nothing_speaks_of_a_loss(tmp_path,
     written = [p.read_text() for p in out.iterdir() if p.suffix != ".png" and p.name != "runs.csv"]
     drawn = [each.get_text() for p in out.glob("*.png") for each in figures[p.stem].findobj(Text)]
     assert not re.findall(
-        r"(?i)\bnats|perplexity|loss|gain confirmed", " ".join([text, *written, *drawn])
+        r"(?i).{0,20}(?:\bnats|perplexity|loss|gain confirmed)", " ".join([text, *written, *drawn])
     )
     assert any("right is better" in each for each in drawn)
     bands = figures["surface"].axes[0].collections[-1]
@@ -273,7 +273,7 @@ def test_load_results_of_an_empty_root_has_columns_and_a_missing_root_is_an_erro
 def test_load_results_reads_the_first_release_without_torch():
     stored = Path(__file__).parents[1] / "release/stored/outputs"
     program = (
-        "import sys; from geoalloc.reporting.frame import load_results; "
+        "import sys; from geoalloc import load_results; "
         "print(load_results(sys.argv[1]).val_loss.count(), 'torch' in sys.modules)"
     )
     shown = subprocess.run(

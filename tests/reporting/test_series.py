@@ -99,7 +99,7 @@ def write_preset(root, *overrides, losses=None):
 def test_a_size_is_one_setting_whatever_its_preset_sets(tmp_path):
     for path in CONF.glob("size/*.yaml"):
         write_preset(tmp_path, f"size={path.stem}")
-    sizes = ["study", "tiny", "small", "128m", "256m", "440m"]
+    sizes = ["tiny", "study", "small", "128m", "256m", "440m"]  # in order of compute
     assert series_of(tmp_path) == {"Across size": sizes}
     write_preset(tmp_path, "size=128m", "train.lr=5e-4", losses={"uniform": 3.0})
     assert series_of(tmp_path) == {
