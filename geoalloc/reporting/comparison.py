@@ -5,8 +5,9 @@ import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ from geoalloc.stats.paired import ALPHA, Paired, holm, paired, seeds_needed
 BETTER, WORSE, EQUAL, NOT_RESOLVED = "better", "worse", "equal", "not resolved"
 DELTA = {"Δ": "{delta:+{spec}}", "95% interval": "{t_low:+{spec}} to {t_high:+{spec}}"}
 
-Row = Any  # one row of a frame, as a named tuple
+Row = Any  # one rule's row, with its columns as attributes
 
 MARKS = {"ever_diverged": "†", "mismatched": "*", "unscored": "?"}  # by the column that earns it
 
@@ -85,19 +86,22 @@ class Comparison:
         return pd.DataFrame(rows, columns=columns).astype({"score": float})
 
     @cached_property
-    def rules(self) -> pd.DataFrame:
-        """A row for each variant, with the columns of deltas.csv. A figure that it lacks is NaN."""
-        return _tested(self, pd.DataFrame(_paired_rules(self), index=[*self.variants]))
+    def rows(self) -> dict[str, Row]:
+        """Each variant's columns of deltas.csv, and more. A figure that it lacks is NaN."""
+        rows = [SimpleNamespace(**columns) for columns in _paired_rules(self)]
+        _add_verdicts(self, rows)
+        return {row.rule: row for row in rows}
 
     @cached_property
-    def rows(self) -> dict[str, Row]:
-        return {row.rule: row for row in self.rules.itertuples(index=False)}
+    def rules(self) -> pd.DataFrame:
+        """The same, as a frame by the rules' names."""
+        return pd.DataFrame(map(vars, self.rows.values()), index=[*self.rows], dtype=object)
 
     @cached_property
     def ranked(self) -> list[Row]:
         """The rules that are set against the baseline, best first. Unpaired ones are last."""
-        order = (self.metric.sign * self.rules.delta[1:]).sort_values(kind="stable").index
-        return [self.rows[name] for name in order] if self.baseline else []
+        rows = [*self.rows.values()][1:] if self.baseline else []
+        return sorted(rows, key=lambda row: self.metric.sign * row.delta if row.n else math.inf)
 
     @property
     def has_pairs(self) -> bool:
@@ -185,17 +189,17 @@ def _require_one_cause(groups: list[list[Pair]], config: ReportConfig) -> None:
 def _paired_rules(comparison: Comparison) -> Iterator[dict[str, Any]]:
     """Each variant's seeds, sorted by what became of them, and the statistics of its pairs."""
     variants, baseline, runs = comparison.variants, comparison.baseline, comparison.runs
+    names, seeds = [*variants], np.array(sorted({*runs.seed}), dtype=object)
     # Seeds by rules. A replicate repeats a seed, so it is never paired.
-    firsts = runs[runs.replicate == 0]
+    places = pd.MultiIndex.from_product([seeds, names])
+    grid = runs[runs.replicate == 0].set_index(["seed", "rule"]).reindex(places)
     score, outcome, block, run = (
-        firsts.pivot(index="seed", columns="rule", values=key).reindex(columns=[*variants])
-        for key in ("score", "outcome", "block", "run")
+        grid[key].to_numpy().reshape(len(seeds), -1) for key in ("score", "outcome", "block", "run")
     )
-    partners = [baseline or name for name in variants]  # without a baseline, each rule itself
-    scored = score.notna().to_numpy()
-    both = scored & score[partners].notna().to_numpy()
-    alike = block.to_numpy() == block[partners].to_numpy()
-    chosen = np.transpose([score.index.isin(_chosen_on(comparison, name)) for name in variants])
+    partner = [0 if baseline else at for at in range(len(names))]  # the baseline, or else itself
+    scored = ~np.isnan(score)
+    both, alike = scored & scored[:, partner], block == block[:, partner]
+    chosen = np.transpose([np.isin(seeds, _chosen_on(comparison, name)) for name in names])
     counts = both & alike & ~chosen
     masks = {
         "seeds": counts,
@@ -203,21 +207,17 @@ def _paired_rules(comparison: Comparison) -> Iterator[dict[str, Any]]:
         "no_partner": scored & ~both,
         "unlike": both & ~alike,
         "chosen_on": scored & chosen,
-        "begun": outcome.notna().to_numpy(),
-        "unscored": (outcome == "finished").to_numpy() & ~scored,
-        **{state: (outcome == state).to_numpy() for state in ("diverged", "unfinished")},
+        "scored": scored,
+        "begun": pd.notna(outcome),
+        "unscored": (outcome == "finished") & ~scored,
+        **{state: outcome == state for state in ("diverged", "unfinished")},
     }
-    seeds, scores, partner_scores = (
-        score.index.to_numpy(),
-        score.to_numpy(),
-        score[partners].to_numpy(),
-    )
-    pairs = np.stack([run.to_numpy(), run[partners].to_numpy()], axis=-1)
     expected = _expected_seeds(comparison)
     for at, (name, variant) in enumerate(variants.items()):
         own = {key: seeds[mask[:, at]].tolist() for key, mask in masks.items()}
-        values, others = (each[counts[:, at], at] for each in (scores, partner_scores))
-        is_paired = values.size and name != partners[at]
+        pairs = np.ix_(counts[:, at], [at, partner[at]])
+        values, others = score[pairs].T.tolist()
+        test = paired(values, others) if values and at != partner[at] else Paired(math.nan)
         unreported = (
             e for e in comparison.unreported if matches(e.identity, "allocation", variant.id)
         )
@@ -233,13 +233,11 @@ def _paired_rules(comparison: Comparison) -> Iterator[dict[str, Any]]:
             "ever_diverged": sorted(
                 {e.identity.seed for e in (*variant.runs, *unreported) if e.status == "diverged"}
             ),
-            "mismatched": differences([(a, b) for a, b in pairs[counts[:, at], at]]),
-            "scores": dict(
-                zip(seeds[scored[:, at]].tolist(), scores[scored[:, at], at].tolist(), strict=True)
-            ),
-            "deltas": (values - others).tolist(),
-            **summary(values.tolist()),
-            **vars(paired(values.tolist(), others.tolist()) if is_paired else Paired(math.nan)),
+            "mismatched": differences([*map(tuple, run[pairs])]),
+            "scores": dict(zip(own["scored"], score[scored[:, at], at].tolist(), strict=True)),
+            "deltas": np.subtract(values, others).tolist(),
+            **summary(values),
+            **{key: math.nan if value is None else value for key, value in vars(test).items()},
         }
 
 
@@ -280,38 +278,30 @@ def _expected_seeds(comparison: Comparison) -> dict[str, set[int]]:
     }
 
 
-def _tested(comparison: Comparison, rules: pd.DataFrame) -> pd.DataFrame:
+def _add_verdicts(comparison: Comparison, rows: list[Row]) -> None:
     """Add Holm's correction over the protocol's rules, the verdicts, and the names to show."""
-    rules = rules.astype({each.name: float for each in fields(Paired)})
-    tested, effect = rules[rules.delta_sd > 0], comparison.effect
-    rules["p_holm"] = pd.Series(holm(tested.p_value.tolist()), tested.index, dtype=float)
-    for key, tests in (("seeds_needed", 1), ("seeds_needed_holm", len(tested))):
-        needed = [seeds_needed(effect, sd, ALPHA / tests) for sd in tested.delta_sd]
-        rules[key] = pd.Series(needed, tested.index, dtype=object)
-    rows = [*rules.itertuples()]
-    contenders = rows[1:] if comparison.baseline else []
-    verdicts = {row.rule: _verdict(row, rows[0], comparison.metric) for row in contenders}
-    finding, condition = zip(*(verdicts.get(row.rule, ("", "")) for row in rows), strict=True)
-    marked = [
-        f"{row.rule} {''.join(mark for key, mark in MARKS.items() if getattr(row, key))}".strip()
-        for row in rows
-    ]
-    base = comparison.identity if comparison.baseline else None
-    with np.errstate(over="ignore"):  # a run can blow up and still end on a finite loss
-        perplexity = np.exp(rules.loss)
-    return rules.assign(
-        finding=finding,
-        condition=condition,
-        verdict=lambda own: own.finding + own.condition,
-        marked=marked,
-        shown=[*map(with_label, marked, rules.variant_label)],
-        perplexity=perplexity,
-        baseline=base and base.allocation,
-        baseline_variant=base and base.variant,
-        protocol_label=comparison.named.label,
-        effect=effect,
-        filters=str(comparison.config.only),
-    )
+    base, effect = rows[0] if comparison.baseline else None, comparison.effect
+    tested = {row.rule: row.p_value for row in rows if row.delta_sd > 0}
+    corrected = dict(zip(tested, holm([*tested.values()]), strict=True))
+    for row in rows:
+        row.p_holm = corrected.get(row.rule, math.nan)
+        row.seeds_needed, row.seeds_needed_holm = (
+            seeds_needed(effect, row.delta_sd, ALPHA / tests) if row.rule in tested else None
+            for tests in (1, len(tested))
+        )
+        is_judged = base and row is not base
+        row.finding, row.condition = (
+            _verdict(row, base, comparison.metric) if is_judged else ("", "")
+        )
+        row.verdict = row.finding + row.condition
+        marks = "".join(mark for key, mark in MARKS.items() if getattr(row, key))
+        row.marked = f"{row.rule} {marks}".strip()
+        row.shown = with_label(row.marked, row.variant_label)
+        with np.errstate(over="ignore"):  # a run can blow up and still end on a finite loss
+            row.perplexity = float(np.exp(row.loss))
+        row.baseline, row.baseline_variant = base and base.allocation, base and base.variant
+        row.protocol_label, row.effect = comparison.named.label, effect
+        row.filters = str(comparison.config.only)
 
 
 def _verdict(row: Row, baseline: Row, metric: Metric) -> tuple[str, str]:
@@ -325,16 +315,6 @@ def _verdict(row: Row, baseline: Row, metric: Metric) -> tuple[str, str]:
         condition += f", leaving out {len(lacking)} of its {len(row.begun)} runs"
     words = (BETTER, WORSE) if metric.has_direction else ("lower", "higher")
     return words[bool(metric.sign * row.delta > 0)], condition
-
-
-def best_rows(comparisons: Sequence[Comparison], most: int) -> list[tuple[Comparison, Row]]:
-    """Each protocol's best rules, rule by rule. Within a rule, the protocols' order is reversed."""
-    paired = [each for each in comparisons if each.has_pairs][:most]
-    by_rule: dict[str, list[tuple[Comparison, Row]]] = defaultdict(list)
-    for each in paired:
-        for row in each.ranked[: most // len(paired)]:
-            by_rule[row.rule].insert(0, (each, row))
-    return [member for members in by_rule.values() for member in members]
 
 
 def caveats(comparison: Comparison) -> list[str]:

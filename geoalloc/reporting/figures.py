@@ -19,15 +19,15 @@ from scipy.optimize import isotonic_regression
 from scipy.special import stdtrit
 
 from geoalloc.figures import MOST_PANELS, plain_text, stack
-from geoalloc.reporting.comparison import BETTER, MARKS, WORSE, Comparison, Row, best_rows
+from geoalloc.reporting.comparison import BETTER, MARKS, WORSE, Comparison, Row
 from geoalloc.reporting.findings import MOST_MAPS, Findings
 from geoalloc.reporting.fit import Fit
-from geoalloc.reporting.series import Series
+from geoalloc.reporting.series import Series, best_rows
 from geoalloc.stats.paired import ALPHA
 
 Style = dict[str, Any]
 
-MOST_LINES = 200  # of the forest: text is slow to draw, and nobody reads more
+MOST_LINES = 100  # of the forest: text is slow to draw, and nobody reads more
 _MOST_NAMED = 32  # in a legend, or beside a map
 _MOST_BANDS = 3  # in a panel, for its best rules: more would hide the curves
 _MOST_SERIES = 6
@@ -230,8 +230,14 @@ def _names_in_margin(
     heights = isotonic_regression([y for *_, y in marks] - room).x
     heights = heights.clip(-0.98 * reach, 0.98 * reach - room[-1]) + room
     # Curved, since a straight line would pass through the other points of equal bow.
-    line = {"arrowstyle": "-", "color": "0.3", "linewidth": 0.5, "relpos": (side < 0, 0.5)}
-    line["connectionstyle"] = f"arc3,rad={-0.12 * side}"
+    line: Style = {
+        "arrowstyle": "-",
+        "color": "0.3",
+        "lw": 0.5,
+        "shrinkA": 0,
+        "relpos": (side < 0, 0.5),
+    }
+    line |= {"connectionstyle": f"arc3,rad={-0.12 * side}", "patchA": None, "shrinkB": 0}
     for (kind, name, x, y), height in zip(marks, heights, strict=True):
         style: Style = {"va": "center", "ha": "left" if side > 0 else "right", "size": 8.5}
         style["color"] = "0.45" if kind == "not trained" else "black"
@@ -250,7 +256,7 @@ def worth_by_compute(series: Sequence[Series], styles: dict[str, Style]) -> Figu
             beside = x * (x[-1] / x[0]) ** (
                 0.25 * rank / max(len(each.worths), 20)
             )  # or bars overlap
-            handles += axes.plot(beside, own.compute_share, **dict(style, markersize=5))
+            handles += axes.plot(beside, own.compute_share, **style)
             axes.vlines(beside, own.compute_low, own.compute_high, color=style["color"], alpha=0.6)
             if rank < _MOST_BANDS and (line := each.trend(name)):
                 span = np.geomspace(x[0], x[-1], 20)
@@ -291,7 +297,7 @@ def across_protocols(series: Sequence[Series], styles: dict[str, Style]) -> Figu
             seeds = [level.scores[seed] for seed in level.seeds]
             scores.plot([level.x] * level.n, seeds, ".", color="0.5", markersize=3)
             if level.best_rate:
-                scores.plot(level.x, level.loss, **dict(_MAP["the fit's best"], markersize=14))
+                scores.plot(level.x, level.loss, **_MAP["the fit's best"])
             if level.ever_diverged:
                 top: Style = {"transform": scores.get_xaxis_transform(), "va": "top"}
                 scores.text(level.x, 1, "diverged", size="small", rotation=90, ha="center", **top)

@@ -21,7 +21,6 @@ from geoalloc.reporting.answer import (
 from geoalloc.reporting.comparison import (
     DELTA,
     Comparison,
-    best_rows,
     caveats,
     compare,
     settings_section,
@@ -33,6 +32,7 @@ from geoalloc.reporting.searches import search_section
 from geoalloc.reporting.section import Section, counted, text_table
 from geoalloc.reporting.series import (
     WORTH,
+    best_rows,
     find_series,
     series_section,
     setting_of,
@@ -191,7 +191,7 @@ class Findings:
         if more := total - len(members):
             legend.append(f"report.html and deltas.md have {counted(more, 'more row')}.")
         rows = pd.DataFrame(
-            row._asdict()
+            vars(row)
             | {"short": each.named.short, "compute_share": worths.get((row.protocol, row.rule))}
             for each, row in members
         )
@@ -350,8 +350,10 @@ class Findings:
 
 def _lead_first(comparisons: Sequence[Comparison]) -> list[Comparison]:
     """Those with pairs, from the most compute down. At equal compute, the best baseline leads."""
-    compute = training_compute(comparisons)[0] if comparisons else []
-    losses = pd.Series([e.metric.sign * e.rules.loss.iloc[0] for e in comparisons]).fillna(math.inf)
+    compute = training_compute(comparisons)[0]
+    losses = pd.Series(
+        [e.metric.sign * next(iter(e.rows.values())).loss for e in comparisons]
+    ).fillna(math.inf)
     ranks = {e: (not e.has_pairs, -compute[at], losses[at]) for at, e in enumerate(comparisons)}
     return sorted(comparisons, key=ranks.__getitem__)
 

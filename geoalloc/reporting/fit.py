@@ -70,13 +70,15 @@ class Fit:
     def __init__(self, comparison: Comparison) -> None:
         self.comparison, self.metric = comparison, comparison.metric
         self.rules = comparison.rules[comparison.rules.scaling == "none"]
-        runs = comparison.runs.dropna(subset="score").sort_values("replicate", kind="stable")
-        runs = runs[runs.rule.isin(self.rules.index)]
-        widths = [tuple(run.identity.widths) for run in runs.run]
+        runs = [run for name in self.rules.index for run in comparison.variants[name].runs]
+        runs = sorted((e for e in runs if e.value is not None), key=lambda e: e.identity.replicate)
+        widths = [tuple(run.identity.widths) for run in runs]
         self.shapes = {*widths}
         self.surface: Surface | None = None
         if widths and not self.metric.is_exact:
-            self.surface = fit_surface(widths, runs.block.tolist(), runs.score.tolist())
+            self.surface = fit_surface(
+                widths, [e.block for e in runs], [e.value or 0 for e in runs]
+            )
         self.region = self._region() if self.surface and self.surface.usable else None
         # The fitted deltas are measured from the baseline, as the paired ones are.
         has_baseline = comparison.baseline in self.rules.index
@@ -135,7 +137,7 @@ class Fit:
         """The rows of deltas.csv."""
         rules, fitted = self.comparison.rules, {*self.rules.index} - {self.comparison.baseline}
         places = [self.place(widths, name in fitted) for name, widths in rules.widths.items()]
-        return rules.join(pd.DataFrame(places, rules.index))
+        return pd.concat([rules, pd.DataFrame(places, rules.index, dtype=object)], axis=1)
 
     def untrained(self, known: Sequence[KnownRule]) -> pd.DataFrame:
         """The rows of predictions.csv, best first."""
@@ -161,7 +163,8 @@ class Fit:
             if (rule.allocation, *rule.widths) not in trained
             and (rule.reference or len({*rule.widths}) > 1)
         ]
-        return pd.DataFrame(sorted(rows, key=lambda row: self.metric.sign * row["fit_delta"]))
+        rows.sort(key=lambda row: self.metric.sign * row["fit_delta"])
+        return pd.DataFrame(rows, dtype=object)
 
     @cached_property
     def terms(self) -> pd.DataFrame:

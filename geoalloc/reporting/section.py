@@ -45,6 +45,12 @@ class Section:
     folded: bool = False  # on the page, until the reader opens it
 
 
+def records(frame: "DataFrame") -> list[dict[str, Any]]:
+    """Each row by column. On a frame of few rows, `to_dict` takes twenty times as long."""
+    columns = frame.columns.tolist()
+    return [dict(zip(columns, row, strict=True)) for row in frame.to_numpy(dtype=object).tolist()]
+
+
 def text_table(frame: "DataFrame", columns: Mapping[str, str], spec: str = ".4f") -> "DataFrame":
     """The frame's rows as text. `columns` gives each heading a template, such as "{delta:+{spec}}".
 
@@ -61,7 +67,7 @@ def text_table(frame: "DataFrame", columns: Mapping[str, str], spec: str = ".4f"
                 return template.format_map(row | {"spec": spec})
         return "-"
 
-    cells = [[cell(each, row) for each in columns.values()] for row in frame.to_dict("records")]
+    cells = [[cell(each, row) for each in columns.values()] for row in records(frame)]
     return pd.DataFrame(cells, columns=[*columns], dtype=object)
 
 

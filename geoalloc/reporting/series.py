@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from geoalloc.model.size import Size
-from geoalloc.reporting.comparison import DELTA, Comparison, summary
+from geoalloc.reporting.comparison import DELTA, Comparison, Row, summary
 from geoalloc.reporting.labels import numbered, settings_text, value_text
 from geoalloc.reporting.metric import Metric
 from geoalloc.reporting.section import Section, listed, text_table
@@ -154,7 +154,7 @@ class Series:
         for point, row in rows.items():
             scores = {k: score for k, score in row.scores.items() if k in shared} or row.scores
             own = {"point": point, "seeds": [*scores], **summary(scores.values())}
-            levels.append(row._asdict() | own | self._worth(point, row))
+            levels.append(vars(row) | own | self._worth(point, row))
         # A rate at which a run diverged cannot win, though it bounds the sweep.
         tried = [each for each in levels if each["n"] or each["ever_diverged"]]
         stable = [each for each in tried if not each["ever_diverged"]]
@@ -164,7 +164,7 @@ class Series:
             best = min(stable, key=lambda each: self.metric.sign * each["loss"])
         return [each | {"best_rate": best and each is best} for each in levels]
 
-    def _worth(self, point: str, row: Any) -> dict[str, Any]:
+    def _worth(self, point: str, row: Row) -> dict[str, Any]:
         keys, losses = ("compute_share", "compute_low", "compute_high"), self.baseline_losses
         if point not in self.slopes or math.isnan(row.delta):
             return dict.fromkeys(keys, math.nan) | {"extrapolated": None}
@@ -205,6 +205,15 @@ def training_compute(comparisons: Sequence[Comparison]) -> tuple[list[float], li
         tokens = [1] * len(tokens)
         assumed.append("No tokens are given, so all runs are taken to train on as many.")
     return [float(cost) * count for cost, count in zip(costs, tokens, strict=True)], assumed
+
+
+def best_rows(comparisons: Sequence[Comparison], most: int) -> list[tuple[Comparison, Row]]:
+    """The best rules of each protocol, rule by rule, and within a rule in order of compute."""
+    paired = [each for each in comparisons if each.has_pairs][:most]
+    compute = dict(zip(paired, training_compute(paired)[0], strict=True))
+    members = [(each, row) for each in paired for row in each.ranked[: most // len(paired)]]
+    names = [*dict.fromkeys(row.rule for _, row in members)]
+    return sorted(members, key=lambda e: (names.index(e[1].rule), compute[e[0]], e[0].named.short))
 
 
 def _flops_per_token(comparison: Comparison) -> int:

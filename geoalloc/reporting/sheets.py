@@ -13,6 +13,7 @@ from geoalloc.errors import require
 from geoalloc.evaluation.stored import Evaluation, find_evaluations, read_score
 from geoalloc.model.size import Size
 from geoalloc.reporting.metric import Metric
+from geoalloc.reporting.section import records
 from geoalloc.reporting.settings import VAL_LOSS
 from geoalloc.runs import Run, find_runs, preload_metrics
 from geoalloc.store import atomic_write
@@ -99,8 +100,8 @@ def result_sheet(name: str, frames: Iterable["pandas.DataFrame"], metric: Metric
         shared |= own
     renamed = {} if metric.in_nats else {"loss": "score", "loss_sd": "score_sd"}
     columns = [renamed.get(each, each) for each in columns if each != "perplexity" or not renamed]
-    records = (row for frame in frames for row in frame.rename(columns=renamed).to_dict("records"))
-    return Sheet(columns, [record | shared for record in records])
+    rows = (row | shared for frame in frames for row in records(frame))
+    return Sheet(columns, [{renamed.get(k, k): cell for k, cell in row.items()} for row in rows])
 
 
 def run_record(run: Run) -> Record:
