@@ -358,7 +358,7 @@ def tests_section(comparison: Comparison) -> Section:
         "rule": "{marked}",
         "n": "{n}",
         f"{metric.noun} ± sd": "{loss:{spec}} ± {loss_sd:{spec}}|{loss:{spec}}",
-        **({"perplexity": "{perplexity:.4g}"} if metric.in_nats else {}),
+        **({"perplexity": "{perplexity:#.4g}"} if metric.in_nats else {}),
         "Δ": DELTA["Δ"],
         "1.96 interval": "{normal_low:+{spec}} to {normal_high:+{spec}}",
     }

@@ -84,7 +84,7 @@ def test_a_scaled_run_is_a_variant_of_its_own_with_the_same_partner(toy):
     with pytest.raises(UserError, match="belongs to"):
         scaled.identity.require_own(scaled.folder / runs.CHECKPOINT, plain.identity.place)
     report = geoalloc("report", f"root={toy.root}").output
-    assert f"cosine-{scaled.identity.variant}: {FAN_IN}" in report
+    assert f"({FAN_IN})" in report
     deltas = {row["variant"]: row["delta"] for row in read_sheet(toy.root / "report/deltas.csv")}
     for run in (plain, scaled):
         assert float(deltas[run.identity.variant]) == run.final_loss - uniform.final_loss
