@@ -126,9 +126,10 @@ def _in_table(config: ReportConfig, words: str) -> Step:
 
 
 def _report(config: ReportConfig) -> str:
-    defaults: Settings = {"metric": "val_loss", "baseline": "uniform", "ignore": [], "out": None}
-    settings = {"table": config.table} | {key: getattr(config, key) for key in defaults}
-    return shlex.join(["geoalloc", "report", *_overrides(settings, defaults | {"table": None})])
+    defaults: Settings = {"table": None, "metric": "val_loss", "baseline": "uniform", "ignore": []}
+    defaults |= {"root": "outputs", "out": None}
+    settings = {key: getattr(config, key) for key in defaults}
+    return shlex.join(["geoalloc", "report", *_overrides(settings, defaults)])
 
 
 def _root(config: ReportConfig) -> list[str]:

@@ -234,14 +234,15 @@ def _names_in_margin(
         "arrowstyle": "-",
         "color": "0.3",
         "lw": 0.5,
-        "shrinkA": 0,
+        "shrinkA": 3,
         "relpos": (side < 0, 0.5),
     }
     line |= {"connectionstyle": f"arc3,rad={-0.12 * side}", "patchA": None, "shrinkB": 0}
     for (kind, name, x, y), height in zip(marks, heights, strict=True):
         style: Style = {"va": "center", "ha": "left" if side > 0 else "right", "size": 8.5}
         style["color"] = "0.45" if kind == "not trained" else "black"
-        axes.annotate(name[:44], (x, y), (1.04 * side * reach, height), arrowprops=line, **style)
+        text = name if len(name) <= 40 else f"{name[:39]}…"
+        axes.annotate(text, (x, y), (1.04 * side * reach, height), arrowprops=line, **style)
 
 
 @plain_text

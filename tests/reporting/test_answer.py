@@ -196,7 +196,7 @@ def test_the_worked_ladder_fades(retuned, tmp_path, answer):
     said = answer(table=str(table))
     assert (said["verdict"], said["rule"]) == ("fades", None)
     assert said["answer"].startswith("Keep uniform beyond medium")
-    assert said["command"] == f"geoalloc report table={table}"
+    assert said["command"] == f"geoalloc report table={table} root={tmp_path}"
     (trend,) = said["trends"]
     slope = [trend[key] for key in ("slope", "slope_low", "slope_high")]
     assert slope == pytest.approx([-0.0105, -0.0200, -0.0009], abs=5e-5)
