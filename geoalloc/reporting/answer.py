@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from geoalloc.allocation.widths import coordinates
 from geoalloc.reporting import commands
 from geoalloc.reporting.commands import Step
 from geoalloc.reporting.comparison import BETTER, NOT_RESOLVED, WORSE, Comparison, Row, no_baseline
@@ -17,6 +18,7 @@ from geoalloc.searching.stored import Search
 
 UNFINISHED, FADES, NOT_COMPARED = "unfinished", "fades", "not compared"
 
+_DESCRIBED = 0.8  # the least share of a rule's unevenness that tilt and bow should hold
 _FORECAST = 10  # times the most compute that was trained
 
 
@@ -202,10 +204,17 @@ def _is_lucky(comparison: Comparison, row: Row) -> bool:
     return comparison.metric.sign * row.delta < 0 < row.t_low * row.t_high
 
 
+def _fit_rules_out(fit: Fit, row: Row) -> bool:
+    """Whether the fit describes the rule, and leaves no room for a gain of `effect`."""
+    share = coordinates(row.widths).share
+    is_described = row.scaling == "none" and (share is None or share >= _DESCRIBED)
+    return is_described and fit.largest_gain < fit.comparison.effect
+
+
 def _may_gain(fit: Fit, row: Row) -> bool:
     """Whether a gain of `effect` is still open, by the fit and then by the rule's own pairs."""
     comparison = fit.comparison
-    if row.scaling == "none" and fit.largest_gain < comparison.effect:
+    if _fit_rules_out(fit, row):
         return False
     return _is_lucky(comparison, row) or not _largest_gain(comparison, row) < comparison.effect
 
@@ -229,12 +238,13 @@ def _no_gain(fit: Fit) -> Answer:
     comparison, metric = fit.comparison, fit.metric
     paired, keep = [row for row in comparison.ranked if row.n], f"Keep {comparison.baseline}"
     worse = [row.rule for row in paired if row.finding == WORSE]
-    bounds = []
-    if limits := [_largest_gain(comparison, row) for row in paired if row.delta_sd > 0]:
-        bounds.append(f"{metric.amount(max(0, *limits))} for the rules that were tested")
-    if fit.region:
-        bounds.append(f"{metric.amount(fit.largest_gain)} for any shape between them, by the fit")
-    ruled_out = f"The 95% intervals rule out a gain above {', and above '.join(bounds)}."
+    limits = [_largest_gain(comparison, row) for row in paired if row.delta_sd > 0]
+    bound, scope = max([0, *limits]), "the rules that were tested"
+    if all(_fit_rules_out(fit, row) for row in paired):
+        bound, scope = fit.largest_gain, "these rules and any shape between them, by the fit"
+    ruled_out = (
+        f"At 95% confidence, the runs rule out a gain above {metric.amount(bound)} for {scope}."
+    )
     if lucky := [row.rule for row in paired if _is_lucky(comparison, row)]:
         ruled_out += f" Among so many rules, chance alone can explain the lead of {listed(lucky)}."
     if len(worse) == len(paired):

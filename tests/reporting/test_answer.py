@@ -106,9 +106,11 @@ def test_a_flat_surface_has_no_best_shape_and_bounds_every_shape(tmp_path, answe
     said = answer()
     (protocol,) = said["protocols"]
     assert [protocol[f"best_{key}"] for key in ("widths", "tilt", "bow")] == [None] * 3
-    assert "nats for any shape between them, by the fit" in said["answer"]
+    assert "nats for these rules and any shape between them, by the fit" in said["answer"]
     assert "chance alone can explain the lead of late" in said["answer"]
     assert said["command"].startswith("geoalloc search")
+    write_shape(tmp_path, "zigzag", [96, 160] * 3, [0], (0, 0, 0))  # the fit knows little of it
+    assert "too few to rule out a gain. zigzag" in answer()["answer"]
 
 
 @pytest.mark.parametrize(

@@ -177,7 +177,7 @@ def test_protocols_are_labelled_and_neither_paired_nor_corrected_together(root, 
 
 def test_the_first_screen_counts_the_rows_and_notes_that_it_leaves_out(root, report):
     for rule in range(18):
-        write_seeds(root, f"rule{rule}", [3.0 - rule, "diverged"])
+        write_seeds(root, f"rule{rule}", [3.0 - rule / 10, "diverged"])
     text, rows = report()
     screen = text.partition("such notes")[0]
     assert "have 2 more rows" in screen and "The details have 12 more" in screen
