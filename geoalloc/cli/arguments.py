@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from decimal import Decimal
 from pathlib import Path
 from types import NoneType
@@ -16,10 +17,22 @@ from geoalloc.cli.schema import declared_keys
 from geoalloc.errors import UserError
 
 _FLOAT = re.compile(r"(?<![\w.])\d+(\.\d*(e\+?\d{1,2})?|e\+?\d{1,2})(?![\w.])", re.I)
+_SUFFIXED = re.compile(r"(?<![\w.])(\d+\.?\d*)([KMBT])(?![\w.])", re.I)  # 20B, 1.5m
+_POWERS = {"K": 3, "M": 6, "B": 9, "T": 12}
 
 
 def key_of(override: str) -> str:
     return override.lstrip("+~").partition("=")[0]
+
+
+def overridden(job: list[str], settings: Mapping[str, object]) -> list[str]:
+    """The job's overrides, with these settings in place of its own."""
+
+    def written(value: object) -> str:
+        return _quoted(value) if isinstance(value, str) else json.dumps(value)
+
+    kept = [each for each in job if key_of(each) not in settings]
+    return [*kept, *(f"{key}={written(value)}" for key, value in settings.items())]
 
 
 def for_hydra(argument: str, schema: type) -> str:
@@ -43,6 +56,8 @@ def for_hydra(argument: str, schema: type) -> str:
     is_list = any(get_origin(each) is list for each in (annotation, *get_args(annotation)))
     if is_list and not re.match(r"\[|\$\{|null\b|$|\w+\(", value.strip(), re.I):
         value = f"[{value}]"
+    if key.endswith(("tokens", "steps")):
+        value = _SUFFIXED.sub(lambda found: f"{found[1]}e{_POWERS[found[2].upper()]}", value)
     if int in types:
         value = _FLOAT.sub(_as_integer, value)
     elif types == {str} or not (value.isascii() or _parsed(value) is not None):
