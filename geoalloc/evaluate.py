@@ -71,9 +71,9 @@ def evaluate(config: EvaluateConfig, inputs: Inputs) -> None:
 def _finished_runs(config: EvaluateConfig) -> list[Run]:
     """The chosen runs, seed by seed, so that an evaluation which is stopped leaves whole pairs."""
     chosen = config.only.select(find_runs(config.root_path), lambda run: run.identity, "uniform")
-    runs = [run for run in chosen if run.status == "finished"]
+    runs = [run for run in chosen if run.outcome == "finished"]
     require(runs, f"There is no finished run to score under {config.root_path}. Train first.")
-    if others := Counter(run.status for run in chosen if run.status != "finished"):
+    if others := Counter(run.outcome for run in chosen if run.outcome != "finished"):
         counts = " and ".join(f"{count} {status}" for status, count in others.items())
         log.warning("Warning: some runs have no model to score: %s. The report marks them.", counts)
     return sorted(runs, key=lambda run: (run.identity.protocol, run.identity.seed))

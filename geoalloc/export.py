@@ -17,7 +17,9 @@ def export(config: ExportConfig, _: object = None) -> None:
     from geoalloc.model.saving import load_run
 
     run = runs.read_run(config.run_path)
-    require(run.status == "finished", f"The run in {run.folder} is {run.status}: it has no model.")
+    require(
+        run.outcome == "finished", f"The run in {run.folder} is {run.outcome}: it has no model."
+    )
     model = load_run(run.folder)
 
     # Write under a temporary name, which becomes `out` only once the export is whole.

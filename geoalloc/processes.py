@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import import_module
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -31,6 +32,7 @@ from geoalloc.logs import (
 )
 from geoalloc.machine import STOP_SIGNALS, collect_garbage_rarely, exit_with_parent, is_leader
 from geoalloc.store import T
+from geoalloc.user_code import has_used_torch
 
 # None of these may start a thread, or CUDA.
 _LIBRARIES = (
@@ -51,6 +53,8 @@ def preload() -> int | None:
     None if other code has imported torch first. It may have started OpenMP's threads, and a fork
     would then wait for them for ever.
     """
+    for name in _RANK_VARIABLES:
+        os.environ.pop(name, None)
     if "torch" in sys.modules:
         return None
     log.info("Loading torch and Lightning.")
@@ -146,6 +150,10 @@ def _fork(call: Callable[[], object]) -> BaseProcess:
             signal.signal(number, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         exit_with_parent(parent)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(1)  # OpenMP's other threads stayed with the parent
+        with suppress(OSError):
+            sys.stdin = os.fdopen(0, closefd=False)  # for a debugger
         call()
 
     process = multiprocessing.get_context("fork").Process(target=child, args=(os.getpid(),))
@@ -158,12 +166,10 @@ def _start(scratch: str, threads: int | None) -> None:
     import numpy as np
     import torch
 
-    for name in _RANK_VARIABLES:
-        os.environ.pop(name, None)
     # Under DDP, Lightning starts the other ranks by repeating this command line.
     sys.modules["__main__"] = sys.modules[__name__]
-    sys.argv = [__file__, scratch, current_log_file() or os.devnull]
-    if threads is None or torch.cuda._is_in_bad_fork():
+    sys.argv = [__file__, scratch, current_log_file() or os.devnull, str(os.getppid())]
+    if threads is None or has_used_torch() or torch.cuda._is_in_bad_fork():
         os.execv(sys.executable, [sys.executable, "-m", __name__, *sys.argv[1:]])
     torch.set_num_threads(threads)
     torch.default_generator.seed()
@@ -173,12 +179,20 @@ def _start(scratch: str, threads: int | None) -> None:
 
 def _answer(scratch: str) -> int:
     """Make the call that `scratch` holds, leave its value or its error there, and return a code."""
+
+    def unwind(number: int, _: object) -> None:
+        for each in STOP_SIGNALS:
+            signal.signal(each, signal.SIG_IGN)  # a second would cut the cleaning up short
+        raise Stopped(number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, unwind)
     try:
         function, arguments = pickle.loads(Path(scratch, "call").read_bytes())
         value = function(*arguments)
-    except (KeyboardInterrupt, Stopped) as stop:
+    except Stopped as stop:
         # Lightning kills the first rank, saving or not, if another exits with a failure.
-        return int(getattr(stop, "code", 128 + signal.SIGINT)) if is_leader() else 0
+        return 128 + stop.signal if is_leader() else 0
     except Exception as error:
         Path(scratch, f"error-{os.environ.get('LOCAL_RANK', 0)}").write_text(log_failure(error))
         return 1
@@ -188,7 +202,7 @@ def _answer(scratch: str) -> int:
 
 
 if __name__ == "__main__":
-    exit_with_parent(os.getppid())
+    exit_with_parent(int(sys.argv[3]) if is_leader() else os.getppid())
     collect_garbage_rarely()
     outlive_readers()
     log_to_terminal()

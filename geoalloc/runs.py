@@ -198,17 +198,13 @@ class Run:
         return self.metrics.seconds_per_step
 
     @property
-    def status(self) -> str:
-        """What result.json says, or "unfinished"."""
-        return self.result.status if self.result else "unfinished"
-
-    @property
     def outcome(self) -> str:
+        """Its state, with every one before the end called "unfinished"."""
         return self.state if self.result else "unfinished"
 
     @property
     def final_loss(self) -> float | None:
-        return self.result.val_loss if self.result and self.status == "finished" else None
+        return self.result.val_loss if self.result and self.result.status == "finished" else None
 
     @property
     def value(self) -> float | None:
@@ -333,12 +329,11 @@ def read_metrics(folder: Path) -> Metrics:
     made = table.select(["tokens", "val_loss"]).drop_null().to_pydict().values()
     checks = {int(n): loss for n, loss in zip(*made, strict=True) if math.isfinite(n + loss)}
     recent = table.slice(max(0, len(table) - _RECENT_STEPS)).to_pylist()
-    final = (
-        (recent[-1]["final_val_loss"] or math.nan) if recent and "final_val_loss" in more else None
-    )
+    final = table["final_val_loss"][-1].as_py() if recent and "final_val_loss" in more else None
+    is_missing = final is None and "final_val_loss" in more
     speeds = [row["tokens_per_second"] for row in recent if row.get("tokens_per_second")]
     pace = (table["tokens"][0].as_py() or 0) / statistics.median(speeds) if speeds else None
-    return Metrics(len(table), checks, final, pace)
+    return Metrics(len(table), checks, math.nan if is_missing else final, pace)
 
 
 def checkpoint_step(folder: Path) -> int:

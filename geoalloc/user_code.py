@@ -17,6 +17,7 @@ from geoalloc.pinned import PinnedFile
 from geoalloc.store import Settings, file_digest
 
 _IMPORTED: dict[str, PinnedFile] = {}  # what each module was when this process imported it
+_USED: set[str] = set()  # the packages that those modules import
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class UserFunction:
 
     def imported(self) -> Callable[..., Any]:
         return _imported(self.key, self.target, tuple(self.sources.items()))
+
+
+def has_used_torch() -> bool:
+    """Whether this process has run code of the user's that could change torch's settings."""
+    return bool(_USED & {"torch", "lightning", "transformers"})
 
 
 def check_target(key: str, entry: object) -> None:
@@ -90,6 +96,9 @@ def _imported(
     for check in checks:
         check()
     _IMPORTED.update(sources)
+    for name, file in sources:
+        if file.path.suffix == ".py":
+            _USED.update(each.partition(".")[0] for each in _imports(name, file.path))
     require(callable(function), f"{key}: {target} is not a function.")
     return function
 

@@ -94,7 +94,7 @@ def test_a_tiny_floor_finds_the_search_and_runs_that_a_floor_of_0_once_gave(toy)
     again = MadeUp(toy.arguments(*search, "allocation.floor=1e-9")).search()
     assert not again.trained and len(again.found()) == 1
     shape = ["allocation=shape", "allocation.tilt=0.9", "size.multiple=4"]
-    assert toy.run(*shape, "allocation.floor=1e-9").status == "finished"
+    assert toy.run(*shape, "allocation.floor=1e-9").outcome == "finished"
     new = MadeUp(toy.arguments(*search, "allocation.floor=0")).search()
     assert min(min(run.widths) for run in new.trained) == 0 and len(new.found()) == 2
 

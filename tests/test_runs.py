@@ -144,7 +144,7 @@ def test_another_runs_checkpoint_is_refused_and_both_are_named(toy, other):
         toy.train()
     assert (own.parent / runs.METRICS).read_text() == metrics
     own.write_bytes(kept)
-    assert toy.train().status == "finished"
+    assert toy.train().outcome == "finished"
 
 
 @pytest.mark.slow

@@ -169,17 +169,23 @@ def parse(verb: str, arguments: Sequence[str]) -> Command:
     parser.add_argument("--help-all", action="store_true")
     parser.add_argument("--dry-run", "--dry_run", action="store_true")
     parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("--config-dir", type=os.path.abspath)
+    parser.add_argument("-c", "--cfg")
+    parser.add_argument("-cd", "--config-dir", type=os.path.abspath)
     flags, rest = parser.parse_known_args(arguments)
     rest += ["dry_run=true"] * flags.dry_run
     schema = schema_of(verb)
     overrides = [each if each.startswith("-") else for_hydra(each, schema) for each in rest]
     overrides = with_implied_rule(overrides) if schema is Config else overrides
     register(verb, flags.config_dir)
-    if any(each.startswith("-") for each in overrides):  # such as --cfg job, or --info
-        sys.argv[1:] = overrides
+    if flags.cfg or any(each.startswith("-") for each in overrides):
+        require(
+            flags.cfg or {"--info", "-i", "--hydra-help", "--version"} & set(overrides),
+            f"Unknown flag {min(overrides, key=lambda each: each[0] != '-', default='')}. Give "
+            "settings as KEY=VALUE. The flags are -m, --dry-run, --config-dir, --cfg and --info.",
+        )
+        sys.argv[1:] = [*overrides, *(["--cfg", flags.cfg] if flags.cfg else [])]
         GlobalHydra.instance().clear()
-        sys.exit(hydra.main(str(CONF), verb, version_base="1.3")(_refuse_flags)())
+        sys.exit(hydra.main(str(CONF), verb, version_base="1.3")(lambda _: None)())
 
     sweeps = flags.multirun or verb in _ALWAYS_SWEEP or "hydra.mode=MULTIRUN" in overrides
     loader = GlobalHydra.instance().config_loader()
@@ -193,10 +199,6 @@ def parse(verb: str, arguments: Sequence[str]) -> Command:
     command = Command(verb, text, schema, composed, sweeps, jobs, flags.config_dir)
     _check(command)
     return command
-
-
-def _refuse_flags(_: DictConfig) -> None:
-    sys.exit("Error: Of Hydra's flags, geoalloc takes -m, --config-dir, --cfg and --info.")
 
 
 def register(verb: str, config_dir: str | None = None) -> None:
@@ -252,8 +254,10 @@ def _check(command: Command) -> None:
     configs = command.sound_configs(command.jobs)
     if command.schema is Config:
         require_settings_apply([(command.jobs[n], config) for n, config in configs.items()])
+        sharing = {each.train.runs_per_card for each in configs.values()}
+        require(len(sharing) <= 1, "Give train.runs_per_card one value for the whole command.")
         require(
-            command.is_local or all(each.train.runs_per_card == 1 for each in configs.values()),
+            command.is_local or sharing <= {1},
             "This launcher gives each run a card of its own, so train.runs_per_card must be 1. To "
             "share a card on Slurm, use launch/sweep.sbatch.",
         )

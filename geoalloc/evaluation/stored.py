@@ -102,7 +102,7 @@ def find_evaluations(root: Path) -> list[Evaluation]:
 def read_score(root: Path, evaluation: Evaluation, run: Run) -> Score | None:
     """None unless the run's present weights have been scored."""
     path = score_path(root / FOLDER / evaluation.name, run.identity)
-    if not (run.result and run.status == "finished" and path.exists()):
+    if not (run.result and run.outcome == "finished" and path.exists()):
         return None
     score = as_record(read_json(path, format=FORMAT), Score, path)
     require_own(path, f"evaluation {score.evaluation}", f"evaluation {evaluation.fingerprint}")

@@ -48,7 +48,7 @@ def load_run(folder: str | os.PathLike[str]) -> Any:
     path = Path(folder).expanduser()
     if runs.is_run(path):
         run = runs.read_run(path)
-        require(run.status == "finished", f"The run in {path} is {run.status}: it has no model.")
+        require(run.outcome == "finished", f"The run in {path} is {run.outcome}: it has no model.")
         assert run.result is not None
         weights = path / runs.WEIGHTS
         require(

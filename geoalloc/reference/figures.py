@@ -75,7 +75,12 @@ def profile_grid(profiles: Sequence[Profile]) -> Figure:
     """The paper's Figure 2: work over depth, by statistic and space, then further statistics."""
     own = sorted({name for profile in profiles for name in profile.work} - _STATISTICS.keys())
     panels = [(statistic, space) for statistic in _STATISTICS for space in SPACES]
-    panels += [(name, "raw") for name in own]
+    panels += [
+        (name, space)
+        for name in own
+        for space in SPACES
+        if any(space in p.work.get(name, {}) for p in profiles)
+    ]
     rows = -(-len(panels) // len(SPACES))
     labels = [textwrap.fill(label, 110) for label in profile_labels(profiles)]
 

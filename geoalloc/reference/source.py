@@ -220,8 +220,8 @@ def _digest(files: list[PinnedFile]) -> str:
 def _finished_run_label(path: Path) -> str:
     run = runs.read_run(path)
     require(
-        run.status == "finished",
-        f"The run {path} is {run.status}, and only a finished run can be the reference.",
+        run.outcome == "finished",
+        f"The run {path} is {run.outcome}, and only a finished run can be the reference.",
     )
     require((path / runs.WEIGHTS).exists(), f"The run {path} has lost its {runs.WEIGHTS}.")
     return f"{run.identity.size}-{run.identity.allocation}-seed{run.identity.seed}"

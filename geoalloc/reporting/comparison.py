@@ -231,7 +231,7 @@ def _paired_rules(comparison: Comparison) -> Iterator[dict[str, Any]]:
             "damaged": [each.identity.seed for each in variant.runs if each.disagreement],
             # A replicate or an unreported seed shows just as well that the rule can diverge.
             "ever_diverged": sorted(
-                {e.identity.seed for e in (*variant.runs, *unreported) if e.status == "diverged"}
+                {e.identity.seed for e in (*variant.runs, *unreported) if e.outcome == "diverged"}
             ),
             "mismatched": differences([*map(tuple, run[pairs])]),
             "scores": dict(zip(own["scored"], score[scored[:, at], at].tolist(), strict=True)),

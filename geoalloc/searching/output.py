@@ -105,9 +105,7 @@ def print_plan(plan: Plan, target: Job, lowest: Job, finished: list[Result], swe
     print(f"In all: {duration(plan.hours)} for {runs} runs, {source}.")
     print(f"Without a gain on the smallest model it stops after {duration(plan.rungs[0].hours)}.\n")
     batch = f"{target.train.batch_size} sequences of {target.size.context}"
-    print(
-        f"{name}: {target.parameters:,} parameters, on {target.budget:,} tokens in steps of {batch}."
-    )
+    print(f"{name}: {target.parameters:,} parameters, {target.budget:,} tokens, {batch} a step.")
     keys, rows = ("hidden", "heads", "width"), []
     for rung in plan.rungs:
         shape = [str(rung.settings.get(f"size.{key}", getattr(target.size, key))) for key in keys]

@@ -8,7 +8,6 @@ from typing import Literal
 
 from geoalloc.errors import require
 from geoalloc.geometry.spaces import SPACES
-from geoalloc.geometry.work import STATISTICS
 from geoalloc.runs import Identity
 from geoalloc.settings import check_bounds, hashed, unhashed
 from geoalloc.store import Settings, T, artefact_folder, cached, fingerprint, read_own, write_own
@@ -205,7 +204,7 @@ def find_choices(root: Path) -> dict[Path, Choice]:
 
 
 _RULES = [
-    *(f"{statistic}_{space}" for statistic in STATISTICS for space in SPACES),
+    *(f"{statistic}_{space}" for statistic in ("topo", "gromov", "shift") for space in SPACES),
     *("anti_topo_raw", "dimension_only", "block_influence", "effective_rank"),
     *("cosine", "openelm", "middle"),
 ]

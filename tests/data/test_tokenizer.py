@@ -90,7 +90,7 @@ def test_a_tokenizer_that_loses_text_stops_every_command_until_allowed(tmp_path,
 def test_one_that_loses_only_the_scored_text_trains_but_does_not_score(tmp_path, saved, toy):
     folder = saved(lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.NFKC()))
     corpus = write_jsonl(tmp_path / "a.jsonl", TEXTS)
-    assert toy.train(f"size.tokenizer={folder}", f"data.path={corpus}").status == "finished"
+    assert toy.train(f"size.tokenizer={folder}", f"data.path={corpus}").outcome == "finished"
     data = ScoredData("files", str(write_jsonl(tmp_path / "b.jsonl", ["The ﬁrst ﬂoor."])))
     with pytest.raises(UserError, match=f"The tokenizer loses .*{TRUST}"):
         evaluate(EvaluateConfig(str(toy.root), data=data, device="cpu"), Inputs())

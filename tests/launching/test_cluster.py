@@ -129,4 +129,4 @@ def test_after_prepare_an_experiment_needs_no_network_and_few_libraries(toy, tmp
     assert "lightning" in imported
     assert not imported & {"datasets", "wandb", "ot", "ripser"}
     (run,) = runs.find_runs(toy.root)
-    assert (run.status, run.identity.allocation) == ("finished", "topo_hyper")
+    assert (run.outcome, run.identity.allocation) == ("finished", "topo_hyper")

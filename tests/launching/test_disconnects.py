@@ -59,7 +59,7 @@ def test_a_sweep_goes_on_when_its_pipe_closes(toy):
         process.stdout.readline()
         process.stdout.close()
         assert process.wait() == 0
-    assert [toy.run(f"seed={seed}").status for seed in (0, 1)] == ["finished"] * 2
+    assert [toy.run(f"seed={seed}").outcome for seed in (0, 1)] == ["finished"] * 2
 
 
 @pytest.mark.parametrize("nohup", [False, True], ids=["plain", "nohup"])

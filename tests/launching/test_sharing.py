@@ -5,6 +5,7 @@ import signal
 
 import psutil
 import pytest
+from safetensors.numpy import load_file
 
 from geoalloc import runs
 from tests.running import geoalloc
@@ -38,3 +39,16 @@ def test_sharing_a_card_changes_no_weight(toy):
     geoalloc("train", *alone, env=ONE_THREAD)
     shared, own = toy.run("seed=1").result, toy.run("seed=1", "replicate=1").result
     assert shared.weights_sha256 == own.weights_sha256
+
+
+def test_a_rule_that_uses_torch_neither_hangs_the_sweep_nor_reaches_its_runs(toy, tmp_path):
+    (tmp_path / "heavy.py").write_text(
+        "def rule(layers):\n"
+        "    import torch\n"
+        "    torch.set_default_dtype(torch.float64)\n"
+        "    return (torch.ones(600, 600) @ torch.ones(600, 600))[0, :layers].tolist()\n"
+    )
+    given = toy.arguments(TWO, "allocation=function,uniform", "allocation.function=heavy.rule")
+    geoalloc("train", "-m", *given, env={"OMP_NUM_THREADS": "2", "RANK": "1"}, cwd=tmp_path)
+    weights = load_file(toy.folder() / runs.WEIGHTS)
+    assert {str(each.dtype) for each in weights.values()} == {"float32"}

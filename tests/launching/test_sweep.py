@@ -104,7 +104,7 @@ def test_a_failed_job_is_logged_in_full_and_the_rest_go_on(toy):
     summary = output[output.index("Sweep of 4 jobs: 2 failed, 2 finished.") :]
     assert "checkpoint.ckpt is damaged" in summary
     assert "seed must be at least 0" in summary
-    assert toy.run("seed=1").status == "finished"
+    assert toy.run("seed=1").outcome == "finished"
     (log,) = toy.root.glob("logs/*/0/train.log")
     assert "Traceback" in log.read_text()
     assert "BadZipFile" in log.read_text()

@@ -111,7 +111,7 @@ def write_scores(root, name, value_of, measure=ACCURACY, kind="task", runs=None)
     measure, folder = evaluations.Measure(*measure), root / "evaluations" / name
     evaluation = evaluations.Evaluation(name, kind, f"the task {name}", {"task": name}, [measure])
     write_json(folder / evaluations.EVALUATION, vars(evaluation), format=1)
-    for run in runs or [run for run in find_runs(root) if run.status == "finished"]:
+    for run in runs or [run for run in find_runs(root) if run.outcome == "finished"]:
         own = (evaluation.fingerprint, run.identity.place, run.result.weights_sha256)
         score = evaluations.Score(*own, {measure.key: value_of(run)}, {}, "cpu", "32", {}, None)
         write_json(evaluations.score_path(folder, run.identity), vars(score), format=1)

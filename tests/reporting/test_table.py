@@ -129,7 +129,7 @@ def test_runs_that_did_not_finish_stay_in_their_protocol(read):
     runs = read(
         f'{HEADER},steps\nuniform,0,3,8 8,"1,500"\na,0,NaN,9 7,212\na,1,n/a,9 7,\na,2,3,9 7,1500\n'
     )
-    assert sorted(run.status for run in runs) == ["diverged", "finished", "finished", "unfinished"]
+    assert sorted(run.outcome for run in runs) == ["diverged", "finished", "finished", "unfinished"]
     assert len({run.identity.protocol for run in runs}) == 1
 
 

@@ -161,7 +161,7 @@ def test_a_signal_while_the_final_model_is_saved_loses_nothing(toy, monkeypatch)
         return save_model(*arguments)
 
     monkeypatch.setattr("geoalloc.training.fit.save_model", interrupted)
-    assert toy.train().status == "finished"
+    assert toy.train().outcome == "finished"
 
 
 @pytest.mark.slow

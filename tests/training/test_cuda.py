@@ -53,7 +53,7 @@ def test_a_step_never_waits_for_the_gpu_and_batches_are_pinned(toy, monkeypatch,
 
     monkeypatch.setattr(PairedTraining, "training_step", strict_step)
     monkeypatch.setattr(PairedTraining, "on_before_batch_transfer", note_pinning)
-    assert toy.train(*GPU, *recipe, "train.microbatch=4").status == "finished"
+    assert toy.train(*GPU, *recipe, "train.microbatch=4").outcome == "finished"
     assert pinned == [True] * 10
 
 

@@ -120,7 +120,7 @@ def test_bfloat16_keeps_float32_weights_and_is_recorded(toy):
 @pytest.mark.slow
 def test_a_non_finite_loss_ends_the_run_as_diverged(toy):
     run = toy.train("train.lr=1e30", "train.checkpoint_minutes=0")
-    assert (run.status, run.result.val_loss) == ("diverged", None)
+    assert (run.outcome, run.result.val_loss) == ("diverged", None)
     assert run.result.steps == len(metric_rows(run)) < 10
     with pytest.raises(ValueError, match="diverged"):
         geoalloc.load_run(run.folder)

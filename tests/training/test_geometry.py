@@ -254,7 +254,7 @@ def test_a_faulty_statistic_fails_the_command_and_costs_no_run(toy):
     assert not (toy.folder() / "metrics.csv").exists()
     with pytest.raises(ValueError, match=r"finished without all that train\.geometry=true"):
         toy.train(*OWN, "+measure.statistics.mine.scale=-1")
-    assert toy.run().status == "finished"
+    assert toy.run().outcome == "finished"
 
 
 def test_two_plain_models_need_model_or_forward(tmp_path):

@@ -74,7 +74,7 @@ def test_a_killed_worker_is_noted_and_what_it_was_writing_is_cleared(toy):
     (folder / "geometry").mkdir()
     for name in (".model.safetensors", ".checkpoint.ckpt", "geometry/.step-3.json"):
         (folder / f"{name}.0123abcd.partial").write_bytes(b"half")
-    assert toy.train("train.steps=30").status == "finished"
+    assert toy.train("train.steps=30").outcome == "finished"
     assert not list(folder.rglob(".*")) and not (folder / runs.HALT).exists()
 
 

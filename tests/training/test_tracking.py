@@ -205,7 +205,7 @@ def test_a_dead_network_leaves_training_alone_and_the_key_unwritten(toy, monkeyp
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.setenv("WANDB_API_KEY", KEY)
     monkeypatch.setattr("geoalloc.wandb_session._PATIENCE_SECONDS", 1)
-    assert toy.train("logger=wandb").status == "finished"
+    assert toy.train("logger=wandb").outcome == "finished"
     assert "W&B logs offline (cannot connect" in caplog.text
     (offline,) = read_back(toy.root).values()
     assert len(offline.points("step", "train_loss")) == 10
@@ -221,7 +221,7 @@ def test_training_outlives_wandbs_own_process(toy):
                 child.kill()
         assert process.wait(120) == 0, process.log.read_text()
     assert "W&B failed" in process.log.read_text()
-    assert toy.run("train.steps=200").status == "finished"
+    assert toy.run("train.steps=200").outcome == "finished"
 
 
 @pytest.mark.slow
