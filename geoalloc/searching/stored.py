@@ -175,6 +175,10 @@ class Folder:
     def find(self, file: str, kind: type[T]) -> T | None:
         return read_own(self / file, kind) if (self / file).exists() else None
 
+    def other_choices(self, protocol: str) -> list[Choice]:
+        found = find_choices(self.root).values()
+        return [c for c in found if c.protocol == protocol and c.settings != self.settings]
+
     def keep(self, file: str, kind: type[T], make: Callable[[], Settings], protocol: str = "") -> T:
         """What `file` holds, or else what `make` gives, which is then stored for good.
 
@@ -242,3 +246,6 @@ class SearchSettings:
     def __post_init__(self) -> None:
         check_bounds(self, "search")
         require(self.tune or self.hours, "search.tune is for a search with search.hours.")
+
+    def exploration_seeds(self, first: int) -> list[int]:
+        return list(range(first, first + self.explore_seeds))
