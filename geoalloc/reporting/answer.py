@@ -11,15 +11,17 @@ from geoalloc.reporting import commands
 from geoalloc.reporting.commands import Step
 from geoalloc.reporting.comparison import BETTER, NOT_RESOLVED, WORSE, Comparison, Row, no_baseline
 from geoalloc.reporting.fit import BestShape, Fit, fit_caveats
-from geoalloc.reporting.searches import search_correction, search_verdict, why_void
+from geoalloc.reporting.searches import Ladder, search_correction, search_verdict, why_void
 from geoalloc.reporting.section import Section, counted, listed, spaced
 from geoalloc.reporting.series import Series, rate_sentences, worth_notes, worth_sentence
-from geoalloc.searching.stored import Search
+from geoalloc.searching.output import advice
+from geoalloc.searching.stored import WIDTHS, Search
 
 UNFINISHED, FADES, NOT_COMPARED = "unfinished", "fades", "not compared"
 
 _DESCRIBED = 0.8  # the least share of a rule's unevenness that tilt and bow should hold
 _FORECAST = 10  # times the most compute that was trained
+_LARGER = "To seek widths for a larger model"
 
 
 class Waiting(NamedTuple):
@@ -36,6 +38,7 @@ class Answer:
     rule: str | None = None  # the one to use, if it is not the baseline
     command: str = ""
     notes: Sequence[str] = ()
+    target_widths: list[int] | None = None  # those that a ladder recommends for its target
 
     def then(self, purpose: str, step: Step | None) -> "Answer":
         """With a last sentence that leads to the step's command."""
@@ -71,6 +74,40 @@ def protocol_answer(fit: Fit, waiting: Waiting | None) -> Answer:
     if row := next((each for each in comparison.ranked if each.n and _may_gain(fit, each)), None):
         return _too_few_seeds(comparison, row)
     return _no_gain(fit)
+
+
+def ladder_answer(ladder: Ladder, choice: Search, lowest: Comparison) -> Answer | None:
+    """The verdict of `geoalloc search`, in its words. None if it does not apply to this report."""
+    if not (found := ladder.forecast) or choice not in _ended_searches(lowest):
+        return None
+    first, stop, rest = advice(found, ladder.plan).partition(". ")
+    said = [first + stop.strip(), *filter(None, [rest])]
+    notes = [
+        f"That is the verdict of the search {ladder.folder.name}, on fresh seeds. The table judges "
+        "each rule at one size alone, and does not replace it.",
+        *[search_correction(len(lowest.searches))] * bool(lowest.searches[1:]),
+    ]
+    if found.verdict != "use":
+        return Answer(FADES if found.verdict == "fades" else NOT_RESOLVED, said, notes=notes)
+    said.append(
+        f"Train your model with the widths {spaced(found.target_widths)}. For allocation.widths=, "
+        f"they are in {ladder.folder / WIDTHS}."
+    )
+    rule = _chosen_rule(lowest, choice)
+    return Answer(BETTER, said, rule, notes=notes, target_widths=found.target_widths)
+
+
+def climbing_answer(ladder: Ladder) -> Answer:
+    said = [
+        f"Do not choose yet: the search {ladder.folder.name} has not finished.",
+        "Its verdict takes all three of its models. Wait for it, or repeat its command to resume.",
+    ]
+    return Answer(UNFINISHED, said)
+
+
+def _chosen_rule(comparison: Comparison, search: Search) -> str | None:
+    rows = (row for row in comparison.ranked if row.n and row.scaling == "none")
+    return next((row.rule for row in rows if row.widths == search.widths), None)
 
 
 def _ended_searches(comparison: Comparison) -> list[Search]:
@@ -129,8 +166,7 @@ def _why_no_pairs(comparison: Comparison) -> str:
 
 
 def _confirmed(comparison: Comparison, search: Search) -> Answer:
-    rows = (row for row in comparison.ranked if row.n and row.scaling == "none")
-    name = next((row.rule for row in rows if row.widths == search.widths), None)
+    name = _chosen_rule(comparison, search)
     said = [
         f"Use {name or 'the chosen shape'}: the widths {spaced(search.widths)}.",
         f"The search tested them. {search_verdict(search, comparison)} "
@@ -160,6 +196,8 @@ def _does_it_last(answer: Answer, comparison: Comparison) -> Answer:
     if not (answer.rule and comparison.metric.improves_with_training):
         return answer
     step = commands.with_more_tokens(comparison, answer.rule)
+    words, command = commands.for_larger_model(comparison)
+    answer = replace(answer, notes=[*answer.notes, f"{_LARGER}, {words}: {command}"])
     return answer.then("A gain can fade in larger runs. To see whether this one lasts", step)
 
 
@@ -245,6 +283,8 @@ def _no_gain(fit: Fit) -> Answer:
     ruled_out = (
         f"At 95% confidence, the runs rule out a gain above {metric.amount(bound)} for {scope}."
     )
+    if any(limit > bound for limit in limits):
+        ruled_out += " It pools all runs, so it is surer than the table's intervals."
     if lucky := [row.rule for row in paired if _is_lucky(comparison, row)]:
         ruled_out += f" Among so many rules, chance alone can explain the lead of {listed(lucky)}."
     if len(worse) == len(paired):
@@ -271,7 +311,7 @@ def _test_best(fit: Fit, best: BestShape) -> Step | None:
     return commands.on_fresh_seeds(fit.comparison, best.widths, gain, fit.paired_sd)
 
 
-def best_shape_section(fit: Fit) -> Section:
+def best_shape_section(fit: Fit, offers_test: bool) -> Section:
     """What a usable fit predicts, and how that squares with the rules' own verdicts."""
     comparison, best, notes = fit.comparison, fit.gain, [*fit_caveats(fit)]
     title, winners = comparison.named.short, [row.rule for row in _winners(comparison)]
@@ -299,8 +339,10 @@ def best_shape_section(fit: Fit) -> Section:
         f"{best.point.tilt:+z.2f}, bow {best.point.bow:+z.2f}), at {_predicted_delta(fit, best)}.",
         f"{fit.finding} {agreement}",
     ]
-    purpose = "The best shape is a prediction, and the best of many is too hopeful. To test it"
-    answer = Answer(BETTER, said).then(purpose, _test_best(fit, best))
+    doubt = "The best shape is a prediction, and the best of many is too hopeful."
+    if not offers_test:
+        return Section(title, [*said, doubt], notes=notes)
+    answer = Answer(BETTER, said).then(f"{doubt} To test it", _test_best(fit, best))
     if comparison.config.table:
         notes.append(
             "With geoalloc's trainer, add your model's settings and fresh seeds to: geoalloc train "
@@ -353,12 +395,22 @@ def _across_compute(series: Series, lead: Comparison, answer: Answer) -> Answer:
         line.forecast(_FORECAST * series.compute[top]),
         f"{_FORECAST} times the compute of {top}",
     )
+    if forecast.low <= 0 and (row := _lasting(series, lead, _FORECAST * series.compute[top])):
+        said = [
+            f"Use {row.rule}: the widths {spaced(row.widths)}.",
+            f"{_evidence(lead, row)} {name} has a better mean, but its gain fades.",
+        ]
+        return _across_compute(series, lead, _does_it_last(Answer(BETTER, said, row.rule), lead))
     limit = far if forecast.low > 0 else better_at.get(name)
-    advice = f"Keep {lead.baseline}: the gain of {name} fades as compute grows."
+    first = f"Keep {lead.baseline}: the gain of {name} fades as compute grows."
     if limit:
-        advice = (
+        first = (
             f"Keep {lead.baseline} beyond {limit}: {name} helps up to there, but its gain fades."
         )
+    point = better_at.get(name, top)
+    notes.append(
+        f"At {point}, {name} has the widths {spaced(series.points[point].rows[name].widths)}."
+    )
     ahead = (
         f"it is worth {forecast.value:+.1%} at {far} (95% interval {forecast.low:+.1%} to "
         f"{forecast.high:+.1%})"
@@ -366,6 +418,14 @@ def _across_compute(series: Series, lead: Comparison, answer: Answer) -> Answer:
     if forecast.value < 0:  # a line overshoots a gain that levels off at 0, so claim no harm
         ahead = f"nothing is left at {far}"
     evidence = f"{worth} If that trend goes on in a straight line, {ahead}."
-    faded = Answer(FADES, [advice, evidence], notes=notes)
-    step = commands.with_more_tokens(series.points[top], name)
-    return faded.then("Stop here, unless a small gain in larger runs matters. To measure it", step)
+    faded = Answer(FADES, [first, evidence], notes=notes)
+    return faded.then(f"No more seeds are needed. {_LARGER}", commands.for_larger_model(lead))
+
+
+def _lasting(series: Series, lead: Comparison, compute: float) -> Row | None:
+    """The best rule whose gain does not fade, and whose trend still shows one at this compute."""
+    for row in _winners(lead):
+        line = row.rule in series.worths and series.trend(row.rule)
+        if line and not series.fades(row.rule) and line.forecast(compute).low > 0:
+            return row
+    return None

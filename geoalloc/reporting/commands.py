@@ -81,6 +81,17 @@ def other_shapes(comparison: Comparison) -> Step | None:
     return _with_gaps(comparison, Step("run a search", command))
 
 
+def for_larger_model(comparison: Comparison) -> Step:
+    """A ladder with the protocol's recipe and data. Only the user knows its target."""
+    target = ["size.like=my/config.json", "train.tokens=20B", "search.hours=168"]
+    own = [*_root(comparison.config), "table=search.csv"]
+    if not comparison.config.table:
+        sized = ("size", "train.tokens=", "train.steps=")
+        own = [each for each in _protocol(comparison, {}) if not each.startswith(sized)]
+    command = shlex.join(["geoalloc", "search", *target, *own, "--dry-run"])
+    return Step("put in your own model, tokens and hours, and price a search", command)
+
+
 def finish(config: ReportConfig, resume: str) -> Step:
     """`resume` is the command of the unfinished sweep, if it left its plan."""
     if config.table:

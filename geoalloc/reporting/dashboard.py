@@ -11,7 +11,6 @@ from geoalloc import runs
 from geoalloc.errors import UserError, require
 from geoalloc.reporting.comparison import Comparison, Row
 from geoalloc.reporting.findings import FIGURES, Findings
-from geoalloc.reporting.searches import search_verdict
 from geoalloc.reporting.section import markdown
 from geoalloc.store import read_json, slug, write_json
 from geoalloc.training.settings import Logger
@@ -104,10 +103,8 @@ def _log_summary(run: Any, findings: Findings, figures: Mapping[str, Path]) -> N
         if name == "deltas" or (sheet.records and name != "runs"):
             key = f"{name}_table" if name in FIGURES else name
             logged[key] = wandb.Table(columns=[*sheet.columns], data=sheet.rows)
-    for folder, choice in findings.searches.items():
-        logged[f"search/{folder.name}"] = search_verdict(
-            choice, findings.by_protocol.get(choice.protocol)
-        )
+    for folder, section in findings.search_sections.items():
+        logged[f"search/{folder.name}"] = section.sentences[0]
     # Another metric gets keys of its own, since the dashboard's panels are about val_loss.
     prefix = "" if findings.metric.is_val_loss else f"{findings.metric.name}/"
     run.log({prefix + key: value for key, value in logged.items()})

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,14 +13,18 @@ from geoalloc.allocation.measurements import Profile
 from geoalloc.evaluation.stored import RATE
 from geoalloc.plans import with_planned
 from geoalloc.reporting.answer import (
+    UNFINISHED,
     Answer,
     Waiting,
     best_shape_section,
+    climbing_answer,
+    ladder_answer,
     overall_answer,
     protocol_answer,
 )
 from geoalloc.reporting.comparison import (
     DELTA,
+    NOT_RESOLVED,
     Comparison,
     caveats,
     compare,
@@ -28,7 +33,7 @@ from geoalloc.reporting.comparison import (
 )
 from geoalloc.reporting.fit import Fit, fit_section, predictions
 from geoalloc.reporting.metric import Metric
-from geoalloc.reporting.searches import search_section
+from geoalloc.reporting.searches import find_ladders, in_table, search_section
 from geoalloc.reporting.section import Section, counted, text_table
 from geoalloc.reporting.series import (
     WORTH,
@@ -39,12 +44,12 @@ from geoalloc.reporting.series import (
     training_compute,
     varying_keys,
     worth_notes,
-    worth_sentence,
+    worth_sentences,
 )
 from geoalloc.reporting.settings import ReportConfig
 from geoalloc.reporting.sheets import COLUMNS, FORMAT, Record, Sheet, result_sheet, run_record
 from geoalloc.runs import Run
-from geoalloc.searching.stored import find_choices
+from geoalloc.searching.stored import Search, find_choices
 
 MOST_MAPS = 6
 _MOST_ROWS, _MOST_CAVEATS = 16, 6  # on the first screen
@@ -90,6 +95,9 @@ class Findings:
     ) -> None:
         self.config, self.metric, self.runs = config, metric, runs
         searches = find_choices(config.root_path)
+        if config.table:
+            searches = {folder: in_table(each, runs) for folder, each in searches.items()}
+        self.ladders = find_ladders(config.root_path)
         self.comparisons = comparisons = compare(runs, config, metric, searches.values())
         self.by_protocol = {each.identity.protocol: each for each in comparisons}
         # A search's verdict is about val_loss. It outlives its runs, but a table is not its root.
@@ -107,12 +115,40 @@ class Findings:
         self.fits = {each: Fit(each) for each in comparisons}
         self.predictions = predictions([*self.fits.values()], profiles)
         self.series = find_series(comparisons)
-        self.lead_first = _lead_first(comparisons)
         self.answers = {
             each: protocol_answer(self.fits[each], self.waiting.get(each.identity.protocol))
-            for each in self.lead_first
+            for each in _lead_first(comparisons)
         }
-        self.answer = overall_answer(self.answers, self.series)
+        self.rungs = {e for e in comparisons if any(x.holds(e) for x in self.ladders.values())}
+        # The runs that tuned a ladder's rates are shown only in their series.
+        compared = [each for each in self.answers if each.ranked or each not in self.rungs]
+        self.lead_first = compared or [*self.answers]
+        self.answer = self._follow_ladders() or overall_answer(self.answers, self.series)
+
+    def _follow_ladders(self) -> Answer | None:
+        """Give each rung its ladder's answer, and return the one that leads the report, if any."""
+        ended, settled = [], set[Comparison]()
+        for folder, ladder in self.ladders.items():
+            choice = self.searches.get(folder)
+            lowest = choice and self.by_protocol.get(choice.protocol)
+            if not (isinstance(choice, Search) and lowest):
+                continue
+            if answer := ladder_answer(ladder, choice, lowest):
+                ended.append(answer)
+                own = {each for each in self.rungs - settled if ladder.holds(each)}
+                self.answers |= dict.fromkeys(own, answer)
+                settled |= own
+        for ladder in (each for each in self.ladders.values() if not each.forecast):
+            for each in filter(ladder.holds, self.rungs - settled):
+                if self.answers[each].verdict != UNFINISHED:
+                    self.answers[each] = climbing_answer(ladder)
+        if not ended:
+            return None
+        notes = [f"Another search says: {each.sentences[0]}" for each in ended[1:]]
+        for each in [e for e in self.lead_first if e.has_pairs and e not in settled][:1]:
+            first = self.answers[each].sentences[0]
+            notes.append(f"Outside that search, at {each.named.short}: {first}")
+        return replace(ended[0], notes=[*ended[0].notes, *notes])
 
     @cached_property
     def record(self) -> Record:
@@ -138,7 +174,8 @@ class Findings:
             if (line := each.trend(name)) and not math.isnan(line.slope.low)
         ]
         named = {"metric": self.metric.name, "baseline": self.config.baseline}
-        return named | said(self.answer) | {"protocols": protocols, "trends": trends}
+        lists = {"target_widths": self.answer.target_widths, "protocols": protocols}
+        return named | said(self.answer) | lists | {"trends": trends}
 
     @property
     def mapped(self) -> list[Fit]:
@@ -184,6 +221,11 @@ class Findings:
                 + f" {side} 0 is better." * metric.has_direction
             )
             legend += [f"Worth is the extra compute that {baseline} needs to match."] * bool(worths)
+            if any(e.finding == NOT_RESOLVED and e.t_low * e.t_high > 0 for _, e in members):
+                legend.append(
+                    "Verdicts allow for the number of rules, so an interval can miss 0 while its "
+                    "rule is not resolved."
+                )
         else:
             members = [(each, row) for each in self.lead_first for row in each.rows.values()]
             total, members = len(members), members[:_MOST_ROWS]
@@ -236,15 +278,17 @@ class Findings:
             return [Section(title, first.sentences, first.command, [name], (), notes, parts[1:])]
 
         worths = [
-            Section(e.title, [worth_sentence(e, name) for name in e.worths], notes=worth_notes(e))
+            Section(e.title, worth_sentences(e), notes=worth_notes(e))
             for e in self.series
             if e.worths
         ]
-        shapes = [best_shape_section(fit) for fit in self.mapped[:MOST_MAPS]]
+        # A sweep that is under way or a ladder has its own next step.
+        busy = self.rungs | {e for e, own in self.answers.items() if own.verdict == UNFINISHED}
+        shapes = [best_shape_section(e, e.comparison not in busy) for e in self.mapped[:MOST_MAPS]]
         return [
             self.first_screen,
             *(led_by("worth", worths) if worths else []),
-            *self._search_sections(),
+            *self.search_sections.values(),
             *(led_by("surface", shapes) if shapes else []),
             *figure("delta_curves"),
             *figure("widths"),
@@ -258,12 +302,13 @@ class Findings:
             *([Section("Method", self._method(), folded=True)] if self.comparisons else []),
         ]
 
-    def _search_sections(self) -> Iterator[Section]:
-        counts = Counter(choice.protocol for choice in self.searches.values())
+    @cached_property
+    def search_sections(self) -> dict[Path, Section]:
+        counts, sections = Counter(choice.protocol for choice in self.searches.values()), {}
         for folder, choice in self.searches.items():
-            yield search_section(
-                folder, choice, self.by_protocol.get(choice.protocol), counts[choice.protocol]
-            )
+            runs, ladder = self.by_protocol.get(choice.protocol), self.ladders.get(folder)
+            sections[folder] = search_section(folder, choice, runs, counts[choice.protocol], ladder)
+        return sections
 
     @cached_property
     def _tests(self) -> dict[Comparison, Section]:

@@ -1,18 +1,76 @@
 """A search's verdict, which rests on its fresh seeds alone, and other rules on those seeds."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
 
 from geoalloc.reporting.comparison import Comparison
 from geoalloc.reporting.section import Section, spaced
-from geoalloc.runs import why_unlike
-from geoalloc.searching.stored import Choice, Prediction, Search
+from geoalloc.runs import Run, why_unlike
+from geoalloc.searching import stored
+from geoalloc.searching.output import advice
+from geoalloc.searching.stored import Choice, Forecast, Plan, Prediction, Search
 from geoalloc.stats.paired import ALPHA, Paired, paired
 from geoalloc.stats.surface import TERMS
 from geoalloc.stats.worth import Interval
+from geoalloc.store import read_own
+
+_ROUNDING = 2e-4  # of a Δ between two losses that a spreadsheet has rounded
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """A search in which three smaller models stand in for a target."""
+
+    folder: Path
+    plan: Plan
+    forecast: Forecast | None  # None until it has ended
+
+    def holds(self, comparison: Comparison) -> bool:
+        """Whether the protocol is of one of those models, at any rate."""
+        if any(comparison.identity.size == e.settings.get("size.name") for e in self.plan.rungs):
+            return True
+        # A target that is its own top rung keeps its name, which other sweeps may share.
+        tested = self.forecast.rungs[2:] if self.forecast and self.plan.reaches_target else []
+        rows = comparison.rows.values()
+        return any(e.widths == r.widths and {*r.seeds} <= {*e.begun} for r in tested for e in rows)
+
+
+def find_ladders(root: Path) -> dict[Path, Ladder]:
+    """By folder, with the largest target first, and for one target the tallest ladder."""
+    ladders = []
+    for path in sorted(root.glob(f"searches/*/{stored.PLAN}")):
+        end = path.with_name(stored.SEARCH)
+        forecast = read_own(end, Forecast) if end.exists() else None
+        ladders.append(Ladder(path.parent, read_own(path, Plan), forecast))
+    ladders.sort(key=lambda each: (-each.plan.target_compute, each.plan.reach))
+    return {each.folder: each for each in ladders}
+
+
+def in_table(choice: Choice, runs: Sequence[Run]) -> Choice:
+    """With the protocol under which a table holds its exploration, if the table does.
+
+    A search names a table's protocols otherwise than the report, so its losses identify it.
+    """
+    protocols: dict[str, dict[tuple[int, ...], float]] = defaultdict(dict)
+    for run in runs:
+        if run.final_loss is not None and not (own := run.identity).replicate:
+            protocols[own.protocol][own.seed, *own.widths] = run.final_loss
+    shapes = [each for each in choice.explored if each.delta is not None]
+    for protocol, losses in protocols.items():
+        means = [
+            fmean(losses.get((seed, *each.widths), math.nan) for seed in choice.exploration_seeds)
+            for each in shapes
+        ]
+        levels = [mean - (each.delta or 0) for mean, each in zip(means, shapes, strict=True)]
+        if levels[1:] and all(abs(level - levels[0]) < _ROUNDING for level in levels):
+            return replace(choice, protocol=protocol)
+    return choice
 
 
 def why_void(choice: Choice, comparison: Comparison | None) -> str | None:
@@ -43,9 +101,16 @@ def search_verdict(choice: Choice, comparison: Comparison | None) -> str:
 
 
 def search_section(
-    folder: Path, choice: Choice, comparison: Comparison | None, searches: int
+    folder: Path,
+    choice: Choice,
+    comparison: Comparison | None,
+    searches: int,
+    ladder: Ladder | None,
 ) -> Section:
-    """`searches` is the number of them in its protocol."""
+    """Its first sentence is the verdict. `searches` is the number of them in its protocol."""
+    said = [search_verdict(choice, comparison)]
+    if ladder and ladder.forecast and not why_void(choice, comparison):
+        said = [advice(ladder.forecast, ladder.plan), f"On the smallest model: {said[0]}"]
     how = "by the fit" if choice.basis == "fit" else "as the best that was observed"
     notes = [
         f"The shape was chosen {how}, within a radius of {choice.radius:g}, on seeds "
@@ -60,7 +125,7 @@ def search_section(
             "not corrected for their number."
         )
     title = f"Search {folder.name}, in protocol {choice.protocol}"
-    return Section(title, [search_verdict(choice, comparison), *others], notes=notes)
+    return Section(title, [*said, *others], notes=notes)
 
 
 def search_correction(searches: int) -> str:

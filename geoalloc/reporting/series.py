@@ -9,11 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from geoalloc.errors import UserError
 from geoalloc.model.size import Size
 from geoalloc.reporting.comparison import DELTA, Comparison, Row, summary
 from geoalloc.reporting.labels import numbered, settings_text, value_text
@@ -60,7 +62,7 @@ _WITH_RECIPE = (
 _RETUNED = (*_RATES, "train.weight_decay", "train.beta2", "size.kv_heads", "size.window")
 
 BUDGET = Setting("budget", _BUDGET, (_POOL,))
-SIZE = Setting("size", _SHAPE, preset=(_RATES, _WITH_SIZE))
+SIZE = Setting("size", _SHAPE, preset=(_RATES, _WITH_SIZE, ("size.kv_heads",)))
 CORPUS = Setting("corpus", ("data.source",), ("data.*",))
 # For comparisons that neither size nor budget puts in a series, since more was retuned with them.
 COMPUTE = Setting("compute", (*_SHAPE, *_BUDGET), (_POOL,), ((*_WITH_SIZE, *_RETUNED),))
@@ -113,8 +115,14 @@ class Series:
 
     @cached_property
     def baseline_losses(self) -> dict[str, float]:
-        losses = {k: c.rows[c.baseline].loss for k, c in self.points.items() if c.baseline}
-        return {point: loss for point, loss in losses.items() if not math.isnan(loss)}
+        """Without the seeds on which a search explored, so that a worth is the search's own."""
+        losses = {}
+        for point, each in self.points.items():
+            explored = {seed for search in each.searches for seed in search.exploration_seeds}
+            if scores := each.baseline and each.rows[each.baseline].scores:
+                fresh = [score for seed, score in scores.items() if seed not in explored]
+                losses[point] = fmean(fresh or scores.values())
+        return losses
 
     @cached_property
     def why_no_worth(self) -> str:
@@ -217,13 +225,20 @@ def best_rows(comparisons: Sequence[Comparison], most: int) -> list[tuple[Compar
 
 
 def _flops_per_token(comparison: Comparison) -> int:
-    """0 unless the run is our own."""
-    keys = ("family", "layers", "hidden", "heads", "width", "context", "vocab")
+    """0 unless the protocol's `size.*` settings describe a model of one of our families."""
+    widths, keys = comparison.identity.widths, ("hidden", "heads", "context", "vocab")
     shape = {key: setting_of(comparison, f"size.{key}") for key in keys}
-    if comparison.config.table or not all(shape.values()):
+    shape["kv_heads"] = setting_of(comparison, "size.kv_heads") or shape["heads"]
+    shape["width"] = setting_of(comparison, "size.width") or round(fmean(widths))
+    shape["layers"] = setting_of(comparison, "size.layers") or len(widths)
+    if not all(isinstance(each, int) for each in shape.values()):
         return 0
-    kv_heads = setting_of(comparison, "size.kv_heads")
-    return Size(**shape, kv_heads=kv_heads, multiple=1).flops_per_token
+    try:
+        return Size(
+            **shape, family=setting_of(comparison, "size.family"), multiple=1
+        ).flops_per_token
+    except UserError:
+        return 0
 
 
 def _block_parameters(comparison: Comparison) -> float:
@@ -369,6 +384,12 @@ def worth_sentence(series: Series, name: str) -> str:
         f"{said}: {finding} ({value:+.1f} points for each tenfold of compute, 95% interval "
         f"{low:+.1f} to {high:+.1f})."
     )
+
+
+def worth_sentences(series: Series) -> list[str]:
+    """For the rules that ran at several amounts of compute, or else for all."""
+    names = [name for name, own in series.worths.items() if len(own) > 1]
+    return [worth_sentence(series, name) for name in names or series.worths]
 
 
 def worth_notes(series: Series) -> list[str]:

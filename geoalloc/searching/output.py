@@ -53,10 +53,10 @@ def print_forecast(result: Forecast, plan: Plan, others: int) -> None:
     ]
     print_table(out, ["parameters", "tokens", "rate", "pairs", "Δ", "worth"], rows, text="worth")
     out.print()
-    print_notes(out, [*_repeats(others), _advice(result, plan)])
+    print_notes(out, [*_repeats(others), advice(result, plan)])
 
 
-def _advice(result: Forecast, plan: Plan) -> str:
+def advice(result: Forecast, plan: Plan) -> str:
     if result.verdict == "uniform":
         which = "the chosen shape" if result.rungs[0].seeds else "the shapes tried"
         bound = f" For {which}, a gain above {result.ruled_out or 0:.4f} nats is ruled out there."

@@ -13,6 +13,7 @@ import yaml
 from geoalloc.allocation.rules import resolve_rule
 from geoalloc.allocation.widths import Budget, coordinates
 from geoalloc.cli.command import parse
+from geoalloc.model.size import Size
 from geoalloc.plans import announced
 from geoalloc.runs import Run, find_runs
 from tests.reporting.sweeps import shaped, write_run, write_search, write_seeds, write_shape
@@ -198,7 +199,8 @@ def test_the_worked_ladder_fades(retuned, tmp_path, answer):
     said = answer(table=str(table))
     assert (said["verdict"], said["rule"]) == ("fades", None)
     assert said["answer"].startswith("Keep uniform beyond medium")
-    assert said["command"] == f"geoalloc report table={table} root={tmp_path}"
+    assert said["command"].startswith("geoalloc search size.like=")
+    assert said["command"].endswith(f"root={tmp_path} table=search.csv --dry-run")
     (trend,) = said["trends"]
     slope = [trend[key] for key in ("slope", "slope_low", "slope_high")]
     assert slope == pytest.approx([-0.0105, -0.0200, -0.0009], abs=5e-5)
@@ -214,6 +216,50 @@ def test_a_gain_that_holds_is_recommended_with_its_worth(tmp_path, answer):
     assert (said["verdict"], said["rule"]) == ("better", "late")
     assert said["answer"].startswith("At large: Use late")
     assert "+10.0% at small, +10.0% at medium and +10.0% at large: no trend is" in said["answer"]
+
+
+def test_a_gain_that_lasts_is_preferred_to_a_larger_one_that_fades(tmp_path, answer):
+    fading = ladder([delta + NOISE / 9 for delta in (-0.09, -0.05, -0.021)])
+    steady = ladder([slope * math.log(1.1) + NOISE / 9 for slope in (-0.2453, -0.2236, -0.2020)])
+    steady = steady.query("rule == 'late'").assign(rule="steady")
+    pandas.concat([fading, steady]).to_csv(table := tmp_path / "mine.csv")
+    said = answer(table=str(table))
+    assert (said["verdict"], said["rule"]) == ("better", "steady")
+    assert "late has a better mean, but its gain fades" in said["answer"]
+
+
+@pytest.mark.parametrize("heads", [2, 5, "many"])
+def test_a_table_that_describes_its_models_is_worth_their_flops(heads, tmp_path, answer):
+    shape = {
+        "hidden": [32, 64, 128],
+        "heads": [heads] * 3,
+        "vocab": [9000] * 3,
+        "context": [64] * 3,
+    }
+    rows = ladder(WORKED, **{f"size.{key}": values for key, values in shape.items()})
+    rows.to_csv(table := tmp_path / "mine.csv")
+    answer(table=str(table))
+    small, medium = (
+        Size(layers=2, hidden=hidden, heads=2, width=2 * hidden, vocab=9000, context=64)
+        for hidden in (32, 64)
+    )
+    ratio = medium.flops_per_token / small.flops_per_token if heads == 2 else 2  # or parameters
+    late = pandas.read_csv(tmp_path / "report/across.csv").query("allocation == 'late'")
+    assert late.compute_share.iloc[0] == pytest.approx((2 * ratio) ** (0.0215 / 0.34) - 1)
+
+
+def test_an_interval_that_misses_0_without_a_verdict_is_explained(tmp_path, report):
+    write_deltas(tmp_path, "a", 0.003)
+    assert "Verdicts allow for the number of rules" not in report()[0]
+    write_deltas(tmp_path, "b", 0.001)
+    assert "Verdicts allow for the number of rules" in report()[0]
+
+
+def test_an_unfinished_sweep_is_offered_no_second_command(tmp_path, report):
+    write_surface(tmp_path, (-0.2, -0.1, 1))
+    write_run(tmp_path, "uniform", 9, "unfinished", widths=[128] * 6, rule={"widths": [128] * 6})
+    text, _ = report()
+    assert "The best shape is a prediction" in text and "fresh seeds" not in text
 
 
 def test_compute_that_a_table_does_not_give_is_said_to_be_assumed(tmp_path, report):
