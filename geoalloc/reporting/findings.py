@@ -26,6 +26,7 @@ from geoalloc.reporting.comparison import (
     DELTA,
     NOT_RESOLVED,
     Comparison,
+    Row,
     caveats,
     compare,
     settings_section,
@@ -123,6 +124,7 @@ class Findings:
         # The runs that tuned a ladder's rates are shown only in their series.
         compared = [each for each in self.answers if each.ranked or each not in self.rungs]
         self.lead_first = compared or [*self.answers]
+        self.tested: list[tuple[Comparison, Row]] = []  # the rows behind a ladder's answer
         self.answer = self._follow_ladders() or overall_answer(self.answers, self.series)
 
     def _follow_ladders(self) -> Answer | None:
@@ -134,6 +136,7 @@ class Findings:
             if not (isinstance(choice, Search) and lowest):
                 continue
             if answer := ladder_answer(ladder, choice, lowest):
+                self.tested = self.tested if ended else ladder.tested(self.lead_first)
                 ended.append(answer)
                 own = {each for each in self.rungs - settled if ladder.holds(each)}
                 self.answers |= dict.fromkeys(own, answer)
@@ -211,7 +214,7 @@ class Findings:
             for row in own.itertuples()
         }
         columns = {"rule": "{shown}"} | ({"protocol": "{short}"} if self.comparisons[1:] else {})
-        if members := best_rows(self.lead_first, _MOST_ROWS):
+        if members := self.tested or best_rows(self.lead_first, _MOST_ROWS):
             total = sum(len(each.ranked) for each in self.comparisons if each.has_pairs)
             columns |= {"n": "{n}"} | DELTA | ({"worth": WORTH} if worths else {})
             columns["verdict"] = "{verdict}"

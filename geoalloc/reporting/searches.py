@@ -9,7 +9,7 @@ from statistics import fmean
 
 import pandas as pd
 
-from geoalloc.reporting.comparison import Comparison
+from geoalloc.reporting.comparison import Comparison, Row
 from geoalloc.reporting.section import Section, spaced
 from geoalloc.runs import Run, why_unlike
 from geoalloc.searching import stored
@@ -39,6 +39,14 @@ class Ladder:
         tested = self.forecast.rungs[2:] if self.forecast and self.plan.reaches_target else []
         rows = comparison.rows.values()
         return any(e.widths == r.widths and {*r.seeds} <= {*e.begun} for r in tested for e in rows)
+
+    def tested(self, comparisons: Sequence[Comparison]) -> list[tuple[Comparison, Row]]:
+        """The rows of the chosen shape, from the lowest rung up."""
+        rows = [(each, row) for each in filter(self.holds, comparisons) for row in each.ranked]
+        rungs = self.forecast.rungs if self.forecast else []
+        return [
+            (e, row) for rung in rungs for e, row in rows if row.n and row.widths == rung.widths
+        ]
 
 
 def find_ladders(root: Path) -> dict[Path, Ladder]:

@@ -185,7 +185,8 @@ class Series:
         """The levels that have a worth, by rule, with the best rule at the most compute first."""
         levels = self.levels.dropna(subset="compute_share")
         rules = {str(name): own for name, own in levels.groupby("rule", sort=False)}
-        return dict(sorted(rules.items(), key=lambda each: -each[1].compute_share.iloc[-1]))
+        last = {e.rule: (self.compute[e.point], e.compute_share) for e in levels.itertuples()}
+        return {name: rules[name] for name in sorted(rules, key=last.__getitem__, reverse=True)}
 
     def trend(self, name: str) -> Trend | None:
         own = self.worths[name]

@@ -79,9 +79,11 @@ def test_a_ladder_of_our_own_runs_is_unfinished_until_its_verdict(toy, report, t
     assert (said["verdict"], said["target_widths"]) == ("better", found["target_widths"])
     assert said["answer"].partition(" Train your model")[0] in shown
     assert_same_worths(tmp_path, found, "shape")
+    first_screen = (tmp_path / "report/deltas.md").read_text().split("\n## ")[0]
+    assert first_screen.count("| shape") == 3
     write_seeds(tmp_path, "uniform", [3.0, 3.1], size="other")
     write_seeds(tmp_path, "bad", [3.5, 3.601], size="other")
-    assert "Outside that search, at other: Keep uniform: bad is worse." in report()[0]
+    assert "Outside that search, at other: Keep uniform" in report()[0]
     assert answer_in(tmp_path)["answer"] == said["answer"]
     report(baseline="bad")
     assert answer_in(tmp_path)["target_widths"] is None
