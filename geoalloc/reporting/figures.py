@@ -53,7 +53,7 @@ _MAP: dict[str, Style] = {
 
 def draw(findings: Findings) -> Iterator[tuple[str, Figure]]:
     """Each figure that the runs allow, with the name of its files."""
-    comparisons, styles = findings.lead_first, rule_styles(findings.lead_first)
+    comparisons, styles = findings.lead_first, rule_styles([*findings.answers])
     if any(each.has_pairs for each in comparisons):
         yield "forest", forest(comparisons)
     if scales := [each for each in findings.series if each.worths]:

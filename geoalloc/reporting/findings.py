@@ -122,14 +122,17 @@ class Findings:
         }
         self.rungs = {e for e in comparisons if any(x.holds(e) for x in self.ladders.values())}
         # The runs that tuned a ladder's rates are shown only in their series.
-        compared = [each for each in self.answers if each.ranked or each not in self.rungs]
+        compared = [
+            each for each in self.answers if len(each.variants) > 1 or each not in self.rungs
+        ]
         self.lead_first = compared or [*self.answers]
         self.tested: list[tuple[Comparison, Row]] = []  # the rows behind a ladder's answer
         self.answer = self._follow_ladders() or overall_answer(self.answers, self.series)
 
     def _follow_ladders(self) -> Answer | None:
         """Give each rung its ladder's answer, and return the one that leads the report, if any."""
-        ended, settled = [], set[Comparison]()
+        ended: list[Answer] = []
+        settled: set[Comparison] = set()
         for folder, ladder in self.ladders.items():
             choice = self.searches.get(folder)
             lowest = choice and self.by_protocol.get(choice.protocol)
