@@ -17,8 +17,8 @@ from geoalloc.training.settings import asked_precision
 
 log = logging.getLogger(__name__)
 
-# About a minute of one core's work. Compiling saves a fifth of that in so small a model, and
-# costs 20 seconds in a sweep's first run and 3 in each of the others.
+# About a minute of one core's work, of which compiling saves a sixth in so small a model. It costs
+# half a minute in a sweep's first run, and 3 seconds in each of the others.
 _CPU_FLOPS_WORTH_COMPILING = 2e12
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
