@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from geoalloc.geometry.work import layer_work
     from geoalloc.model.saving import load_run
     from geoalloc.probes.survey import measure_profile
-    from geoalloc.reporting.frame import load_results
+    from geoalloc.reporting.sheets import load_results
     from geoalloc.training.geometry import GeometryCallback
 
 __all__ = [
@@ -27,7 +27,7 @@ __all__ = [
 _HOMES = {
     "GeometryCallback": "training.geometry",
     "layer_work": "geometry.work",
-    "load_results": "reporting.frame",
+    "load_results": "reporting.sheets",
     "load_run": "model.saving",
     "measure_profile": "probes.survey",
     "optimal_widths": "allocation.solver",

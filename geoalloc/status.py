@@ -18,9 +18,11 @@ from geoalloc.cli.command import Command, run_verb
 from geoalloc.disk import disk_use
 from geoalloc.errors import UserError, require
 from geoalloc.plans import Plan, with_planned
+from geoalloc.pricing import validation_steps, whole_seconds
 from geoalloc.reporting.labels import differences
 from geoalloc.reporting.settings import Filters
 from geoalloc.runs import Identity, Run, read_attempt
+from geoalloc.searching.stored import unfinished_ladders
 from geoalloc.settings import unhashed
 from geoalloc.terminal import duration
 
@@ -63,30 +65,16 @@ def status(config: StatusConfig) -> None:
         except (UserError, OSError) as fault:
             unreadable.append(f"Unreadable: {fault}")
     runs, unfinished = with_planned(root, begun)
-    shown = _chosen(runs, config)
+    shown = config.only.select(runs, lambda run: run.identity)
     parts = (
         _tables(shown),
         [*_troubles(shown), *unreadable],
         _time_left(shown, runs) if shown else [f"There are no runs under {root}."],
+        _ladders(root, begun),
         _commands(root, unfinished),
         _disk(root),
     )
     print(*filter(None, ("\n".join(part).strip("\n") for part in parts)), sep="\n\n")
-
-
-def _chosen(runs: list[Run], config: StatusConfig) -> list[Run]:
-    def names(run: Run, key: str) -> list[str]:
-        own = run.identity
-        full = {"protocol": f"{own.size}-{own.protocol}", "allocation": _full_rule(own)}
-        return [str(getattr(own, key)), full.get(key, "")]
-
-    for key, values in config.only.chosen.items():
-        known = ", ".join(sorted({names(run, key)[0] for run in runs})) or "none"
-        for value in values:
-            found = any(value in names(run, key) for run in runs)
-            require(found, f"No run has {key}={value}. Choose from: {known}.")
-        runs = [run for run in runs if set(values) & set(names(run, key))]
-    return runs
 
 
 def _tables(runs: list[Run]) -> Iterator[str]:
@@ -178,16 +166,21 @@ def _troubles(runs: list[Run]) -> Iterator[str]:
 
 
 def _time_left(shown: list[Run], runs: list[Run]) -> Iterator[str]:
-    """Each run counts at its own pace, or else at the usual one of its protocol among `runs`."""
+    """A run costs what the finished ones of its protocol did, or else what its pace implies."""
     counts = Counter(map(_word, shown))
     yield f"Runs: {', '.join(f'{count} {word}' for word, count in counts.most_common())}."
-    paces = defaultdict(list)
-    for run in filter(lambda run: run.seconds_per_step, runs):
-        paces[run.identity.protocol].append(run.seconds_per_step or 0)
-    usual = {protocol: statistics.median(known) for protocol, known in paces.items()}
+    finished, begun = defaultdict(list), defaultdict(list)
+    for run in runs:
+        own = run.identity
+        if run.result and run.state == "finished":
+            finished[own.protocol].append(whole_seconds(run.result))
+        elif pace := run.seconds_per_step:
+            steps = own.steps_asked + validation_steps(own.protocol_settings)
+            begun[own.protocol].append(steps * pace)
+    usual = {protocol: statistics.median(each) for protocol, each in (begun | finished).items()}
     left = [run for run in shown if not run.result]
     known = [
-        run.steps_left * (run.seconds_per_step or usual[run.identity.protocol])
+        usual[run.identity.protocol] * run.steps_left / run.identity.steps_asked
         for run in left
         if run.identity.protocol in usual
     ]
@@ -195,12 +188,26 @@ def _time_left(shown: list[Run], runs: list[Run]) -> Iterator[str]:
         at_once = max(1, counts["running"])
         hours = max(sum(known) / at_once, *known) / 3600
         how = f"{at_once} at a time" if counts["running"] else "one at a time; none is training now"
-        yield f"Time left: about {duration(hours)} of training steps, {how}."
+        yield f"Time left: about {duration(hours)}, {how}."
     if unknown := len(left) - len(known):
         yield (
             f"The time of {unknown} {'more ' * bool(known)}is not known before a run of their "
             "protocol has begun. dry_run=true estimates it."
         )
+
+
+def _ladders(root: Path, runs: list[Run]) -> Iterator[str]:
+    """A ladder names its later runs only when it reaches them, so its plan gives its time."""
+    for folder, plan in unfinished_ladders(root).items():
+        ended = [
+            sum(map(rung.holds, (r.identity for r in runs if r.result))) for rung in plan.rungs
+        ]
+        shares = zip(plan.rungs, ended, strict=True)
+        left = sum(rung.hours * max(0, 1 - count / rung.runs) for rung, count in shares)
+        if any(ended):
+            counts = ", ".join(f"{n} of {r.runs}" for r, n in zip(plan.rungs, ended, strict=True))
+            yield f"Search {folder.name}: {counts} runs on its three models have ended."
+            yield f"  By its plan, {duration(left)} are left if the smallest confirms a gain."
 
 
 def _commands(root: Path, unfinished: list[Plan]) -> Iterator[str]:

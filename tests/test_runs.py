@@ -94,7 +94,7 @@ def test_a_dry_run_tells_each_state_and_a_new_protocol(toy, capsys, caplog):
     with locked(toy.root, known_run(jobs[2]).lock):
         preview(jobs)
         assert train_now(jobs[2], wait=False) == "running"
-    *lines, total = capsys.readouterr().out.splitlines()
+    *lines, total = capsys.readouterr().out.splitlines()[-7:]
     states = [line.split()[0] for line in lines]
     assert states == ["finished", "resumable", "running", "new", "new", "new"]
     assert total == "1 finished, 1 resumable, 1 running, 3 new"
@@ -144,7 +144,7 @@ def test_another_runs_checkpoint_is_refused_and_both_are_named(toy, other):
         toy.train()
     assert (own.parent / runs.METRICS).read_text() == metrics
     own.write_bytes(kept)
-    assert toy.train().status == "finished"
+    assert toy.train().outcome == "finished"
 
 
 @pytest.mark.slow

@@ -1,1 +1,0 @@
-"""Tables, for the terminal and for files."""
