@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.abc import MetaPathFinder
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,15 @@ def log_to_terminal() -> None:
         log.addHandler(handler)
         log.setLevel(logging.INFO)
         log.propagate = False
+
+
+class AnnounceTorch(MetaPathFinder):
+    """In `sys.meta_path`, it says why the command is about to be silent, whoever imports torch."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "torch":
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+            log.info("Loading torch and its libraries, which takes some seconds.")
 
 
 @contextmanager

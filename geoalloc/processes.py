@@ -57,7 +57,6 @@ def preload() -> int | None:
         os.environ.pop(name, None)
     if "torch" in sys.modules:
         return None
-    log.info("Loading torch and Lightning.")
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # asks without starting CUDA
     import torch
 

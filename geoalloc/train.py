@@ -231,6 +231,7 @@ def _halt_noted(run: Run) -> Iterator[None]:
             halt = runs.Halt("failed", cause, now, run.identity)
         else:
             cause = signal.Signals(error.signal).name if isinstance(error, Stopped) else "a signal"
+            cause = "Ctrl-C" if isinstance(error, KeyboardInterrupt) else cause
             halt = runs.Halt("stopped", f"Stopped by {cause}.", now, run.identity)
         # Not if another process has the run. And a full disk must not hide the cause.
         with suppress(Timeout, OSError), locked(run.root, run.lock, wait=False):

@@ -42,7 +42,7 @@ from geoalloc.cli.schema import checked, declared_keys, describe, unknown_keys, 
 from geoalloc.config import Config
 from geoalloc.errors import Stopped, UserError, require
 from geoalloc.inputs import Inputs
-from geoalloc.logs import log, log_to_terminal, outlive_readers, use_utf8
+from geoalloc.logs import AnnounceTorch, log, log_to_terminal, outlive_readers, use_utf8
 from geoalloc.machine import collect_garbage_rarely, yield_idle_cores
 from geoalloc.settings import CONF
 
@@ -147,6 +147,7 @@ def run_verb(verb: str, arguments: Sequence[str] | None = None) -> None:
     log_to_terminal()
     collect_garbage_rarely()
     yield_idle_cores()
+    sys.meta_path.insert(0, AnnounceTorch())
     try:
         command = parse(verb, sys.argv[1:] if arguments is None else arguments)
         import_module(f"geoalloc.{verb}").main(command)
