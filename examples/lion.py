@@ -1,4 +1,13 @@
-"""An optimiser of your own. From the checkout, add train.optimizer=examples.lion.build"""
+"""An optimiser of your own. From the checkout, add train.optimizer=examples.lion.build
+
+- Every weight must be in a parameter group. To freeze a weight, give its group a rate of 0.
+- geoalloc applies the schedule to each group's rate, and clips the gradients before `step`.
+- `step` must accept `closure`. Validation uses the weights as `step` left them.
+- `state_dict()` may hold only tensors and plain Python values, so that a run can resume. torch is
+  seeded before each step, so an optimiser that draws random numbers also resumes exactly.
+- After an edit to the module, or to another of yours that it imports, runs start afresh.
+- `train.beta1`, `train.beta2` and `train.width_scaling` do not apply, and are refused.
+"""
 
 from typing import Any
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes all that docs/findings.md shows, under outputs/findings or the folder given.
+# Makes the measurements in docs/paper.md, under outputs/findings or the folder given.
 # It needs Debian's packages debian-handbook and w3m.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # What is the best FFN shape, and did geometry predict it? A day's study on one RTX A6000.
-# docs/study.md gives its steps, price and power. Run it again to resume.
+# It is the procedure of docs/study.md, at an untuned rate. --dry-run prices it.
+# Run it again to resume.
 # Arguments are passed on, and size= replaces the whole model below.
 # SECOND holds the settings of the corpus on which the choice is scored afterwards.
 set -euo pipefail

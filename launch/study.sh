@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The AdamW runs of docs/study.md: eight rules and six seeds, in about two hours on two cores.
+# The AdamW runs in docs/study_runs.csv: eight rules and six seeds, in about two hours on two cores.
 # It needs Debian's packages linux-doc-6.1 and python3.11-doc. Run it again to resume.
 # Arguments are passed on. With a GPU, try: WORKERS=1 launch/study.sh size=small train.tokens=2e7
 set -euo pipefail

@@ -2,6 +2,7 @@
 # A whole sweep in one Slurm allocation, which requeues itself at the time limit. From the checkout:
 #   .venv/bin/geoalloc prepare experiment=paper_440m     # where there is a network
 #   sbatch launch/sweep.sbatch experiment=paper_440m
+# GEOALLOC_PYTHON names another Python than .venv's. sbatch's own options change the request.
 #SBATCH --job-name=geoalloc
 #SBATCH --nodes=1
 #SBATCH --ntasks=1

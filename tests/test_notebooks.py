@@ -1,6 +1,7 @@
 """Each notebook runs whole in a real kernel, with only its parameters replaced."""
 
 import ast
+import re
 from base64 import b64decode
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def test_the_tour(tmp_path):
     # A small random GPT-2 stands in for the real one, which would add a minute.
     save_reference(tmp_path / "model", "gpt2")
     shown = execute("tour.ipynb", tmp_path, MODEL=str(tmp_path / "model"), SAMPLE=SMALL)
-    assert sum("image/png" in output for output in shown) == 4
+    assert sum("image/png" in output for output in shown) == 3
     assert any("dimension_only" in output.get("text/html", "") for output in shown)
 
 
@@ -57,10 +58,11 @@ def test_the_sweep_shows_a_map_once_there_are_enough_shapes(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(NOTEBOOKS.glob("*.ipynb")), ids=lambda path: path.name)
-def test_a_notebook_holds_no_logic_and_no_stale_output(path):
+def test_a_notebook_holds_no_logic_no_internal_name_and_no_stale_output(path):
     logic = (ast.FunctionDef, ast.Lambda, ast.ClassDef, ast.For, ast.While, ast.If)
     for cell in nbformat.read(path, as_version=4).cells:
         if cell.cell_type == "code":
             tree = ast.parse(cell.source.replace("%matplotlib inline", ""))
             assert not any(isinstance(node, logic) for node in ast.walk(tree))
+            assert not re.search(r"(from|import) geoalloc\.", cell.source)
             assert not cell.outputs

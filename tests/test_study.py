@@ -17,7 +17,6 @@ CHOICE = "02dad977a3"
 @pytest.fixture
 def redraw(tmp_path):
     shutil.copytree(CHECKOUT / "docs/study", tmp_path / "docs/study")
-    shutil.copy(CHECKOUT / "docs/study_runs.csv", tmp_path / "docs")
 
     def run(purpose):
         (arguments,) = re.findall(rf"geoalloc report (.*?) +# {purpose}", PAGE)
@@ -32,10 +31,6 @@ def as_cells(row):
     return f"| {delta:+.4f} | {low:+.4f} to {high:+.4f} | {p:.2g} |"
 
 
-def slopes_on_page(column):
-    return [line.split(" | ")[column].strip(" |") for line in re.findall(r"\| on .*", PAGE)]
-
-
 def slopes_in(report):
     keys = ("estimate", "t_low", "t_high")
     rows = ([float(row[key]) for key in keys] for row in read_sheet(report / "surface.csv"))
@@ -43,31 +38,27 @@ def slopes_in(report):
 
 
 def test_the_search_and_its_map(redraw):
-    report = redraw("adds the search")
+    report = redraw("the search")
     rows = {row["variant"]: row for row in read_sheet(report / "deltas.csv")}
     (topo_hyper,) = (row for row in rows.values() if row["allocation"] == "topo_hyper")
-    assert f"| 1 | the search's choice against uniform {as_cells(rows[CHOICE])}" in PAGE
-    assert f"| 2 | `topo_hyper` against uniform {as_cells(topo_hyper)}" in PAGE
-    assert slopes_in(report) == slopes_on_page(1)
+    assert f"| the search's choice against uniform {as_cells(rows[CHOICE])}" in PAGE
+    assert f"| `topo_hyper` against uniform {as_cells(topo_hyper)}" in PAGE
+    for slope, term in zip(slopes_in(report), ("tilt", "bow", "unevenness"), strict=True):
+        assert f"{slope} on {term}" in " ".join(PAGE.split())
 
     verdict = (report / "deltas.md").read_text()
     assert "No gain confirmed" in verdict
     against_choice = re.search(r"the search's choice \((\S+) nats, (\S+ to \S+)\)", verdict)
     assert "against the choice | {} | {} |".format(*against_choice.groups()) in PAGE
 
-    predictions = read_sheet(report / "predictions.csv")
-    (own,) = (row for row in predictions if row["allocation"] == "topo_hyper")
-    assert own["reference"] == "study-uniform-seed300"
-    assert f"{own['widths']}, and the map predicts {float(own['fit_delta']):+.3f}" in PAGE
-
 
 def test_the_second_corpus(redraw):
-    rows = {row["variant"]: row for row in read_sheet(redraw("test 4") / "deltas.csv")}
+    rows = {row["variant"]: row for row in read_sheet(redraw("the second corpus") / "deltas.csv")}
     assert f"on the second corpus {as_cells(rows[CHOICE])}" in PAGE
 
 
 def test_the_retrained_models_match_the_originals():
-    (bound,) = re.findall(r"is within ([\d.]+) of its original", PAGE)
+    (bound,) = re.findall(r"within ([\d.]+) of the originals", PAGE)
     originals = read_sheet(CHECKOUT / "docs/study/runs.csv")
     losses = {(row["variant"], row["seed"]): float(row["val_loss"]) for row in originals}
     gaps = [
@@ -76,7 +67,3 @@ def test_the_retrained_models_match_the_originals():
     ]
     assert len(gaps) == 32
     assert max(gaps) < float(bound)
-
-
-def test_the_adamw_runs(redraw):
-    assert slopes_in(redraw("the AdamW runs")) == slopes_on_page(2)

@@ -1,5 +1,5 @@
 # @package _global_
-# The AdamW runs of docs/study.md. launch/study.sh gives them their text.
+# The AdamW runs in docs/study_runs.csv. launch/study.sh gives them their text.
 experiment: study
 hydra:
   sweeper:

@@ -1,5 +1,5 @@
 # @package _global_
-# The model of docs/study.md, with the settings of its AdamW runs, tuned on uniform alone.
+# The model of docs/study.md. These settings were tuned for recipe=adamw, on uniform alone.
 size:
   name: study
   layers: 6

@@ -1,4 +1,8 @@
-"""A corpus as one ordered stream of documents, each on a side that its content decides."""
+"""A corpus as one ordered stream of documents, each on a side that its content decides.
+
+Identical documents always land on the same side. Held-out documents beyond a side's size limit are
+not used at all.
+"""
 
 import hashlib
 import logging

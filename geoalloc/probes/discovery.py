@@ -2,6 +2,10 @@
 
 A NaN serves as a tracer. It passes through any weight, even a zero, so it shows exactly what
 depends on what, with no tolerance to choose and in a model that has not been trained.
+
+Z is what the block would output if its FFN returned zero. So in a parallel block it is the input
+plus the attention's output, and a norm after the FFN applies to Z as to H. All the experts of a
+mixture count as one FFN.
 """
 
 from collections.abc import Sequence

@@ -2,6 +2,10 @@
 
 An FFN keeps its strongest neurons, and its output projection is refitted to them by least squares.
 Hooks splice the refit in, so no weight is ever written.
+
+Where a norm follows the FFN, another way of narrowing could err less: the refit minimises the error
+before that norm, and the score is taken after it. Beyond the weights, the device holds up to about
+four float64 matrices of width × width.
 """
 
 import math

@@ -74,6 +74,8 @@ def measure_profile(
     holds token ids. If they are not found unaided, `blocks` names the model's list of blocks, or
     holds them, and `ffn` names the FFN within a block: all its parts, or the last of its loose
     linear maps. `forward` runs the model on ids of shape (1, tokens), if `model(ids)` does not.
+    If tokens are meant to see later ones, say so with `forward=model`. Without a real tokenizer,
+    special tokens cannot be recognised, and are measured with the rest.
     """
     settings = Measure(sequences, length, points, epsilon, distinct_tokens, seed)
     own, model = own_statistics(statistics), as_model(model)

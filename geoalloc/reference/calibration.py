@@ -3,6 +3,9 @@
 `Calibrating` measures and stores the curves, `fit_layers` fits C, a and λ to them, and `answers`
 sums the fits up. `ScheduleCheck` narrows all layers at once, to compare rules without training.
 A value that the data cannot give, such as the exponent of a layer that never errs, is None.
+
+The intervals are a jackknife over the scored sequences. They leave out the choice of fitting text
+and any misfit of the power law. The error is 0 at full width, so C is an extrapolation.
 """
 
 from collections.abc import Mapping

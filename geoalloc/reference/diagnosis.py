@@ -3,6 +3,10 @@
 `Diagnosing` measures and stores the rises, and `Diagnosis` works out sensitivity, additivity and
 the correlations from them. A value that the data cannot give, such as a correlation with a flat
 curve, is None.
+
+Neighbouring layers are not independent samples, so the correlations have no p values. Part of each
+rise is the sampled gradient times the damage, which always adds up exactly, so a small sample
+flatters additivity.
 """
 
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The figures of profiles, diagnoses and calibrations, and of one cloud for the notebooks."""
+"""The figures of profiles, diagnoses and calibrations."""
 
 import textwrap
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.collections import LineCollection
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -16,8 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from geoalloc.allocation.measurements import Curves, Profile, Quantities
 from geoalloc.allocation.widths import relative_depth
-from geoalloc.geometry.spaces import SPACES, Array
-from geoalloc.geometry.work import Cloud, diagram_distance
+from geoalloc.geometry.spaces import SPACES
 from geoalloc.reference.calibration import (
     ROUNDING,
     Fit,
@@ -32,10 +30,6 @@ from geoalloc.reporting.labels import profile_labels
 _STATISTICS = {"shift": "Shift", "gromov": "Gromov-Wasserstein", "topo": "Topological"}
 _SPACES = {"raw": "raw", "sphere": "spherical", "hyper": "hyperbolic"}
 _BACKING = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}  # behind a note
-_CLOUD_STYLES = (
-    {"label": "Z, before the FFN", "color": "tab:blue", "s": 9, "linewidths": 0},
-    {"label": "H, after it", "color": "tab:orange", "s": 9, "linewidths": 0},
-)
 
 
 def curve_style(index: int) -> dict[str, Any]:
@@ -282,44 +276,3 @@ def _draw_estimates(axes: Axes, fit: Fit, key: str, label: str) -> None:
     axes.errorbar(np.add(known, 1), values, margins, fmt="o-", ms=3.5, lw=1, label=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_xlabel("layer")
-
-
-# One cloud, for the tour in notebooks/
-
-
-def clouds_figure(z: Array, h: Array) -> Figure:
-    """Each token's move, on the two leading principal axes of both clouds together."""
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
-    for axes, normalised in zip(figure.subplots(1, 2), (False, True), strict=True):
-        points = np.concatenate([cloud.points for cloud in _clouds(z, h, normalised)])
-        left, spread, _ = np.linalg.svd(points - points.mean(axis=0), full_matrices=False)
-        sides = np.split(left[:, :2] * spread[:2], 2)
-        moves = list(np.stack(sides, axis=1))
-        axes.add_collection(LineCollection(moves, color="0.85", linewidth=0.5, zorder=0))
-        for side, style in zip(sides, _CLOUD_STYLES, strict=True):
-            axes.scatter(*side.T, **style)
-        shown = (spread[:2] ** 2).sum() / (spread**2).sum()
-        name = "Scaled to unit length" if normalised else "Raw"
-        axes.set_title(f"{name}: these axes hold {shown:.0%} of the variance", fontsize="medium")
-    axes.legend()
-    return figure
-
-
-def diagrams_figure(z: Array, h: Array) -> Figure:
-    """Both clouds' loops in each space, with the topological work between them."""
-    figure = Figure(figsize=(11, 3.8), layout="constrained")
-    for axes, (name, space) in zip(figure.subplots(1, 3), SPACES.items(), strict=True):
-        diagrams = [space.distance(cloud.diagram) for cloud in _clouds(z, h, space.normalised)]
-        for diagram, style in zip(diagrams, _CLOUD_STYLES, strict=True):
-            axes.scatter(*diagram.T, **style)
-        corner = axes.get_xlim()[0]
-        axes.axline((corner, corner), slope=1, color="0.7", linewidth=0.8)
-        axes.set(xlabel="birth", ylabel="death")
-        axes.set_title(f"{name}: work {diagram_distance(*diagrams):.3g}", fontsize="medium")
-    axes.legend()
-    return figure
-
-
-def _clouds(z: Array, h: Array, normalised: bool) -> list[Cloud]:
-    named = {"z": z, "h": h}.items()
-    return [Cloud(name, each.astype(np.float64), normalised=normalised) for name, each in named]

@@ -95,7 +95,8 @@ class Diagnose:
 
 
 # Held-out error is inflated by at least 1 + w/(n - w) on n tokens, which flattens the curve.
-# Real text does worse, so this minimum leaves a bias in a: docs/calibration.md gives its size.
+# Real text does worse, so this minimum leaves a bias: in layers 1 to 4 of SmolLM2-135M, on Python's
+# documentation, 60 tokens a neuron raise a by 0.02 to 0.025.
 MIN_TOKENS_PER_NEURON = 20
 MIN_WIDTHS = 3  # any two points lie on a power law
 

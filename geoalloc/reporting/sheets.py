@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 
-# These columns are a public format, described in docs/report.md and docs/fit.md. Add new ones last.
+# These columns are a public format, described in docs/files.md. Add new ones last.
 _KEYS = ("size", "protocol", "allocation", "variant")
 COLUMNS = {
     "deltas": (

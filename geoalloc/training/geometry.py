@@ -50,6 +50,12 @@ class GeometryCallback(Callback):
     For each curve NAME, such as `topo_hyper` or `dimension`, W&B gets `geometry/NAME` (the curve at
     up to eight steps), `geometry_mean/NAME` and `geometry_drift/NAME`. The file also holds `step`,
     `drift` and `drift_since`. Earlier curves are kept in the checkpoint, for drift after a resume.
+    Drift is the root mean square difference from the first curve, with both scaled to a mean of 1.
+
+    Measuring may leave a NaN in a buffer of over 2²⁰ elements, or in state outside the model that
+    only a hook or an installed library writes to: reset those in `forward`. A model that cannot be
+    read stops training before its first step, and a later failure loses only that measurement.
+    DDP works. FSDP, DeepSpeed and model parallelism are refused.
     """
 
     def __init__(

@@ -166,7 +166,7 @@ def test_a_statistic_added_on_a_resume_drifts_from_its_own_first_curve(tmp_path)
 
 @pytest.mark.slow
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/measuring.md").read_text()
     monkeypatch.chdir(tmp_path)
     np.random.default_rng(0).integers(VOCAB, size=600, dtype=np.uint16).tofile("val.bin")
     names = {"model": GPT(layers=1), "tokenizer": tiny_tokenizer(), "texts": TEXTS, "steps": 1}

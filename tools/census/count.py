@@ -3,6 +3,9 @@
     python -m tools.census.count [FAMILY ...] [--out census.csv]
 
 Each family runs in a process of its own, under a memory cap. Linux only.
+
+Z is checked by zeroing one FFN's weights and running the whole model. `diagnose` and `calibrate`
+are each checked on one layer.
 """
 
 import argparse

@@ -1,4 +1,5 @@
 # hydra/launcher=slurm: one Slurm job for each run, requeued at its time limit or on preemption.
+# hydra.launcher. also takes partition, account, qos and array_parallelism (jobs at once).
 defaults:
   - submitit_slurm
 
