@@ -85,7 +85,8 @@ def test_the_manual_names_every_public_name_and_column():
 @pytest.mark.parametrize("page", [page for page in MANUAL if any(commands_in(page))], ids=name_of)
 def test_every_command_parses(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "outputs/idea").mkdir(parents=True)
+    for folder in ("outputs/idea", "outputs/runs/SIZE/RULE/seed0"):
+        (tmp_path / folder).mkdir(parents=True)
     (tmp_path / "docs").symlink_to(CHECKOUT / "docs")
     for verb, *arguments in commands_in(page):
         assert parse(verb, arguments).configs(), arguments
