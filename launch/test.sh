@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
 # Runs every check. Arguments are passed to pytest.
+# To test the lowest versions that pyproject.toml allows, install with these as pip's --constraint:
+#   sed -nE 's/.*"([a-z0-9-]+)>=([0-9.]+)[",].*/\1==\2/p' pyproject.toml
 set -euo pipefail
 EXTRAS=test
 source "$(dirname "$0")/environment.sh"

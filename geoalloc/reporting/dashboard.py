@@ -1,4 +1,9 @@
-"""The report in W&B: one run that holds its answer, tables and figures, and the dashboard."""
+"""The report in W&B: one run that holds its answer, tables and figures, and the dashboard.
+
+The run's keys are `answer`, `verdict` and `command`; each figure's file name; the tables `deltas`,
+`surface_table`, `predictions` and `across_table`; each rule's mean Δ during training under
+`delta/`; and the searches' verdicts under `search/`.
+"""
 
 import logging
 import time
