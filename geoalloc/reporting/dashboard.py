@@ -13,19 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from geoalloc import runs
-from geoalloc.errors import UserError
-from geoalloc.errors import require
-from geoalloc.reporting.comparison import Comparison
-from geoalloc.reporting.comparison import Row
-from geoalloc.reporting.findings import FIGURES
-from geoalloc.reporting.findings import Findings
+from geoalloc.errors import UserError, require
+from geoalloc.reporting.comparison import Comparison, Row
+from geoalloc.reporting.findings import FIGURES, Findings
 from geoalloc.reporting.section import markdown
-from geoalloc.store import read_json
-from geoalloc.store import slug
-from geoalloc.store import write_json
+from geoalloc.store import read_json, slug, write_json
 from geoalloc.training.settings import Logger
-from geoalloc.wandb_session import survived
-from geoalloc.wandb_session import wandb_run
+from geoalloc.wandb_session import survived, wandb_run
 
 log = logging.getLogger(__name__)
 
