@@ -161,7 +161,7 @@ class Run:
         if self.result:
             is_damaged = self.result.status == "finished" and self.disagreement
             return "damaged" if is_damaged else self.result.status
-        if self.folder.exists() and is_locked(self.root, self.lock):
+        if is_locked(self.root, self.lock):
             return "running"
         if self.halt:
             return self.halt.status

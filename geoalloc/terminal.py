@@ -42,6 +42,6 @@ def print_notes(out: Console, notes: Iterable[str]) -> None:
 
 def duration(hours: float) -> str:
     if hours < 1:
-        return f"{3600 * hours:.0f} seconds" if hours < 1 / 30 else f"{60 * hours:.2g} minutes"
+        return f"{3600 * hours:.3g} seconds" if hours < 1 / 30 else f"{60 * hours:.2g} minutes"
     days = f", or {hours / 24:.1f} days" if hours > 48 else ""
     return f"{hours:,.3g} hours{days}" if hours < 1000 else f"{hours:,.0f} hours{days}"

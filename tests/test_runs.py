@@ -13,6 +13,7 @@ from geoalloc.settings import hashed, hashed_settings
 from geoalloc.store import locked
 from geoalloc.train import train
 from geoalloc.training import settings as trainer
+from tests.reference.test_stored import before
 from tests.resolved import known_run, preview, train_now
 from tests.running import make_config
 from tests.toy_runs import repeatable
@@ -104,18 +105,6 @@ def test_a_dry_run_tells_each_state_and_a_new_protocol(toy, capsys, caplog):
     caplog.clear()
     toy.train("train.lr=0.01")
     assert "train.lr=0.01 (there 0.003)." in caplog.text
-
-
-def before(monkeypatch, owner, name, action):
-    """Do `action` once, as the real function is first called."""
-    real, waiting = getattr(owner, name), [action]
-
-    def hooked(*arguments, **options):
-        while waiting:
-            waiting.pop()()
-        return real(*arguments, **options)
-
-    monkeypatch.setattr(owner, name, hooked)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from geoalloc.store import atomic_write, is_locked, locked, write_text
 
 KILLED = """
 import os, pathlib, sys
-from geoalloc.system.store import partial_of
+from geoalloc.store import partial_of
 path = pathlib.Path(sys.argv[1])
 (partial_of(path) / "inner").mkdir(parents=True)
 partial_of(path).touch()

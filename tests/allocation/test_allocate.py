@@ -218,5 +218,5 @@ def test_out_replaces_no_file_of_anothers(arguments, tmp_path):
 
 
 def test_training_refuses_a_borrowed_shape(toy):
-    with pytest.raises(UserError, match="for allocate only"):
+    with pytest.raises(UserError, match="for allocate and search"):
         toy.train("size.like=config.json")

@@ -9,7 +9,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from tests.cli.test_cluster import stand_in
+
+from tests.launching.test_cluster import stand_in
 
 CHECKOUT = Path(__file__).parents[2]
 BASE_PYTHON = str(Path(sys.executable).resolve())

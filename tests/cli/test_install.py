@@ -27,7 +27,7 @@ def test_an_installed_copy_trains_outside_the_checkout(toy, tmp_path, source):
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--target", site, package)
     env = {**os.environ, "PYTHONPATH": str(site)}
-    conf = python("-c", "from geoalloc.cli.app import CONF; print(CONF)", env=env, cwd=tmp_path)
+    conf = python("-c", "from geoalloc.settings import CONF; print(CONF)", env=env, cwd=tmp_path)
     assert Path(conf.strip()) == site / "geoalloc" / "conf"
 
     geoalloc("train", *toy.arguments("allocation=cosine"), env=env, cwd=tmp_path)

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from tests.cli.test_stages import SMALL, InThisProcess
 
 from tests.allocation.profiles import noisy_profile, stored
 from tests.references import SMALL_OVERRIDES
 from tests.reporting.sweeps import read_sheet
 from tests.running import copy_of_scripts, geoalloc
+from tests.searching.test_processes import SMALL, InThisProcess
 
 
 @pytest.fixture

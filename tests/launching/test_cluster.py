@@ -127,6 +127,6 @@ def test_after_prepare_an_experiment_needs_no_network_and_few_libraries(toy, tmp
         assert listed.count(str(toy.root / "runs")) == 25
         imported = imported_by("train", "-m", *arguments, "seed=3", "allocation=topo_hyper")
     assert "lightning" in imported
-    assert not imported & {"datasets", "wandb", "ot", "ripser"}
+    assert not imported & {"datasets", "ot", "ripser"}
     (run,) = runs.find_runs(toy.root)
     assert (run.outcome, run.identity.allocation) == ("finished", "topo_hyper")

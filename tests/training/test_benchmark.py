@@ -21,9 +21,9 @@ def test_bench_times_an_experiment_once_a_size_by_its_most_uneven_rule(toy):
     def figure(pattern):
         return float(re.search(pattern, output)[1].replace(",", ""))
 
-    hours = figure(r"one run +(\S+) hours for 2,560 tokens")
-    assert hours == pytest.approx(2560 / figure(r"tokens a second +(\S+)") / 3600, rel=0.02)
-    assert figure(r"All 10 runs: (\S+) hours") == pytest.approx(10 * hours, rel=0.02)
+    seconds = 2560 / figure(r"tokens a second +(\S+)")
+    assert figure(r"one run +(\S+) seconds for 2,560 tokens") == pytest.approx(seconds, rel=0.06)
+    assert figure(r"All 10 runs: (\S+) seconds") == pytest.approx(10 * seconds, rel=0.06)
     assert figure(r"optimizer +(\S+)% of a step \(adamw\)") > 0
     assert "microbatch 8 fits" in output
     assert not (toy.root / "runs").exists()

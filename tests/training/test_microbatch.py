@@ -137,7 +137,7 @@ def test_the_calculated_memory_brackets_the_measured(family):
     job = job_with(f"size.family={family}", "train.optimizer=muon", "size.vocab=300")
     hardware = choose_hardware(job)
     activations = peak_of_training(job, [48, 48, 48, 624], 4) - memory.state_bytes(job, hardware)
-    assert 1 < activations / (4 * memory.sequence_bytes(job, hardware)) < memory._EAGER_FACTOR
+    assert 1 < activations / (4 * job.sequence_bytes(4)) < memory._EAGER_FACTOR
 
 
 def test_a_cpu_takes_less_as_its_memory_or_its_share_shrinks(monkeypatch):
@@ -166,13 +166,15 @@ def test_auto_is_the_same_run_as_any_microbatch(toy):
     assert_same_training(auto, toy.train("train.microbatch=3", "replicate=1"))
 
 
-def test_every_job_of_a_sweep_is_told_its_widest_ffn(toy):
+def test_every_job_of_a_sweep_is_told_its_widest_ffn(toy, monkeypatch):
     config, inputs = toy.config("train.microbatch=auto", "trainer.accelerator=auto"), Inputs()
     impossible = Allocation(kind="manual", widths=[1, 2])
     inputs.sweep_rules = [Allocation(), Allocation(kind="manual", widths=[16, 160, 16]), impossible]
+    told = []
+    monkeypatch.setattr("geoalloc.train._train_here", lambda job, *_: told.append(job.widest_ffn))
     for rule in inputs.sweep_rules[:2]:
-        told = train(replace(config, allocation=rule), inputs, lambda _, run, wait: run.job)
-        assert told.widest_ffn == 160
+        train(replace(config, allocation=rule), inputs)
+    assert told == [160, 160]
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "most", "2.5", "true"])
