@@ -37,14 +37,14 @@ def launch(tmp_path):
     ],
 )
 def test_an_experiment_takes_a_size_and_runs_seed_by_seed(toy, launch, experiment, jobs, rules):
-    arguments = toy.arguments("dry_run=true")
+    arguments = toy.arguments("dry_run=list")
     Path(f"{toy.root}-text").mkdir()  # the study's own text, which the toy's replaces
     if experiment == "lr_sweep":
         process = geoalloc("train", "-m", "experiment=lr_sweep", *arguments)
     else:
         process = launch(f"{experiment}.sh", *arguments)
     assert process.returncode == 0, process.stderr
-    *lines, total = process.stdout.splitlines()
+    *lines, total = process.stdout.rpartition("\n\n")[2].splitlines()
     assert total == f"{jobs} new"
     sizes, names, seeds = zip(*(line.split()[1:4] for line in lines), strict=True)
     assert set(sizes) == {"size=tiny"}
@@ -84,7 +84,7 @@ def test_the_search_study_follows_a_confirmed_gain_to_its_reports(
     stored(tmp_path / "profile.json", noisy_profile(0))
     own = ("recipe=muon", "seed=300", f"reference.source={tmp_path / 'profile.json'}")
     settings = (*SMALL, *own, *SMALL_OVERRIDES, "measure.length=32", "train.runs_per_card=1")
-    InThisProcess(toy.config(*settings)).search()
+    InThisProcess(toy.arguments(*settings)).search()
     # Two seeds of ten steps confirm nothing, so the verdict is made up. The runs are real.
     (verdict,) = toy.root.glob("searches/*/search.json")
     verdict.write_text(json.dumps(json.loads(verdict.read_text()) | {"confirmed": True}))
