@@ -8,6 +8,7 @@ With search.hours, three smaller models stand in for yours. With table=, your ow
 Running a command again resumes it. Copies of it on several cards share the work.
 """
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -150,10 +151,10 @@ def search_for_target(target: Model, rules: list[Allocation], swept: str) -> Non
 def climb(target: Model, plan: Plan, rules: list[Allocation]) -> tuple[Search, Forecast]:
     """The search of the lowest rung, and the verdict for the target."""
     folder = target.folder
-    low, middle, top = (target.but(rung.settings) for rung in plan.rungs)
+    models = tuned_rungs(target, plan)
 
     # 2. Tune and 3. search the lowest rung. Without a gain there, the other hours are saved.
-    best_tried, low = _tuned(low, target.config.train.lr)
+    low = next(models)
     choice = explore(low, rules, folder)
     seeds = choice.confirmation_seeds
     pairs = low.pairs(choice, seeds, folder)
@@ -165,9 +166,7 @@ def climb(target: Model, plan: Plan, rules: list[Allocation]) -> tuple[Search, F
         return result, Forecast(verdict="uniform", target_widths=even, rungs=rungs, ruled_out=bound)
 
     # 4. Test the same tilt and bow on the upper rungs, at their own rates and on fresh seeds.
-    _, middle = _tuned(middle, best_tried)
-    rate = ladder.top_rate(plan.rungs, low.config.train.lr, middle.config.train.lr)
-    top = top.but({"train.lr": rate})
+    middle, top = models
 
     def fresh_seeds() -> Settings:
         first = middle.fresh_seeds(folder, choice.confirmation_seeds[-1], plan.pairs[1])
@@ -182,6 +181,17 @@ def climb(target: Model, plan: Plan, rules: list[Allocation]) -> tuple[Search, F
     # 5. State each gain as compute, and 6. carry the line to the target.
     widths = target.design.shape(choice.asked_tilt, choice.asked_bow).widths
     return result, ladder.forecast(plan, rungs, widths)
+
+
+def tuned_rungs(target: Model, plan: Plan) -> Iterator[Model]:
+    """Each rung at its own learning rate, which is tuned only when the rung is asked for."""
+    low, middle, top = (target.but(rung.settings) for rung in plan.rungs)
+    best_tried, low = _tuned(low, target.config.train.lr)
+    yield low
+    _, middle = _tuned(middle, best_tried)
+    yield middle
+    rate = ladder.top_rate(plan.rungs, low.config.train.lr, middle.config.train.lr)
+    yield top.but({"train.lr": rate})
 
 
 def _tuned(model: Model, start: float) -> tuple[float, Model]:
