@@ -48,9 +48,9 @@ def allocate(config: Config, inputs: Inputs) -> None:
 
     if rule.kind.curves:
         profile = inputs.profile(config).ensure()
-        intervals = width_intervals(rule, budget, profile)
         clouds = len(profile.clouds.dimension) if profile.clouds else 0
-        if intervals is not None and clouds >= _CLOUDS:
+        if clouds >= _CLOUDS:
+            intervals = width_intervals(rule, budget, profile)
             columns["95% interval"] = [f"{low} to {high}" for low, high in intervals]
             notes.append(f"The intervals are a bootstrap over {clouds} clouds.")
         else:
@@ -93,19 +93,15 @@ def _is_preset(size: Size) -> bool:
     return all(named.get(key) == getattr(size, key) for key in ("layers", "hidden", "width"))
 
 
-def width_intervals(rule: Rule, budget: Budget, profile: Profile) -> np.ndarray | None:
-    """A 95% interval for each width, shape (layers, 2), or None with fewer than two clouds.
+def width_intervals(rule: Rule, budget: Budget, profile: Profile) -> np.ndarray:
+    """A 95% interval for each width, shape (layers, 2).
 
     Whole clouds are resampled, so a cloud's work and dimension, in all layers, stay together.
     """
     from scipy.special import ndtr, stdtrit  # here, so that --help need not wait for SciPy
 
-    if not profile.clouds or not rule.kind.curves:
-        return None
     work, dimension = _curves_by_cloud(rule, profile)
     count = len(work)
-    if count < 2:
-        return None
     # RandomState's stream is frozen across NumPy versions, and the default generator's is not.
     draws = np.random.RandomState(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
     weights = draws / count

@@ -3,7 +3,6 @@
 Example: geoalloc calibrate reference=gpt2 data=sample
 """
 
-import logging
 from collections.abc import Sequence
 
 from geoalloc.allocation.measurements import Calibration, CheckedRule, Profile
@@ -16,12 +15,11 @@ from geoalloc.config import Config
 from geoalloc.errors import UserError, require
 from geoalloc.inputs import Inputs
 from geoalloc.launch import launch
+from geoalloc.logs import log
 from geoalloc.reference.calibration import ScheduleCheck
 from geoalloc.reference.settings import Calibrate
 from geoalloc.reporting.labels import numbered
 from geoalloc.terminal import console
-
-log = logging.getLogger(__name__)
 
 
 def calibrate(config: Config, inputs: Inputs) -> None:

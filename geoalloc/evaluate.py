@@ -8,7 +8,6 @@ With none of these, each run is scored on its own validation text. size=, protoc
 and seed= choose the runs. Run it again to resume. `geoalloc report metric=NAME` gives the verdicts.
 """
 
-import logging
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -27,6 +26,7 @@ from geoalloc.evaluation.settings import DEFAULT_TOKENS, OWN_TEXT, EvaluateConfi
 from geoalloc.evaluation.stored import Evaluation, Score
 from geoalloc.inputs import Inputs
 from geoalloc.launch import launch
+from geoalloc.logs import log
 from geoalloc.machine import cores
 from geoalloc.reporting.labels import variants_by_protocol
 from geoalloc.reporting.metric import digits_for
@@ -37,8 +37,6 @@ from geoalloc.store import slug
 
 if TYPE_CHECKING:
     from geoalloc.evaluation.scorer import Scorer, Scores
-
-log = logging.getLogger(__name__)
 
 
 def evaluate(config: EvaluateConfig, inputs: Inputs) -> None:

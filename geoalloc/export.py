@@ -5,7 +5,6 @@ Example: geoalloc export run=outputs/runs/SIZE/RULE/seed0 format=compact out=my-
 
 from geoalloc import runs
 from geoalloc.cli.command import Command, run_verb
-from geoalloc.errors import require
 from geoalloc.exporting.settings import ExportConfig
 from geoalloc.exporting.staging import staged
 from geoalloc.launch import launch
@@ -17,9 +16,6 @@ def export(config: ExportConfig, _: object = None) -> None:
     from geoalloc.model.saving import load_run
 
     run = runs.read_run(config.run_path)
-    require(
-        run.outcome == "finished", f"The run in {run.folder} is {run.outcome}: it has no model."
-    )
     model = load_run(run.folder)
 
     # Write under a temporary name, which becomes `out` only once the export is whole.

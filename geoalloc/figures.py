@@ -5,8 +5,9 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from matplotlib import font_manager, rc_context, rcParams
+from matplotlib import colormaps, font_manager, rc_context, rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ft2font import FT2Font
@@ -19,6 +20,18 @@ from geoalloc.store import atomic_write
 plain_text = rc_context({"text.parse_math": False})
 
 MOST_PANELS = 12  # panels are slow to draw, and nobody reads more
+
+
+def curve_style(index: int) -> dict[str, Any]:
+    """The colour, dashes and marker of the `index`th curve in a panel."""
+    lap, colour = divmod(index, 10)
+    line = ("-", "--", ":", "-.")[lap % 4]
+    return {
+        "color": colormaps["tab10"](colour),
+        "linestyle": line,
+        "marker": "o",
+        "markersize": 2.5,
+    }
 
 
 def stack(

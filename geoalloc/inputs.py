@@ -1,4 +1,4 @@
-"""The edge: settings become typed inputs here, and nothing further in sees the config.
+"""Settings become typed inputs here, for the code that trains and measures.
 
 Files are listed and hashed, and revisions pinned, once for a whole command. So all the jobs of a
 sweep mean the same corpus, tokenizer, reference and code, whatever happens to them meanwhile.

@@ -40,14 +40,15 @@ def launch(
     """
     loader = GlobalHydra.instance().config_loader()
     context = HydraContext(loader, cast(Any, Callback()))
-    task = partial(_do_job, work, command.schema, command.inputs)
+    jobs = command.jobs if jobs is None else jobs
+    shared = set.intersection(*map(set, jobs)) if jobs[1:] else set()
+    task = partial(_do_job, work, command.schema, command.inputs, shared)
     if not command.is_sweep:
         status = run_job(task, command.composed, "hydra.run.dir", None, context).return_value
         if status in ("failed", "diverged"):
             sys.exit(1)
         return [status]
 
-    jobs = command.jobs if jobs is None else jobs
     numbered = dict(enumerate(jobs, command.launched))
     command.launched += len(jobs)
     if command.schema is Config and (at_once > 1 or not command.is_local):
@@ -83,13 +84,16 @@ def launch(
     return statuses
 
 
-def _do_job(work: Work, schema: type, inputs: Inputs, composed: DictConfig) -> str:
+def _do_job(
+    work: Work, schema: type, inputs: Inputs, shared: set[str], composed: DictConfig
+) -> str:
     log_to_terminal()  # on a cluster's node, this is the first code of ours to run
     hydra = HydraConfig.get()
     folder, number = Path(hydra.runtime.output_dir), OmegaConf.select(cast(Any, hydra), "job.num")
     with log_to_file(folder / f"{hydra.job.name}.log"):
         if number is not None:
-            log.info("\nJob %d: %s", number + 1, " ".join(typed_overrides(hydra)))
+            own = (each for each in typed_overrides(hydra) if each not in shared)
+            log.info("\nJob %d: %s", number + 1, " ".join(own))
         try:
             status = work(checked(composed, schema), inputs) or "done"
         except Exception as error:

@@ -5,15 +5,12 @@ geoalloc prepare experiment=paper_440m
 geoalloc prepare experiment=paper_diagnostics    # fetches its models, and first gives their sizes
 """
 
-import logging
-
 from geoalloc.cli.command import Command, run_verb
 from geoalloc.config import Config
 from geoalloc.inputs import Inputs, protocol_settings
+from geoalloc.logs import log
 from geoalloc.reference.source import fetch_all
 from geoalloc.train import check_optimiser
-
-log = logging.getLogger(__name__)
 
 
 def prepare(configs: list[Config], inputs: Inputs) -> None:

@@ -1,6 +1,6 @@
 """Calls in processes of their own, so that a job's memory, compiled code and crashes stay its own.
 
-The command imports torch and Lightning once, never touches CUDA, and forks for each call.
+A command that trains imports torch and Lightning once, never touches CUDA, and forks for each call.
 """
 
 import functools

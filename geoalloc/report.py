@@ -8,7 +8,6 @@ table=FILE reports runs trained elsewhere: a CSV file with allocation, seed, val
 With it, metric= names a column, and ignore=[COLUMN,...] those that may differ within a pair.
 """
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +16,7 @@ from geoalloc.allocation.measurements import Profile
 from geoalloc.cli.command import Command, run_verb
 from geoalloc.errors import require
 from geoalloc.launch import launch
+from geoalloc.logs import log
 from geoalloc.reference.diagnosis import Diagnosis, stored_diagnoses
 from geoalloc.reference.profile import stored_profiles
 from geoalloc.reporting.metric import Metric, column_metric, with_metric
@@ -30,7 +30,6 @@ from geoalloc.terminal import console
 if TYPE_CHECKING:
     from geoalloc.reporting.findings import Findings
 
-log = logging.getLogger(__name__)
 
 FORMAT = 1  # of answer.json
 

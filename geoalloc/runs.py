@@ -128,7 +128,7 @@ class Result(Identity):
     compiled: bool | None = None
     tokens_per_second: float | None = None
     stretches: list[Stretch] | None = None  # None in a result from before they were recorded
-    # Of the attempt that finished it: its process's time outside training steps.
+    # Of the attempt that finished it: its time outside training steps, once the model was built.
     overhead_seconds: float | None = None
 
     def __post_init__(self) -> None:
@@ -420,20 +420,23 @@ def find_runs(root: Path) -> list[Run]:
 
 
 def note_new_protocol(root: Path, size: str, settings: Settings) -> None:
-    """If these settings open a protocol beside others of their size, say how they differ."""
+    """If these settings open a protocol beside others of their size, name the nearest."""
     protocol = fingerprint(settings)
     if any(map(is_run, root.glob(f"runs/*-{protocol}/*/seed*"))):
         return
+    others = {}
     for folder in sorted(root.glob(f"runs/{slug(size)}-{'?' * len(protocol)}")):
         example = next(filter(is_run, sorted(folder.glob("*/seed*"))), None)
         if example:
             old = read_run(example).identity.protocol_settings
-            changes = ", ".join(
+            others[folder.name] = [
                 f"{key}={settings.get(key, 'default')} (there {old.get(key, 'default')})"
                 for key in sorted(old.keys() | settings.keys())
                 if old.get(key) != settings.get(key)
-            )
-            log.info("New protocol %s, not paired with %s: %s.", protocol, folder.name, changes)
+            ]
+    if others:
+        name, changes = min(others.items(), key=lambda each: len(each[1]))
+        log.info("New protocol %s, not paired with %s: %s.", protocol, name, ", ".join(changes))
 
 
 def _read(path: Path, kind: type[T]) -> T:

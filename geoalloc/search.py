@@ -130,7 +130,7 @@ def search_for_target(target: Model, rules: list[Allocation], swept: str) -> Non
     plan = folder.find(PLAN, Plan) or ladder.plan(config, run_hours)
     if config.dry_run:
         lowest = target.but(plan.rungs[0].settings).config
-        return print_plan(plan, job_of(config), job_of(lowest), finished, swept)
+        return print_plan(plan, job_of(config), job_of(lowest), finished, config.search.tune, swept)
 
     if not folder.find(SEARCH, Forecast):
         target.source.check(target.but(plan.rungs[-1].settings).job())
@@ -138,6 +138,7 @@ def search_for_target(target: Model, rules: list[Allocation], swept: str) -> Non
         log.info("Three smaller models stand in for yours, in about %s.", duration(plan.hours))
         lowest_search, found = climb(target, plan, rules)
         if found.verdict == "unresolved":
+            finished = [] if config.table else finished_runs(folder.root)  # with its own runs now
             found = replace(found, hours_to_settle=ladder.hours_to_settle(config, found, run_hours))
         folder.keep(SEARCH, Forecast, lambda: vars(lowest_search) | vars(found))
 
@@ -186,6 +187,9 @@ def climb(target: Model, plan: Plan, rules: list[Allocation]) -> tuple[Search, F
 def tuned_rungs(target: Model, plan: Plan) -> Iterator[Model]:
     """Each rung at its own learning rate, which is tuned only when the rung is asked for."""
     low, middle, top = (target.but(rung.settings) for rung in plan.rungs)
+    if not target.config.search.tune:
+        yield from (low, middle, top)
+        return
     best_tried, low = _tuned(low, target.config.train.lr)
     yield low
     _, middle = _tuned(middle, best_tried)
@@ -202,7 +206,7 @@ def _tuned(model: Model, start: float) -> tuple[float, Model]:
         seed = model.config.seed + _TUNING_SEED
         return model.source.losses([model.but({"train.lr": r}).job(seed=seed) for r in rates])
 
-    best, rate = ladder.best_rate(start, losses) if model.config.search.tune else (start, start)
+    best, rate = ladder.best_rate(start, losses)
     return best, model.but({"train.lr": rate})
 
 

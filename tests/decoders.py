@@ -12,7 +12,7 @@ UNIFORM, UNEVEN = [64, 64, 64], [112, 64, 16]
 
 def decoder(widths=UNEVEN, seed=0, size=SIZE, std=0.1, **options):
     model = build_decoder(size, widths)
-    initialise(model, size.layers, seed, std, **options)
+    initialise(model, seed, std, **options)
     return model
 
 

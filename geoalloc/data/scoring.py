@@ -25,23 +25,21 @@ def first_ids(
     data: Data,
     tokenizer: Path,
     end_of_text: int,
-    limit: int | None,
-    marks: Sequence[int] | None = None,
+    limit: int,
+    marks: Sequence[int],
 ) -> np.ndarray:
     """The first `limit` ids of `source`, as int64. `tokenizer` is a folder with a tokenizer.json.
 
-    `marks` are the ids around each document: `end_of_text`, which is the default, and one that
-    opens it. Without either, a blank line lies between two.
+    `marks` are the ids around each document: `end_of_text`, and one that opens it.
+    Without either, a blank line lies between two.
     """
     if source.tokenised:
-        beside = source.validation.files if source.validation else ()
-        files = open_token_files([*source.files, *beside], count_ids(tokenizer), data.dtype)
+        files = open_token_files(source.files, count_ids(tokenizer), data.dtype)
         left = limit
         for file in files:
             file.check_ids(left)
-            left = None if left is None else max(0, left - len(file))
+            left = max(0, left - len(file))
         return TokenStream(files)[:limit]
-    marks = [end_of_text] if marks is None else marks
     opening = np.array([each for each in marks if each != end_of_text], "<u4")
     with closing(documents(source, data, START)) as stream:
         texts = ("\n\n" * bool(at and not marks) + each.text for at, each in enumerate(stream))

@@ -12,8 +12,7 @@ The problem is not convex, so descents begin from several starts:
 4. up to 64 points, the matching of points whose sorted distances are closest;
 5. the product coupling, once `ε log N` is over 60% of the best value so far.
 
-The later starts take most of the time: at ε = 5e-3, the first takes about a quarter and the last
-two fifths. They stay because they find lower values in GPT-2's tenth and eleventh layers.
+The later starts take most of the time, but find lower values in some of GPT-2's layers.
 
 A descent has settled when a step, solved to a marginal error of at most 1e-7, gains under 1e-7 of
 the value, within 1,000 steps. Settled or not, the value is the objective at a coupling whose

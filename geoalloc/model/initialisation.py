@@ -14,7 +14,7 @@ _INTO_RESIDUAL = ("o_proj.weight", "down_proj.weight")
 
 @torch.no_grad()
 def initialise(
-    model: Any, layers: int, seed: int, std: float, *, zero: bool = False, fan_in: bool = False
+    model: Any, seed: int, std: float, *, zero: bool = False, fan_in: bool = False
 ) -> None:
     """Fill each tensor from its own stream, keyed by `seed` and the tensor's name.
 
@@ -22,6 +22,7 @@ def initialise(
     The two projections into the residual stream start smaller, or with `zero` at zero. With
     `fan_in`, that of an FFN of width w is multiplied by √(uniform width / w).
     """
+    layers = model.config.num_hidden_layers
     norm_start = family_of(model.config.model_type).norm_start
     for name, weight in model.named_parameters():
         if weight.ndim == 1:

@@ -162,8 +162,11 @@ class Size:
         norms = len(family.ffn_norms)
         attention = self.hidden * (2 * both + norms) + qk_norms[family.qk_norm]
         ffns = sum(family.ffn_matrices * width + norms for width in widths if width)
-        rows = self.vocab * (1 if self.tied else 2) + 1 + ffns
-        return self.hidden * rows + self.layers * attention
+        return self.embeddings + self.hidden * (1 + ffns) + self.layers * attention
+
+    @property
+    def embeddings(self) -> int:
+        return self.vocab * self.hidden * (1 if self.tied else 2)
 
     @property
     def flops_per_token(self) -> int:

@@ -87,6 +87,7 @@ class Diagnosing:
         from tqdm import tqdm
 
         from geoalloc.probes.narrowing import require_unpadded
+        from geoalloc.probes.running import dtype_of
         from geoalloc.probes.sensitivity import RankRemoval, layer_sets
         from geoalloc.probes.sequences import token_sequences
 
@@ -96,8 +97,7 @@ class Diagnosing:
         )
         removal = RankRemoval(model, ids)
         require_unpadded(model, removal.sites, removal.ranks)
-        dtype = str(model.dtype).removeprefix("torch.")
-        ran = RemovalSettings(**vars(asked), dtype=dtype, documents=len(texts))
+        ran = RemovalSettings(**vars(asked), dtype=dtype_of(model), documents=len(texts))
         ran.length = ids.shape[1]
         measured: Rises = progress.resume(Rises(ran, removal.baseline.tolist(), [], []))
 

@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from geoalloc.allocation.measurements import Curves, Profile, Quantities
 from geoalloc.allocation.widths import relative_depth
+from geoalloc.figures import curve_style
 from geoalloc.geometry.spaces import SPACES
 from geoalloc.reference.calibration import (
     ROUNDING,
@@ -30,18 +31,6 @@ from geoalloc.reporting.labels import profile_labels
 _STATISTICS = {"shift": "Shift", "gromov": "Gromov-Wasserstein", "topo": "Topological"}
 _SPACES = {"raw": "raw", "sphere": "spherical", "hyper": "hyperbolic"}
 _BACKING = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}  # behind a note
-
-
-def curve_style(index: int) -> dict[str, Any]:
-    """The colour, dashes and marker of the `index`th curve in a panel."""
-    lap, colour = divmod(index, 10)
-    line = ("-", "--", ":", "-.")[lap % 4]
-    return {
-        "color": colormaps["tab10"](colour),
-        "linestyle": line,
-        "marker": "o",
-        "markersize": 2.5,
-    }
 
 
 def _legend_height(labels: Sequence[str]) -> float:
@@ -257,7 +246,7 @@ def _draw_errors(
     unit = width_unit(calibration)
     for axes, label in ((absolute, "mean squared error"), (relative, "share of the error")):
         axes.set_xscale("log", base=2)
-        axes.set(yscale="log", xlabel="neurons kept / the reference's width", ylabel=label)
+        axes.set(yscale="log", xlabel="neurons kept / the reference's mean width", ylabel=label)
     for layer, row in enumerate(calibration.layers):
         errors, at_zero = np.mean(row.errors, axis=1), np.mean(row.error_at_zero)
         real = errors > ROUNDING * at_zero

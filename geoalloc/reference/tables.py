@@ -114,9 +114,13 @@ def _means_with_errors(means: list[float], errors: list[float] | None) -> list[s
     ]
 
 
-def _profile_notes(profile: Profile) -> Iterator[str]:
+def _block_notes(profile: Profile) -> Iterator[str]:
     if blocks := profile.settings.get("blocks"):
         yield f"The layers are the model's blocks with an FFN: {', '.join(map(str, blocks))}."
+
+
+def _profile_notes(profile: Profile) -> Iterator[str]:
+    yield from _block_notes(profile)
     if profile.standard_error:
         yield "± is one standard error over clouds."
     else:
@@ -156,7 +160,7 @@ def print_diagnosis(out: Console, diagnosis: Diagnosis) -> None:
     _print_sensitivity(out, diagnosis)
     out.print(f"\n{_additivity_line(diagnosis)}\n")
     _print_correlations(out, [diagnosis])
-    print_notes(out, [_LEGEND, *_noise_notes(diagnosis)])
+    print_notes(out, [_LEGEND, *_block_notes(profile), *_noise_notes(diagnosis)])
 
 
 def print_association(out: Console, diagnoses: Sequence[Diagnosis]) -> None:
@@ -279,7 +283,7 @@ def _noise_notes(diagnosis: Diagnosis) -> Iterator[str]:
 def print_calibration(out: Console, calibration: Curves, profile: Profile) -> None:
     settings = calibration.settings
     out.print(f"{profile.model} on {profile.text}")
-    print_notes(out, _sample_notes(settings, calibration.baseline))
+    print_notes(out, [*_sample_notes(settings, calibration.baseline), *_block_notes(profile)])
     out.print()
     _print_fits(out, fit_layers(calibration), profile)
     found = answers(calibration, profile)
@@ -328,7 +332,7 @@ def _print_fits(out: Console, fit: Fit, profile: Profile) -> None:
     headings, values = zip(*columns, strict=True)
     print_table(out, headings, zip(*values, strict=True), text="")
     note = (
-        "The error is C w^(-a), with w in the reference's own width, and λ is nats per unit of "
+        "The error is C w^(-a), with w in the reference's mean width, and λ is nats per unit of "
         "error. ± and ×÷ give 95% intervals over the scored sequences."
     )
     print_notes(out, [note])

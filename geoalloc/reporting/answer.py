@@ -14,12 +14,11 @@ from geoalloc.reporting.fit import BestShape, Fit, fit_caveats
 from geoalloc.reporting.searches import Ladder, search_correction, search_verdict, why_void
 from geoalloc.reporting.section import Section, counted, listed, spaced
 from geoalloc.reporting.series import Series, rate_sentences, worth_notes, worth_sentence
-from geoalloc.searching.output import advice
+from geoalloc.searching.output import DESCRIBED, advice
 from geoalloc.searching.stored import WIDTHS, Search
 
 UNFINISHED, FADES, NOT_COMPARED = "unfinished", "fades", "not compared"
 
-_DESCRIBED = 0.8  # the least share of a rule's unevenness that tilt and bow should hold
 _FORECAST = 10  # times the most compute that was trained
 _LARGER = "To seek widths for a larger model"
 
@@ -245,7 +244,7 @@ def _is_lucky(comparison: Comparison, row: Row) -> bool:
 def _fit_rules_out(fit: Fit, row: Row) -> bool:
     """Whether the fit describes the rule, and leaves no room for a gain of `effect`."""
     share = coordinates(row.widths).share
-    is_described = row.scaling == "none" and (share is None or share >= _DESCRIBED)
+    is_described = row.scaling == "none" and (share is None or share >= DESCRIBED)
     return is_described and fit.largest_gain < fit.comparison.effect
 
 

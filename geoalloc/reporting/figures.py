@@ -18,7 +18,7 @@ from pandas import DataFrame
 from scipy.optimize import isotonic_regression
 from scipy.special import stdtrit
 
-from geoalloc.figures import MOST_PANELS, plain_text, stack
+from geoalloc.figures import MOST_PANELS, curve_style, plain_text, stack
 from geoalloc.reporting.comparison import BETTER, MARKS, WORSE, Comparison, Row
 from geoalloc.reporting.findings import MOST_MAPS, Findings
 from geoalloc.reporting.fit import Fit
@@ -76,9 +76,7 @@ def rule_styles(comparisons: Sequence[Comparison]) -> dict[str, Style]:
     }
     rows = (row for each in comparisons for row in each.ranked or each.rows.values())
     for number, name in enumerate(dict.fromkeys(e.rule for e in rows if e.rule not in styles)):
-        line = ("-", "--", ":", "-.")[number // 10 % 4]
-        styles[name] = {"color": colormaps["tab10"](number % 10), "linestyle": line}
-        styles[name] |= {"linewidth": 1.4, "marker": "o", "markersize": 2.5}
+        styles[name] = curve_style(number) | {"linewidth": 1.4}
     return styles
 
 

@@ -39,6 +39,7 @@ from geoalloc.reporting.section import Section, counted, text_table
 from geoalloc.reporting.series import (
     WORTH,
     best_rows,
+    differ_as_rungs,
     find_series,
     series_section,
     setting_of,
@@ -139,9 +140,11 @@ class Findings:
             if not (isinstance(choice, Search) and lowest):
                 continue
             if answer := ladder_answer(ladder, choice, lowest):
-                self.tested = self.tested if ended else ladder.tested(self.lead_first)
+                # Another ladder may have the same rungs, with another recipe or corpus.
+                kin = [each for each in self.answers if differ_as_rungs(each, lowest)]
+                self.tested = self.tested if ended else ladder.tested(kin)
                 ended.append(answer)
-                own = {each for each in self.rungs - settled if ladder.holds(each)}
+                own = set(filter(ladder.holds, kin)) - settled
                 self.answers |= dict.fromkeys(own, answer)
                 settled |= own
         for ladder in (each for each in self.ladders.values() if not each.forecast):

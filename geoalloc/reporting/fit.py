@@ -194,7 +194,8 @@ class Fit:
         assert self.region
         budget, axis = self.budget, np.linspace(-self.region.reach, self.region.reach, _GRID)
         asked = np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2)
-        grid = shaped_widths(asked[self.region.holds(asked)], budget, Allocation().floor)
+        floor = min(Allocation().floor, min(map(min, self.shapes)) / budget.width)
+        grid = shaped_widths(asked[self.region.holds(asked)], budget, floor)
         widths = np.vstack([sorted(self.shapes), grid])
         departure = widths / widths.mean(axis=1, keepdims=True) - 1
         tilt_and_bow = departure @ basis(budget.layers).T / budget.layers

@@ -16,7 +16,7 @@ from geoalloc.runs import Run, preload_metrics
 class Metric:
     name: str
     measure: Measure
-    kind: str  # that of its evaluation, or "table"
+    kind: str  # "validation", "table", or that of its evaluation
     about: str = ""  # what was scored
     typical: float = 1  # the median size of its values
 

@@ -33,7 +33,9 @@ class Ladder:
 
     def holds(self, comparison: Comparison) -> bool:
         """Whether the protocol is of one of those models, at any rate."""
-        if any(comparison.identity.size == e.settings.get("size.name") for e in self.plan.rungs):
+        own = comparison.identity.protocol_settings | {"size.name": comparison.identity.size}
+        keys = own.keys() & {"size.name", "size.hidden", "train.steps"}  # ladders share the names
+        if any(all(own[key] == e.settings.get(key) for key in keys) for e in self.plan.rungs):
             return True
         # A target that is its own top rung keeps its name, which other sweeps may share.
         tested = self.forecast.rungs[2:] if self.forecast and self.plan.reaches_target else []

@@ -267,6 +267,12 @@ def varying_keys(comparisons: Sequence[Comparison]) -> list[str]:
     return [key for key in keys if len({_values(each, [key]) for each in comparisons}) > 1]
 
 
+def differ_as_rungs(*comparisons: Comparison) -> bool:
+    """Whether they differ in no more than the models of one ladder do."""
+    varying = varying_keys(comparisons)
+    return varying == _matching(varying, ("size*", *_BUDGET, _POOL, "train.batch_size", "train.lr"))
+
+
 def find_series(comparisons: Sequence[Comparison]) -> list[Series]:
     varying = varying_keys(comparisons)
     named = _matching(varying, tuple(key for setting in _NAMED for key in setting.keys))

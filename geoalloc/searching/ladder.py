@@ -146,8 +146,7 @@ def _compute(config: Config) -> float:
 
 
 def _inner_parameters(size: Size) -> int:
-    embeddings = size.vocab * size.hidden * (1 if size.tied else 2)
-    return size.parameters([size.width] * size.layers) - embeddings
+    return size.parameters([size.width] * size.layers) - size.embeddings
 
 
 def tokens_per_parameter(job: Job) -> float:

@@ -12,7 +12,7 @@ from geoalloc.searching.stored import Climbed, Forecast, Plan, Prediction, Searc
 from geoalloc.terminal import console, duration, print_notes, print_table
 from geoalloc.training.job import Job
 
-_DESCRIBED = 0.8  # the least share of a rule's unevenness that tilt and bow should hold
+DESCRIBED = 0.8  # the least share of a rule's unevenness that tilt and bow should hold
 
 
 def print_search(search: Search, others: int) -> None:
@@ -45,8 +45,7 @@ def print_forecast(result: Forecast, plan: Plan, others: int) -> None:
             f"{rung.tokens:,}",
             f"{rung.lr:g}",
             str(len(rung.deltas)),
-            _nats(None if None in rung.deltas else fmean(d or 0 for d in rung.deltas))
-            * bool(rung.deltas),
+            _mean_delta(rung.deltas) if rung.deltas else "",
             _worth(rung),
         ]
         for rung in result.rungs
@@ -90,13 +89,19 @@ def advice(result: Forecast, plan: Plan) -> str:
     return f"Unresolved, so keep uniform. {how} the widths are worth {_worth(result)}.{more}"
 
 
+def _mean_delta(deltas: list[float | None]) -> str:
+    return _nats(None if None in deltas else fmean(each or 0 for each in deltas))
+
+
 def _worth(own: Climbed | Forecast) -> str:
     if own.worth is None or own.worth_low is None:
         return "" if own.worth is None else f"{own.worth:.1%}"
     return f"{own.worth:.1%} ({own.worth_low:.1%} to {own.worth_high:.1%})"
 
 
-def print_plan(plan: Plan, target: Job, lowest: Job, finished: list[Result], swept: str) -> None:
+def print_plan(
+    plan: Plan, target: Job, lowest: Job, finished: list[Result], tune: bool, swept: str
+) -> None:
     """A ladder's dry run."""
     out, runs = console(), sum(rung.runs for rung in plan.rungs)
     source = run_seconds(lowest, "", finished, runs)[1]
@@ -120,7 +125,7 @@ def print_plan(plan: Plan, target: Job, lowest: Job, finished: list[Result], swe
         "Tokens": f"{tokens_per_parameter(lowest):.3g} for each parameter outside the embeddings, "
         f"where your model has {tokens_per_parameter(target):.3g}.",
         "Rate": f"tuned, starting from train.lr={target.train.lr:g}."
-        if target.command["search"]["tune"]
+        if tune
         else f"train.lr={target.train.lr:g} for all.",
         "Power": f"widths that are worth {smallest_worth(plan, sd):.0%} more compute at every size "
         f"are confirmed 80% of the time. That takes a paired sd of {sd:.2g}, {sd_source}, and "
@@ -137,7 +142,7 @@ def print_table_price(config: Config, job: Job, shapes: int) -> None:
 
 
 def _predicted(rule: Prediction) -> list[str]:
-    marks = "*" * (not rule.inside) + "†" * (rule.share < _DESCRIBED)
+    marks = "*" * (not rule.inside) + "†" * (rule.share < DESCRIBED)
     interval = f"{_nats(rule.t_low)} to {_nats(rule.t_high)}"
     return [rule.allocation, *_signed(rule.tilt, rule.bow), _nats(rule.delta), interval, marks]
 
@@ -145,8 +150,8 @@ def _predicted(rule: Prediction) -> list[str]:
 def _notes(search: Search, others: int) -> Iterator[str]:
     if not all(rule.inside for rule in search.predictions):
         yield "* lies outside the explored circle, so its prediction is an extrapolation."
-    if any(rule.share < _DESCRIBED for rule in search.predictions):
-        yield f"† has under {_DESCRIBED:.0%} of its unevenness in tilt and bow, which the fit sees."
+    if any(rule.share < DESCRIBED for rule in search.predictions):
+        yield f"† has under {DESCRIBED:.0%} of its unevenness in tilt and bow, which the fit sees."
     if search.basis == "observed":
         yield (
             f"The fit is not used, since {search.fit_fault}. So no rule gets a prediction, and the "

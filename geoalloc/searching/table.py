@@ -56,6 +56,7 @@ class Table:
 
     def verify(self) -> None:
         """Require every row that was asked for, as it was, with any loss that has been used."""
+        require(self.path.parent.is_dir(), f"table={self.path} lies in no folder that exists.")
         rows, asked = self._read(), self._memory.asked
         found = {key: self._find(own, rows) for key, own in asked.items()}
         again = f"To search again from the table as it is now, delete {self._file}."
@@ -165,7 +166,6 @@ class Table:
         lines += [[row.get(name, "") for name in columns] for row in rows]
         ending = "\r\n" if b"\r" in before else "\n"
         csv.writer(text, delimiter=separator, lineterminator=ending).writerows(lines)
-        require(self.path.parent.is_dir(), f"table={self.path} lies in no folder that exists.")
         with self.path.open("ab") as file:
             file.write(text.getvalue().encode(encoding))
 

@@ -34,7 +34,7 @@ def completed(command: Command, typed: list[str]) -> list[str]:
         copied = {key: value for key, value in _like(config, keys).items() if key not in keys}
         log.info("From %s: %s", config.size.like, " ".join(overridden([], copied)))
         typed = [each for each in typed if key_of(each) != "size.like"]
-        implied |= copied
+        implied |= copied | {"size.like": None}  # which a preset may have set
     return overridden(typed, {key: value for key, value in implied.items() if key not in keys})
 
 

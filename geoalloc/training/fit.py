@@ -68,7 +68,7 @@ def fit(
 def initial_model(job: Job, widths: Sequence[int], end_of_text: int | None = None) -> Any:
     model, train = build_decoder(job.size, widths, end_of_text), job.train
     zero, fan_in = train.zero_init, train.width_scaling == "fan_in"
-    initialise(model, job.size.layers, job.seed, train.init_std, zero=zero, fan_in=fan_in)
+    initialise(model, job.seed, train.init_std, zero=zero, fan_in=fan_in)
     return model
 
 

@@ -47,8 +47,7 @@ class Job:
     @property
     def optimizer_bytes(self) -> int:
         """AdamW keeps two moments, and Muon one. The user's own optimiser may keep none."""
-        embeddings = self.size.vocab * self.size.hidden * (1 if self.size.tied else 2)
-        kept = {"adamw": 8 * self.parameters, "muon": 4 * (self.parameters + embeddings)}
+        kept = {"adamw": 8 * self.parameters, "muon": 4 * (self.parameters + self.size.embeddings)}
         return kept.get(self.train.optimizer, 0)
 
     def sequence_bytes(self, itemsize: int) -> int:

@@ -4,7 +4,6 @@ import csv
 import functools
 import io
 import math
-import os
 import resource
 import statistics
 import sys
@@ -43,10 +42,6 @@ _ORIGIN = ("hardware", "precision", "git_commit")
 
 Row = dict[str, float]
 
-# A job is a fork. The system's own record of a process's start is good only to a second.
-_process_starts = [time.perf_counter()]
-os.register_at_fork(after_in_child=lambda: _process_starts.append(time.perf_counter()))
-
 
 @functools.cache
 def matmul_peak(device: torch.device, dtype: torch.dtype) -> float:
@@ -73,8 +68,7 @@ def peak_memory_gib(device: torch.device) -> float:
     """The most that this process has held: tensors on a GPU, resident memory on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def speed_figures(
@@ -137,6 +131,7 @@ class Record(lightning.Callback):
         )
         self.rows: list[Row] = []
         self.every = job.train.val_every or math.ceil(job.steps / 10)
+        self.began = time.perf_counter()  # after the data's preparation, which few runs pay for
         self.seconds_in_steps = 0.0  # of this attempt
         self.bar: Any = None
 
@@ -165,14 +160,11 @@ class Record(lightning.Callback):
             compiled=self.hardware.compile,
             tokens_per_second=statistics.median(speeds),
             stretches=self.stretches,
-            overhead_seconds=time.perf_counter() - _process_starts[-1] - self.seconds_in_steps,
+            overhead_seconds=time.perf_counter() - self.began - self.seconds_in_steps,
         )
 
     def state_dict(self) -> dict[str, Any]:
-        stretches = [vars(each) for each in self.stretches]
-        # Format 1 has `origins`. Without them an older release would crash, and not refuse.
-        origins = [{key: each[key] for key in _ORIGIN} for each in stretches]
-        return {"rows": self.rows, "stretches": stretches, "origins": origins}
+        return {"rows": self.rows, "stretches": [vars(each) for each in self.stretches]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.rows = state_dict["rows"]

@@ -43,12 +43,6 @@ def test_intervals_repeat_and_follow_the_rules_order():
     assert intervals(profile, order="reversed").tolist() == intervals(profile)[::-1].tolist()
 
 
-def test_one_cloud_or_none_gives_no_interval():
-    profile = noisy_profile(clouds=1)
-    assert intervals(profile) is None
-    assert intervals(replace(profile, clouds=None)) is None
-
-
 @pytest.mark.parametrize(
     "clouds",
     [Quantities(dimension=[[1]]), replace(noisy_profile(clouds=2).clouds, dimension=[[1] * 12])],

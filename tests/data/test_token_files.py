@@ -338,8 +338,8 @@ def test_a_finished_run_can_be_scored_on_the_files_even_after_a_move(
     write(tmp_path, LAYOUTS["llm.c"](*ids))
     folder = ensure_tokens(config()).folder
     source = text_of(config()).source
-    assert (first_ids(source, config().data, tokenizer, 0, None) == np.concatenate(ids)).all()
-    assert (first_ids(source, config().data, tokenizer, 0, 99) == ids[0][:99]).all()
+    assert (first_ids(source, config().data, tokenizer, 0, 10**9, [0]) == ids[0]).all()
+    assert (first_ids(source, config().data, tokenizer, 0, 99, [0]) == ids[0][:99]).all()
     shutil.move(tmp_path / "in", tmp_path / "moved")
     with pytest.raises(UserError, match="If they have moved"):
         validation_ids(folder, read_manifest(folder), 99)

@@ -13,6 +13,12 @@ from tests.searching.test_table import CONFIG, LADDER, PLAIN, fill, read, to_the
 
 pytestmark = pytest.mark.slow
 
+OWN_LADDER = (
+    *("size.layers=6", "size.multiple=2", "size.hidden=192", "size.heads=24", "size.width=512"),
+    *("search.hours=0.3", "search.tune=false", "search.shapes=4", "search.confirm_seeds=3"),
+    *("train.steps=null", "train.tokens=1e7"),
+)
+
 
 @pytest.fixture
 def search(tmp_path, monkeypatch, capsys):
@@ -61,12 +67,21 @@ def test_a_search_belongs_only_to_the_table_that_holds_its_losses(search, report
     assert "Gain confirmed" not in report(table="runs.csv")[0]
 
 
+@pytest.mark.parametrize("other", ["search.hours=3", "train.weight_decay=0.03"])
+def test_an_ended_ladder_claims_no_run_of_another(other, toy, report, tmp_path):
+    given = [*OWN_LADDER, f"root={tmp_path}"]
+    MadeUp(toy.arguments(*given)).search()
+    report()
+    ended = len(answer_in(tmp_path)["protocols"])
+    with pytest.raises(KeyboardInterrupt):
+        MadeUp(toy.arguments(*given, other), dies_after=26).search()
+    report()
+    verdicts = [each["verdict"] for each in answer_in(tmp_path)["protocols"]]
+    assert verdicts.count("better") == ended < len(verdicts)
+
+
 def test_a_ladder_of_our_own_runs_is_unfinished_until_its_verdict(toy, report, tmp_path, capsys):
-    given = toy.arguments(
-        *("size.layers=6", "size.multiple=2", "size.hidden=192", "size.heads=24", "size.width=512"),
-        *("search.hours=0.3", "search.tune=false", "search.shapes=4", "search.confirm_seeds=3"),
-        *("train.steps=null", "train.tokens=1e7", f"root={tmp_path}"),
-    )
+    given = toy.arguments(*OWN_LADDER, f"root={tmp_path}")
     with pytest.raises(KeyboardInterrupt):
         MadeUp(given, dies_after=26).search()
     report()

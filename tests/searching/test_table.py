@@ -48,14 +48,15 @@ def write(rows):
     pd.DataFrame(rows).to_csv("runs.csv", index=False)
 
 
-def fill(gain=lambda hidden: 0.05):
+def fill(gain=lambda hidden: 0.05, uneven=0):
     """The best rate is 0.002, and a tilt gains."""
     rows = read()
     for row in (row for row in rows if not row["val_loss"]):
         widths, hidden = [*map(int, row["widths"].split())], int(row["size.hidden"])
         loss = 9 - 0.8 * math.log(hidden) + 0.05 * math.log(float(row["train.lr"]) / 0.002) ** 2
         noise = np.random.default_rng([int(row["seed"]), *widths]).normal(0, 0.001)
-        row["val_loss"] = loss - gain(hidden) * coordinates(widths).tilt + noise
+        shape = coordinates(widths)
+        row["val_loss"] = loss - gain(hidden) * shape.tilt + uneven * shape.unevenness + noise
     write(rows)
 
 
@@ -64,6 +65,26 @@ def to_the_end(search, settings, **truth):
         fill(**truth)
     (path,) = Path("outputs").glob("searches/*/search.json")
     return shown, json.loads(path.read_text())
+
+
+def test_a_ladder_that_chooses_uniform_says_so(search):
+    shown, found = to_the_end(search, LADDER, gain=lambda hidden: 0, uneven=1)
+    assert "Keep uniform" in shown and "For the shapes tried" in shown
+    assert found["verdict"] == "uniform" and found["confirmation_seeds"] == []
+
+
+def test_a_preset_may_name_the_config_and_an_untuned_rate_is_kept(search):
+    Path("presets/size").mkdir(parents=True)
+    Path("presets/size/mine.yaml").write_text("# @package _global_\nsize:\n  like: my/config.json")
+    own = ("--config-dir=presets", "size=mine", "search.tune=false", "train.lr=0.001234")
+    assert to_the_end(search, [*own, *LADDER[1:]])[1]["verdict"] == "use"
+    assert {row["train.lr"] for row in read()} == {"0.001234"}
+
+
+def test_a_mistyped_folder_stores_no_plan():
+    with pytest.raises(ValueError, match="no folder that exists"):
+        main("search", "table=nowhere/runs.csv", *LADDER)
+    assert not list(Path().glob("outputs/searches/*"))
 
 
 def test_from_a_config_to_widths_for_the_target(search):

@@ -133,8 +133,9 @@ def test_the_result_records_each_stretch(toy, monkeypatch):
 def test_a_checkpoint_without_stretches_is_one_stretch(toy):
     stop_at(toy, 2)
     checkpoint = torch.load(path := stop_at(toy, 4), weights_only=True)
-    del checkpoint["callbacks"]["Record"]["stretches"]
-    checkpoint["callbacks"]["Record"]["origins"][0]["hardware"] = "Abacus"
+    state = checkpoint["callbacks"]["Record"]
+    state["origins"] = state.pop("stretches")
+    state["origins"][0]["hardware"] = "Abacus"
     torch.save(checkpoint, path)
     result = toy.train().result
     old, new = result.stretches

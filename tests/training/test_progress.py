@@ -92,10 +92,10 @@ def test_the_result_gives_the_last_attempts_time_outside_its_steps(toy, monkeypa
     with monkeypatch.context() as patch:
         at_step(patch, 1, lambda: time.sleep(1))
         stop_at(toy, 3)
-    began = time.time()
     with toy.started() as process:
         assert process.wait(300) == 0
     result = toy.run().result
     named, ended = [(toy.folder() / name).stat().st_mtime for name in (runs.RUN, runs.RESULT)]
     steps = sum(256 / row["tokens_per_second"] for row in metric_rows(toy.run())[3:])
-    assert ended - named - 0.1 < result.overhead_seconds + steps < ended - began
+    # Preparing the data comes before run.json, and is no cost of the next run.
+    assert 0 < result.overhead_seconds < ended - named - steps + 0.1
