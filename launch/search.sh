@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # What is the best FFN shape, and did geometry predict it? A day's study on one RTX A6000.
-# It is the procedure of docs/study.md, at an untuned rate. --dry-run prices it.
+# A direct search at an untuned rate, then topo_hyper and a second corpus. --dry-run prices it.
 # Run it again to resume.
 # Arguments are passed on, and size= replaces the whole model below.
 # SECOND holds the settings of the corpus on which the choice is scored afterwards.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The study of docs/study.md: launch/search.sh at a size that two CPU cores can train.
+# launch/search.sh at a size that two CPU cores can train. Its runs are in docs/study/.
 # It needs Debian's packages linux-doc-6.1, python3.11-doc and fortunes. Run it again to resume.
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"

@@ -1,5 +1,5 @@
 # @package _global_
-# The model of docs/study.md. These settings were tuned for recipe=adamw, on uniform alone.
+# The middle rung of docs/study.md. These settings were tuned for recipe=adamw, on uniform alone.
 size:
   name: study
   layers: 6

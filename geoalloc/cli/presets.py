@@ -58,7 +58,7 @@ def require_settings_apply(jobs: Sequence[tuple[list[str], Config]]) -> None:
             f"{key} has no effect, since {reason}. Leave it out, or change that.",
         )
     for key, reason in idle:
-        if reason != "allocation is uniform":  # nobody expects the baseline to use it
+        if key.startswith("train."):  # nobody expects one rule to read another's settings
             log.info("%s is not used where %s.", key, reason)
 
 
