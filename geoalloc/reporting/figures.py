@@ -246,15 +246,15 @@ def _names_in_margin(
 @plain_text
 def worth_by_compute(series: Sequence[Series], styles: dict[str, Style]) -> Figure:
     """Each rule's worth with its interval at each amount of compute, and the best rules' trends."""
-    figure, panels = _panels([len(each.worths) for each in series], most=_MOST_SERIES)
+    figure, panels = _panels([len(each.followed) for each in series], most=_MOST_SERIES)
     for axes, each in zip(panels, series, strict=False):
         _label_points(axes, each.compute, "training compute, on a log scale")
-        handles = []
-        for rank, (name, own) in enumerate(each.worths.items()):
-            style, x = styles[name], own.point.map(each.compute).to_numpy()
-            beside = x * (x[-1] / x[0]) ** (
-                0.25 * rank / max(len(each.worths), 20)
-            )  # or bars overlap
+        handles, names = [], each.followed
+        spread = max(each.compute.values()) / min(each.compute.values())
+        for rank, name in enumerate(names):
+            style, own = styles[name], each.worths[name]
+            x = own.point.map(each.compute).to_numpy()
+            beside = x * spread ** (0.25 * rank / max(len(names), 20))  # or bars overlap
             handles += axes.plot(beside, own.compute_share, **style)
             axes.vlines(beside, own.compute_low, own.compute_high, color=style["color"], alpha=0.6)
             if rank < _MOST_BANDS and (line := each.trend(name)):
@@ -264,7 +264,7 @@ def worth_by_compute(series: Sequence[Series], styles: dict[str, Style]) -> Figu
         axes.axhline(0, **_BASELINE)
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set_ylabel(f"worth, as extra compute for {each.lead}")
-        _finish(axes, f"{each.title}. Bands are the trends' 95% intervals", [*each.worths], handles)
+        _finish(axes, f"{each.title}. Bands are the trends' 95% intervals", names, handles)
     return figure
 
 

@@ -46,7 +46,7 @@ from geoalloc.reporting.series import (
     training_compute,
     varying_keys,
     worth_notes,
-    worth_sentences,
+    worth_sentence,
 )
 from geoalloc.reporting.settings import ReportConfig
 from geoalloc.reporting.sheets import COLUMNS, FORMAT, Record, Sheet, result_sheet, run_record
@@ -220,6 +220,8 @@ class Findings:
             for row in own.itertuples()
         }
         columns = {"rule": "{shown}"} | ({"protocol": "{short}"} if self.comparisons[1:] else {})
+        if self.tested:  # a ladder's one shape, whose rates and tilt would crowd the table
+            columns = {"rule": "{marked}", "protocol": "{size}"}
         if members := self.tested or best_rows(self.lead_first, _MOST_ROWS):
             total = sum(len(each.ranked) for each in self.comparisons if each.has_pairs)
             columns |= {"n": "{n}"} | DELTA | ({"worth": WORTH} if worths else {})
@@ -287,7 +289,7 @@ class Findings:
             return [Section(title, first.sentences, first.command, [name], (), notes, parts[1:])]
 
         worths = [
-            Section(e.title, worth_sentences(e), notes=worth_notes(e))
+            Section(e.title, [worth_sentence(e, name) for name in e.followed], notes=worth_notes(e))
             for e in self.series
             if e.worths
         ]

@@ -188,6 +188,11 @@ class Series:
         last = {e.rule: (self.compute[e.point], e.compute_share) for e in levels.itertuples()}
         return {name: rules[name] for name in sorted(rules, key=last.__getitem__, reverse=True)}
 
+    @property
+    def followed(self) -> list[str]:
+        """The rules that have a worth at several amounts of compute, or else all that have one."""
+        return [name for name, own in self.worths.items() if len(own) > 1] or [*self.worths]
+
     def trend(self, name: str) -> Trend | None:
         own = self.worths[name]
         compute, slopes = (own.point.map(each) for each in (self.compute, self.slopes))
@@ -391,12 +396,6 @@ def worth_sentence(series: Series, name: str) -> str:
         f"{said}: {finding} ({value:+.1f} points for each tenfold of compute, 95% interval "
         f"{low:+.1f} to {high:+.1f})."
     )
-
-
-def worth_sentences(series: Series) -> list[str]:
-    """For the rules that ran at several amounts of compute, or else for all."""
-    names = [name for name, own in series.worths.items() if len(own) > 1]
-    return [worth_sentence(series, name) for name in names or series.worths]
 
 
 def worth_notes(series: Series) -> list[str]:

@@ -109,7 +109,9 @@ def test_worth_is_drawn_against_compute(tmp_path):
         loss, own = 4 - 0.1 * np.log(steps).item(), {"settings": {"train.steps": steps}}
         write_seeds(tmp_path, "uniform", [loss, loss], **own)
         write_seeds(tmp_path, "late", [loss - gain - 0.001, loss - gain + 0.001], **own)
+    write_seeds(tmp_path, "once", [loss - 0.1, loss - 0.2], **own)
     (axes,) = figure(tmp_path, "worth").axes
+    assert [text.get_text() for text in axes.get_legend().texts] == ["late"]
     compute, worth = axes.lines[0].get_data()
     assert compute[1] == 4 * compute[0] and worth == pytest.approx(np.expm1([0.2, 0.1]))
 
