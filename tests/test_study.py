@@ -1,5 +1,7 @@
-"""The study page's commands, run on the shipped tables, give the page's numbers."""
+"""The study page's command, run on the shipped table, gives the page's numbers."""
 
+import json
+import math
 import re
 import shutil
 
@@ -10,60 +12,61 @@ from tests.running import CHECKOUT, geoalloc
 
 pytestmark = pytest.mark.slow
 
-PAGE = (CHECKOUT / "docs/study.md").read_text()
-CHOICE = "02dad977a3"
+PAGE = " ".join((CHECKOUT / "docs/study.md").read_text().split())
+NAMES = {
+    "topo_hyper": "`topo_hyper`",
+    "no_first_ffn": "`no_first_ffn`",
+    "shape": "the search's choice",
+}
 
 
-@pytest.fixture
-def redraw(tmp_path):
-    shutil.copytree(CHECKOUT / "docs/study", tmp_path / "docs/study")
-
-    def run(purpose):
-        (arguments,) = re.findall(rf"geoalloc report (.*?) +# {purpose}", PAGE)
-        geoalloc("report", *arguments.split(), cwd=tmp_path)
-        return tmp_path / "outputs/report"
-
-    return run
+def report_on(tables, arguments, folder):
+    shutil.copytree(CHECKOUT / tables, folder / tables)
+    geoalloc("report", *arguments.split(), cwd=folder)
+    return folder / "outputs/report"
 
 
-def as_cells(row):
-    delta, low, high, p = (float(row[key]) for key in ("delta", "t_low", "t_high", "p_value"))
-    return f"| {delta:+.4f} | {low:+.4f} to {high:+.4f} | {p:.2g} |"
+def table_rows(report):
+    worths = {
+        (row["protocol"], row["variant"]): row
+        for row in read_sheet(report / "across.csv")
+        if row["setting"] == "size"
+    }
+    for row in read_sheet(report / "deltas.csv"):
+        if row["delta"] and int(row["n"]) > 4:  # not the shapes that only explored
+            cells = row | worths[row["protocol"], row["variant"]]
+            delta, worth = (
+                [float(cells[key]) for key in keys.split()]
+                for keys in ("delta t_low t_high p_value", "compute_share compute_low compute_high")
+            )
+            yield (
+                f"| {NAMES[row['allocation']]} | {row['size'][-1]} | {row['n']} | "
+                "{:+.4f} ({:+.4f} to {:+.4f}) | {:.2g} | {:+.1%} ({:+.1%} to {:+.1%}) |"
+            ).format(*delta, *worth)
 
 
-def slopes_in(report):
-    keys = ("estimate", "t_low", "t_high")
-    rows = ([float(row[key]) for key in keys] for row in read_sheet(report / "surface.csv"))
-    return ["{:+.3f} ({:+.3f} to {:+.3f})".format(*row) for row in rows]
+def test_the_pages_table_and_trends(tmp_path):
+    (arguments,) = re.findall(r"geoalloc report (table=\S+ root=\S+ out=\S+)", PAGE)
+    report = report_on("docs/ladder", arguments, tmp_path)
+    rows = [*table_rows(report)]
+    assert len(rows) == 7 and [row for row in rows if row not in PAGE] == []
+
+    answer = json.loads((report / "answer.json").read_text())
+    assert answer["answer"].startswith("Keep uniform") and len(answer["trends"]) == 2
+    for trend in answer["trends"]:
+        points = [100 * math.log(10) * trend[key] for key in ("slope", "slope_low", "slope_high")]
+        said = "{:+.1f} points for each tenfold of compute (95% interval {:+.1f} to {:+.1f})"
+        assert said.format(*points) in PAGE
 
 
-def test_the_search_and_its_map(redraw):
-    report = redraw("the search")
-    rows = {row["variant"]: row for row in read_sheet(report / "deltas.csv")}
-    (topo_hyper,) = (row for row in rows.values() if row["allocation"] == "topo_hyper")
-    assert f"| the search's choice against uniform {as_cells(rows[CHOICE])}" in PAGE
-    assert f"| `topo_hyper` against uniform {as_cells(topo_hyper)}" in PAGE
-    for slope, term in zip(slopes_in(report), ("tilt", "bow", "unevenness"), strict=True):
-        assert f"{slope} on {term}" in " ".join(PAGE.split())
-
-    verdict = (report / "deltas.md").read_text()
-    assert "No gain confirmed" in verdict
-    against_choice = re.search(r"the search's choice \((\S+) nats, (\S+ to \S+)\)", verdict)
-    assert "against the choice | {} | {} |".format(*against_choice.groups()) in PAGE
-
-
-def test_the_second_corpus(redraw):
-    rows = {row["variant"]: row for row in read_sheet(redraw("the second corpus") / "deltas.csv")}
-    assert f"on the second corpus {as_cells(rows[CHOICE])}" in PAGE
-
-
-def test_the_retrained_models_match_the_originals():
-    (bound,) = re.findall(r"within ([\d.]+) of the originals", PAGE)
-    originals = read_sheet(CHECKOUT / "docs/study/runs.csv")
-    losses = {(row["variant"], row["seed"]): float(row["val_loss"]) for row in originals}
-    gaps = [
-        abs(float(row["manuals_loss"]) - losses[row["variant"], row["seed"]])
-        for row in read_sheet(CHECKOUT / "docs/study/second.csv")
-    ]
-    assert len(gaps) == 32
-    assert max(gaps) < float(bound)
+@pytest.mark.parametrize(
+    ("arguments", "delta"),
+    [
+        ("table=docs/study/runs.csv root=docs/study out=outputs/report", -0.0028),
+        ("table=docs/study/second.csv", 0.0028),
+    ],
+)
+def test_the_direct_searchs_tables_keep_their_result(arguments, delta, tmp_path):
+    rows = read_sheet(report_on("docs/study", arguments, tmp_path) / "deltas.csv")
+    (choice,) = (row for row in rows if row["variant"] == "02dad977a3")
+    assert float(choice["delta"]) == pytest.approx(delta, abs=5e-5)

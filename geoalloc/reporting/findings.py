@@ -37,6 +37,7 @@ from geoalloc.reporting.metric import Metric
 from geoalloc.reporting.searches import find_ladders, in_table, search_section
 from geoalloc.reporting.section import Section, counted, text_table
 from geoalloc.reporting.series import (
+    FLOP_KEYS,
     WORTH,
     best_rows,
     differ_as_rungs,
@@ -395,6 +396,9 @@ class Findings:
         sheets = {name: result_sheet(name, own, self.metric) for name, own in frames.items()}
         # With the settings in which protocols differ, so that `table=` can read the runs back.
         settings = [key for key in varying_keys(self.comparisons) if "." in key]
+        if any(key.startswith("size.") for key in settings):  # the rest of what gives their FLOPs
+            shared = self.comparisons[0].identity.protocol_settings
+            settings += [key for key in FLOP_KEYS if key in shared and key not in settings]
         columns = (
             *COLUMNS["runs"],
             *settings,

@@ -28,6 +28,9 @@ from geoalloc.stats.worth import Trend, loss_slopes, trend, worth
 Keys = tuple[str, ...]  # of a protocol, with * for any text
 
 WORTH = "{compute_share:+.1%}"
+FLOP_KEYS = tuple(
+    f"size.{key}" for key in ("family", "hidden", "heads", "kv_heads", "context", "vocab")
+)
 
 _RATES = ("train.lr", "train.muon_lr_scale")
 _BUDGET = ("train.steps", "train.tokens")

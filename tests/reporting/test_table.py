@@ -10,7 +10,7 @@ import pytest
 from geoalloc.errors import UserError
 from geoalloc.reporting.settings import ReportConfig
 from geoalloc.reporting.table import read_cells, read_table
-from tests.reporting.sweeps import read_sheet, shaped, write_run, write_shape
+from tests.reporting.sweeps import read_sheet, shaped, write_run, write_seeds, write_shape
 from tests.running import geoalloc
 
 STUDY = Path(__file__).parents[2] / "docs/study_runs.csv"
@@ -177,6 +177,24 @@ def test_the_reports_own_runs_give_the_same_report_and_are_kept(tmp_path, report
     assert all(expected)
     assert results(table=str(table)) == expected
     assert table.read_bytes() == written
+
+
+def test_the_reports_own_runs_give_the_same_worths(tmp_path, report):
+    for hidden, loss in ((32, 4.0), (64, 3.5)):
+        shape = {"hidden": hidden, "heads": 2, "context": 64, "vocab": 5000, "family": "llama"}
+        settings = {f"size.{key}": value for key, value in shape.items()}
+        own = {"size": f"h{hidden}", "parameters": hidden**2, "settings": settings}
+        write_seeds(tmp_path, "uniform", [loss, loss + 0.1], **own)
+        write_seeds(tmp_path, "late", [loss - 0.02, loss + 0.09], widths=[8, 40], **own)
+
+    def worths(**settings):
+        report(**settings)
+        rows = read_sheet(tmp_path / "report/across.csv")
+        return [float(row["compute_share"]) for row in rows if row["compute_share"]]
+
+    expected = worths()
+    assert len(expected) == 2
+    assert worths(table=str(tmp_path / "report/runs.csv")) == pytest.approx(expected)
 
 
 def test_cells_keep_their_text_their_headings_and_their_lines(tmp_path):
