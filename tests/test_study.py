@@ -40,7 +40,7 @@ def table_rows(report):
                 for keys in ("delta t_low t_high p_value", "compute_share compute_low compute_high")
             )
             yield (
-                f"| {NAMES[row['allocation']]} | {row['size'][-1]} | {row['n']} | "
+                f"| {NAMES[row['allocation']]} | {int(cells['value']):,} | {row['n']} | "
                 "{:+.4f} ({:+.4f} to {:+.4f}) | {:.2g} | {:+.1%} ({:+.1%} to {:+.1%}) |"
             ).format(*delta, *worth)
 
@@ -60,13 +60,13 @@ def test_the_pages_table_and_trends(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "delta"),
+    ("arguments", "deltas"),
     [
-        ("table=docs/study/runs.csv root=docs/study out=outputs/report", -0.0028),
-        ("table=docs/study/second.csv", 0.0028),
+        ("table=docs/study/runs.csv root=docs/study out=outputs/report", {"-0.0028", "+0.0145"}),
+        ("table=docs/study/second.csv", {"+0.0028"}),
     ],
 )
-def test_the_direct_searchs_tables_keep_their_result(arguments, delta, tmp_path):
+def test_the_direct_searchs_tables_keep_their_result(arguments, deltas, tmp_path):
     rows = read_sheet(report_on("docs/study", arguments, tmp_path) / "deltas.csv")
-    (choice,) = (row for row in rows if row["variant"] == "02dad977a3")
-    assert float(choice["delta"]) == pytest.approx(delta, abs=5e-5)
+    confirmed = [row for row in rows if row["n"] == "16" and row["delta"]]
+    assert {f"{float(row['delta']):+.4f}" for row in confirmed} == deltas

@@ -1,5 +1,5 @@
 # @package _global_
-# The middle rung of docs/study.md. These settings were tuned for recipe=adamw, on uniform alone.
+# A model that a CPU trains in minutes. These settings were tuned for recipe=adamw, on uniform alone.
 size:
   name: study
   layers: 6
