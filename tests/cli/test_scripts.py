@@ -92,7 +92,8 @@ def test_the_search_study_follows_a_confirmed_gain_to_its_reports(
     (python := tmp_path / "checkout/.venv/bin/python").unlink()
     python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"')
     python.chmod(0o755)
-    monkeypatch.setenv("SECOND", "data=sample data.max_tokens=2000")
+    (second := tmp_path / "second.txt").write_text(" ".join(map(str, range(500))))
+    monkeypatch.setenv("SECOND", f"data=files data.path={second}")
     process = launch("search.sh", *toy.arguments(*settings))
     assert process.returncode == 0, process.stderr
     report = (toy.root / "report/deltas.md").read_text()
