@@ -126,16 +126,19 @@ def search_for_target(target: Model, rules: list[Allocation], swept: str) -> Non
     def run_hours(rung: Config) -> float:
         return run_seconds(job_of(rung), "", finished, MAX_JOBS)[0] / 3600
 
-    # 1. Plan the rungs. A stored plan holds, however the machine's speed now looks.
+    # 1. Plan the rungs. Stored rungs hold, but their hours follow the speed that runs have shown.
     plan = folder.find(PLAN, Plan) or ladder.plan(config, run_hours)
+    smaller = [target.but(rung.settings).config for rung in plan.rungs]
+    priced = zip(plan.rungs, map(run_hours, smaller), strict=True)
+    plan = replace(plan, rungs=[replace(rung, hours=rung.runs * one) for rung, one in priced])
     if config.dry_run:
-        lowest = target.but(plan.rungs[0].settings).config
-        return print_plan(plan, job_of(config), job_of(lowest), finished, config.search.tune, swept)
+        lowest = job_of(smaller[0])
+        return print_plan(plan, job_of(config), lowest, finished, config.search.tune, swept)
 
     if not folder.find(SEARCH, Forecast):
         target.source.check(target.but(plan.rungs[-1].settings).job())
-        plan = folder.keep(PLAN, Plan, asdict(plan).copy)
         log.info("Three smaller models stand in for yours, in about %s.", duration(plan.hours))
+        plan = folder.keep(PLAN, Plan, asdict(plan).copy)
         lowest_search, found = climb(target, plan, rules)
         if found.verdict == "unresolved":
             finished = [] if config.table else finished_runs(folder.root)  # with its own runs now

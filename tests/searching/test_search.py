@@ -181,17 +181,38 @@ def test_runs_in_other_precisions_give_no_choice_and_no_verdict(trained, configu
     assert later.search().found()[0].confirmed
 
 
-def test_a_ladder_that_is_stopped_twice_ends_as_an_undisturbed_one(configure, tmp_path, capsys):
+@pytest.fixture
+def ladder(configure):
     target = ("size.hidden=192", "size.heads=24", "size.width=512", "train.steps=null")
     brief = ("search.hours=0.3", "search.tune=false", "search.shapes=4", "search.rules=[]")
-    given = configure(*target, *brief, "search.confirm_seeds=3", "train.tokens=1e7")
+    return configure(*target, *brief, "search.confirm_seeds=3", "train.tokens=1e7")
+
+
+def test_a_begun_ladder_keeps_its_rungs_and_is_priced_by_its_own_runs(ladder, tmp_path, capsys):
+    def rungs():
+        MadeUp([*ladder, "dry_run=true"]).search()
+        rows = map(str.split, capsys.readouterr().out.splitlines())
+        return [row for row in rows if len(row) == 8 and row[0].isdigit()]
+
+    before = rungs()
+    with pytest.raises(KeyboardInterrupt):
+        MadeUp(ladder, dies_after=3).search()
+    for path in tmp_path.glob("outputs/runs/*/*/*/result.json"):
+        hour_long = {"seconds": 3000, "overhead_seconds": 600}
+        path.write_text(json.dumps(json.loads(path.read_text()) | hour_long))
+    after = rungs()
+    assert [row[:-1] for row in after] == [row[:-1] for row in before]
+    assert after[0][-2:] == ["26", "26"]
+
+
+def test_a_ladder_that_is_stopped_twice_ends_as_an_undisturbed_one(ladder, tmp_path, capsys):
     for runs_done in (7, 25):
         with pytest.raises(KeyboardInterrupt):
-            MadeUp(given, dies_after=runs_done).search()
+            MadeUp(ladder, dies_after=runs_done).search()
     main("status", f"root={tmp_path}/outputs")
     assert "26 of 26, 6 of 12, 0 of 6 runs on its three models" in capsys.readouterr().out
-    assert len(MadeUp(given).search().trained) == 12
-    MadeUp([*given, f"root={tmp_path}/whole"]).search()
+    assert len(MadeUp(ladder).search().trained) == 12
+    MadeUp([*ladder, f"root={tmp_path}/whole"]).search()
     broken, whole = (json.loads(p.read_text()) for p in tmp_path.glob("*/searches/*/search.json"))
     assert broken == whole and whole["verdict"] == "use"
 
