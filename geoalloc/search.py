@@ -38,6 +38,7 @@ from geoalloc.searching.stored import (
     Folder,
     Forecast,
     Plan,
+    Rung,
     Search,
     SearchSettings,
     Seeds,
@@ -126,13 +127,16 @@ def search_for_target(target: Model, rules: list[Allocation], swept: str) -> Non
     def run_hours(rung: Config) -> float:
         return run_seconds(job_of(rung), "", finished, MAX_JOBS)[0] / 3600
 
+    def repriced(rung: Rung) -> Rung:
+        return replace(rung, hours=rung.runs * run_hours(target.but(rung.settings).config))
+
     # 1. Plan the rungs. Stored rungs hold, but their hours follow the speed that runs have shown.
-    plan = folder.find(PLAN, Plan) or ladder.plan(config, run_hours)
-    smaller = [target.but(rung.settings).config for rung in plan.rungs]
-    priced = zip(plan.rungs, map(run_hours, smaller), strict=True)
-    plan = replace(plan, rungs=[replace(rung, hours=rung.runs * one) for rung, one in priced])
+    if stored := folder.find(PLAN, Plan):
+        plan = replace(stored, rungs=[repriced(rung) for rung in stored.rungs])
+    else:
+        plan = ladder.plan(config, run_hours)
     if config.dry_run:
-        lowest = job_of(smaller[0])
+        lowest = job_of(target.but(plan.rungs[0].settings).config)
         return print_plan(plan, job_of(config), lowest, finished, config.search.tune, swept)
 
     if not folder.find(SEARCH, Forecast):

@@ -235,17 +235,15 @@ def best_rows(comparisons: Sequence[Comparison], most: int) -> list[tuple[Compar
 
 def _flops_per_token(comparison: Comparison) -> int:
     """0 unless the protocol's `size.*` settings describe a model of one of our families."""
-    widths, keys = comparison.identity.widths, ("hidden", "heads", "context", "vocab")
-    shape = {key: setting_of(comparison, f"size.{key}") for key in keys}
-    shape["kv_heads"] = setting_of(comparison, "size.kv_heads") or shape["heads"]
+    shape = {key.removeprefix("size."): setting_of(comparison, key) for key in FLOP_KEYS}
+    widths, family = comparison.identity.widths, shape.pop("family")
+    shape["kv_heads"] = shape["kv_heads"] or shape["heads"]
     shape["width"] = setting_of(comparison, "size.width") or round(fmean(widths))
     shape["layers"] = setting_of(comparison, "size.layers") or len(widths)
     if not all(isinstance(each, int) for each in shape.values()):
         return 0
     try:
-        return Size(
-            **shape, family=setting_of(comparison, "size.family"), multiple=1
-        ).flops_per_token
+        return Size(**shape, family=family, multiple=1).flops_per_token
     except UserError:
         return 0
 
